@@ -1,0 +1,64 @@
+// Element types, and the type that each one's sums run in.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <stdexcept>
+#include <type_traits>
+
+#include "common/portable.h"
+
+namespace jaxknn {
+
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32, kUInt8 };
+
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class T>
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class Real>
+inline constexpr Real kMinusInfinity = -static_cast<Real>(INFINITY);
+
+// A running maximum starts here and not at -inf, so that `logit - maximum` is never inf - inf.
+template <class Real>
+inline constexpr Real kLowest = static_cast<Real>(sizeof(Real) == 8 ? -DBL_MAX : -FLT_MAX);
+
+inline int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat64:
+      return 8;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    case DType::kUInt8:
+      return 1;
+    default:
+      return 4;
+  }
+}
+
+// Calls `body` with a value of the C++ type that a floating `dtype` stands for.
+template <class Body>
+void with_float_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat64:
+      return body(double{});
+    case DType::kFloat16:
+      return body(Float16{});
+    case DType::kBFloat16:
+      return body(BFloat16{});
+    default:
+      throw std::invalid_argument("features must have a floating dtype");
+  }
+}
+
+}  // namespace jaxknn

@@ -1,0 +1,64 @@
+// Small pieces that compile for the host and for the device.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JAXKNN_PORTABLE __host__ __device__ __forceinline__
+#else
+#define JAXKNN_PORTABLE inline
+#endif
+
+namespace jaxknn {
+
+template <class T>
+JAXKNN_PORTABLE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+JAXKNN_PORTABLE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAXKNN_PORTABLE constexpr T larger(T a, T b) {
+  return b > a ? b : a;
+}
+
+// One comparison: a negative index becomes a huge unsigned one.
+JAXKNN_PORTABLE bool in_range(int index, int count) {
+  return static_cast<uint32_t>(index) < static_cast<uint32_t>(count);
+}
+
+template <class To, class From>
+JAXKNN_PORTABLE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Divides numbers in [0, 2^31) by a fixed one with a multiplication and a shift.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value) : value_(value) {
+    const uint64_t divisor = larger(value, 1);
+    while ((uint64_t{1} << shift_) < divisor) ++shift_;
+    multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << (31 + shift_), divisor));
+  }
+
+  JAXKNN_PORTABLE int value() const { return value_; }
+  JAXKNN_PORTABLE int quotient(int n) const {
+    const uint64_t product = uint64_t{static_cast<uint32_t>(n) << 1} * multiplier_;
+    return static_cast<int>(static_cast<uint32_t>(product >> 32) >> shift_);
+  }
+
+ private:
+  int value_ = 1;
+  uint32_t multiplier_ = 1u << 31;
+  int shift_ = 0;
+};
+
+}  // namespace jaxknn

@@ -1,0 +1,66 @@
+// What a kernel is asked to do, after decoding and validation.
+#pragma once
+
+#include <cstdint>
+
+#include "common/numeric.h"
+#include "common/operand.h"
+
+namespace jaxknn {
+
+enum class Pass {
+  kForward,         // query, key, value, scale, bias -> output, logsumexp, residue
+  kBackward,        // all of those, d_output, d_logsumexp -> d_*
+  kScores,          // query, key -> pairs
+  kAggregate,       // pairs, key -> query
+  kAggregateToKeys  // pairs, query -> key
+};
+
+// What the backward pass by key needs to know about each (query, head).
+template <class Real>
+struct alignas(2 * sizeof(Real)) RowTerms {
+  Real logsumexp;
+  Real delta;  // d_output . output - d_logsumexp
+};
+
+struct Problem {
+  DType dtype;
+  int queries, keys;
+  int heads, key_heads;
+  Divisor group;  // query heads for each key head
+  int dim, value_dim;
+
+  Operand query, d_query;    // [queries, heads, dim]
+  Operand key, d_key;        // [keys, key_heads, dim]
+  Operand value, d_value;    // [keys, key_heads, value_dim]
+  Operand output, d_output;  // [queries, heads, value_dim]
+  Operand scale;             // []
+  PairOperand bias, d_bias, pairs;
+
+  // [queries, heads]
+  Operand logsumexp, d_logsumexp;
+  // What rounding took from logsumexp, kept when there is a bias: a row masked with -1e9 loses
+  // the whole log of its sum, and its weights could not be recomputed.
+  Operand residue;
+  Operand d_scale;    // each row's share of the gradient
+  Operand row_terms;  // workspace of RowTerms
+
+  Batch batch;
+};
+
+// Sorting each table's slots by the key that they name. Nothing in it is shared.
+struct Transposition {
+  int tables;
+  int pairs;  // slots in one table
+  int keys;
+  const int* indices;  // [tables, pairs]
+  int* offsets;        // [tables, keys + 1]
+  int* order;          // [tables, pairs]: stable, with the empty slots last
+  char* workspace;
+  int64_t workspace_bytes;
+};
+
+// Empty slots sort as one more key, after the real ones.
+JAXKNN_PORTABLE int sort_key(int index, int keys) { return in_range(index, keys) ? index : keys; }
+
+}  // namespace jaxknn

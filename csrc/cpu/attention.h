@@ -1,0 +1,200 @@
+// Fused attention: the forward pass, and the backward pass as a gather by query and one by key.
+//
+// A kernel is built for one batch entry, and `run` does one (token, head). `sums` is scratch for
+// dim + value_dim numbers, which each run finds and leaves zeroed.
+#pragma once
+
+#include "cpu/links.h"
+
+namespace jaxknn::cpu {
+
+template <class M>
+struct Attention {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+
+  Attention(const Problem& p, int entry)
+      : p(p),
+        entry(entry),
+        query(p, p.query, entry, Side::kQueries, p.dim),
+        key(p, p.key, entry, Side::kKeys, p.dim),
+        value(p, p.value, entry, Side::kKeys, p.value_dim),
+        output(p, p.output, entry, Side::kQueries, p.value_dim),
+        d_output(p, p.d_output, entry, Side::kQueries, p.value_dim),
+        bias(p, p.bias, entry),
+        scale(*p.scale.at<const Real>(p.batch, entry)),
+        logsumexp(p.logsumexp.at<Real>(p.batch, entry)),
+        residue(p.residue.at<Real>(p.batch, entry)) {}
+
+  // One expression for every pass, so that all of them round alike.
+  void logits(const Links<M>& links, const Real* scores, Real* result) const {
+    for (int i = 0; i < links.count; i += M::kWidth) {
+      store<M::kWidth>(result + i,
+                       scale * load<M::kWidth>(scores + i) + load<M::kWidth>(links.number + i));
+    }
+  }
+
+  const Problem& p;
+  const int entry;
+  const Features<T> query, key, value, output, d_output;
+  const Pairs<T> bias;
+  const Real scale;
+  Real* const logsumexp;
+  Real* const residue;
+};
+
+template <class M>
+struct Forward {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  static constexpr Side kSide = Side::kQueries;
+
+  const Attention<M> a;
+
+  Forward(const Problem& p, int entry) : a(p, entry) {}
+
+  template <class Row>
+  void run(const Row& row, int token, int head, Real* sums) const {
+    const int key_head = a.p.group.quotient(head);
+    Real peak = kLowest<Real>, total = 0;
+    for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
+      const T* rows[kBlock];
+      Real weight[kBlock];
+      links.point(a.key, key_head, rows);
+      M::dots(a.query.row(token, head), rows, links.count, a.p.dim, weight);
+      a.logits(links, weight, weight);
+      const Real old_peak = peak;
+      for (int i = 0; i < links.count; ++i) peak = larger(peak, weight[i]);
+      M::exponentiate(weight, peak, links.count);
+      const Real decay = total == 0 ? 0 : std::exp(old_peak - peak);
+      total *= decay;
+      for (int i = 0; i < links.count; ++i) total += weight[i];
+      links.point(a.value, key_head, rows);
+      M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
+    });
+    M::flush(a.output.row(token, head), total == 0 ? 0 : 1 / total, sums, a.p.value_dim);
+    const int64_t at = int64_t{token} * a.p.heads + head;
+    const Real log_total = std::log(total);
+    a.logsumexp[at] = peak + log_total;
+    if (a.p.residue) a.residue[at] = total == 0 ? 0 : (peak - a.logsumexp[at]) + log_total;
+  }
+
+  template <class Visit>
+  void gathered(Visit visit) const {
+    visit(a.key);
+    visit(a.value);
+  }
+};
+
+template <class M>
+struct BackwardByQuery {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  static constexpr Side kSide = Side::kQueries;
+
+  const Attention<M> a;
+  const Features<T> d_query;
+  const Pairs<T> d_bias;
+
+  BackwardByQuery(const Problem& p, int entry)
+      : a(p, entry), d_query(p, p.d_query, entry, kSide, p.dim), d_bias(p, p.d_bias, entry) {}
+
+  template <class Row>
+  void run(const Row& row, int token, int head, Real* sums) const {
+    const Problem& p = a.p;
+    const int key_head = p.group.quotient(head);
+    const int64_t at = int64_t{token} * p.heads + head;
+    const T* d_output = a.d_output.row(token, head);
+    RowTerms<Real> terms = {a.logsumexp[at], M::dot(d_output, a.output.row(token, head), p.value_dim)};
+    if (p.d_logsumexp) terms.delta -= p.d_logsumexp.at<const Real>(p.batch, a.entry)[at];
+    const Real residue = p.residue ? a.residue[at] : 0;
+
+    if (d_bias) d_bias.clear(token, row.size, head);
+    Real d_scale = 0;
+    for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
+      const T* rows[kBlock];
+      Real score[kBlock], weight[kBlock], d_logit[kBlock];
+      links.point(a.value, key_head, rows);
+      M::dots(d_output, rows, links.count, p.value_dim, d_logit);
+      links.point(a.key, key_head, rows);
+      M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
+      a.logits(links, score, weight);
+      for (int i = 0; i < links.count; i += M::kWidth) {
+        const auto shifted = load<M::kWidth>(weight + i) - terms.logsumexp - residue;
+        store<M::kWidth>(d_logit + i, exponential<M::kWidth, Real>(shifted) *
+                                          (load<M::kWidth>(d_logit + i) - terms.delta));
+      }
+      M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
+      for (int i = 0; p.d_scale && i < links.count; ++i) d_scale += d_logit[i] * score[i];
+      for (int i = 0; d_bias && i < links.count; ++i) {
+        d_bias.store(token, links.slot[i], head, d_logit[i]);
+      }
+    });
+    M::flush(d_query.row(token, head), a.scale, sums, p.dim);
+    p.row_terms.at<RowTerms<Real>>(a.entry)[at] = terms;
+    if (p.d_scale) p.d_scale.at<Real>(a.entry)[at] = d_scale;
+  }
+
+  template <class Visit>
+  void gathered(Visit visit) const {
+    visit(a.key);
+    visit(a.value);
+  }
+};
+
+template <class M>
+struct BackwardByKey {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  static constexpr Side kSide = Side::kKeys;
+
+  const Attention<M> a;
+  const Features<T> d_key, d_value;
+
+  BackwardByKey(const Problem& p, int entry)
+      : a(p, entry),
+        d_key(p, p.d_key, entry, kSide, p.dim),
+        d_value(p, p.d_value, entry, kSide, p.value_dim) {}
+
+  template <class Row>
+  void run(const Row& row, int token, int key_head, Real* sums) const {
+    const Problem& p = a.p;
+    const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(a.entry);
+    for (int head = key_head * p.group.value(); head < (key_head + 1) * p.group.value(); ++head) {
+      for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
+        const T *queries[kBlock], *d_outputs[kBlock];
+        Real weight[kBlock], d_logit[kBlock];
+        links.point(a.query, head, queries);
+        links.point(a.d_output, head, d_outputs);
+        M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
+        M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
+        a.logits(links, weight, weight);
+        for (int first = 0; first < links.count; first += M::kWidth) {
+          typename M::V logsumexp, delta, residue = {};
+          for (int i = 0; i < M::kWidth; ++i) {
+            const int64_t at = int64_t{links.token[first + i]} * p.heads + head;
+            logsumexp[i] = row_terms[at].logsumexp;
+            delta[i] = row_terms[at].delta;
+            if (p.residue) residue[i] = a.residue[at];
+          }
+          const auto weights =
+              exponential<M::kWidth, Real>(load<M::kWidth>(weight + first) - logsumexp - residue);
+          store<M::kWidth>(weight + first, weights);
+          store<M::kWidth>(d_logit + first, weights * (load<M::kWidth>(d_logit + first) - delta));
+        }
+        M::accumulate(sums, 1, d_logit, queries, links.count, p.dim);
+        M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
+      });
+    }
+    M::flush(d_key.row(token, key_head), a.scale, sums, p.dim);
+    M::flush(d_value.row(token, key_head), 1, sums + p.dim, p.value_dim);
+  }
+
+  template <class Visit>
+  void gathered(Visit visit) const {
+    visit(a.query);
+    visit(a.d_output);
+  }
+};
+
+}  // namespace jaxknn::cpu

@@ -1,0 +1,23 @@
+// The CPU kernels' entry points.
+#pragma once
+
+#include "common/problem.h"
+#include "cpu/workers.h"
+#include "geometry/geometry.h"
+
+namespace jaxknn::cpu {
+
+struct Backend {
+  Workers workers;
+
+  void gather(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void transpose(const Transposition& transposition) const;
+};
+
+// The widest vectors that the kernels use on this processor.
+int vector_bytes();
+
+// Lets tests reach the code that narrower processors run.
+void limit_vector_bytes(int bytes);
+
+}  // namespace jaxknn::cpu

@@ -1,0 +1,82 @@
+// Shares the tokens of a problem out among threads, and runs the kernels of a pass on them.
+#pragma once
+
+#include <vector>
+
+#include "cpu/attention.h"
+#include "cpu/rows.h"
+#include "cpu/steps.h"
+#include "cpu/workers.h"
+
+namespace jaxknn::cpu {
+
+// Asks for the rows that a token will gather. Without this, a cloud in no order waits for memory.
+template <class Kernel, class Row>
+void prefetch(const Kernel& kernel, Row row) {
+  constexpr int kLine = 64, kMaxBytes = 1024;
+  for (int position = 0; position < smaller(row.size, kBlock); ++position, row.skip(1)) {
+    const int token = row.peek(0).token;
+    if (token < 0) continue;
+    kernel.gathered([&](const auto& array) {
+      const char* first = reinterpret_cast<const char*>(array.row(token, 0));
+      const int64_t bytes = smaller<int64_t>(array.stride * sizeof(*array.data), kMaxBytes);
+      for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(first + at, 0, 2);
+    });
+  }
+}
+
+// Tokens [begin, end), counted through the whole batch.
+template <class Kernel, class G>
+void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end) {
+  constexpr Side kSide = Kernel::kSide;
+  const int tokens = kSide == Side::kQueries ? p.queries : p.keys;
+  const int heads = kSide == Side::kQueries ? p.heads : p.key_heads;
+  std::vector<typename Kernel::Real> sums(p.dim + p.value_dim);
+  for (int entry = static_cast<int>(begin / tokens); int64_t{entry} * tokens < end; ++entry) {
+    const Kernel kernel(p, entry);
+    const auto row_of = rows_by<kSide>(geometry, p.batch, entry);
+    const int64_t offset = int64_t{entry} * tokens;
+    const int last = static_cast<int>(smaller<int64_t>(end - offset, tokens));
+    for (int token = static_cast<int>(larger<int64_t>(begin - offset, 0)); token < last; ++token) {
+#ifndef NOPF
+      if (token + 1 < last) prefetch(kernel, row_of(token + 1));
+#endif
+      const auto row = row_of(token);
+      for (int head = 0; head < heads; ++head) kernel.run(row, token, head, sums.data());
+    }
+  }
+}
+
+// `Target::run` compiles a function, and all that it calls, for one instruction set.
+template <class Target, class Kernel, class G>
+void run_kernel(const Problem& p, const G& geometry, const Workers& workers) {
+  constexpr int kFeaturesPerTask = 1 << 14;
+  const int64_t tokens =
+      int64_t{p.batch.size} * (Kernel::kSide == Side::kQueries ? p.queries : p.keys);
+  const int64_t per_task = ceil_div(kFeaturesPerTask, p.heads * larger(p.dim, 16));
+  workers.run(ceil_div(tokens, per_task), [&](int64_t task) {
+    Target::run([&] {
+      run_tokens<Kernel>(p, geometry, task * per_task, smaller((task + 1) * per_task, tokens));
+    });
+  });
+}
+
+template <class Target, class T, class G>
+void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& workers) {
+  using M = RowMath<T, Target::kVectorBytes>;
+  switch (pass) {
+    case Pass::kForward:
+      return run_kernel<Target, Forward<M>>(p, geometry, workers);
+    case Pass::kBackward:
+      run_kernel<Target, BackwardByQuery<M>>(p, geometry, workers);
+      return run_kernel<Target, BackwardByKey<M>>(p, geometry, workers);
+    case Pass::kScores:
+      return run_kernel<Target, Scores<M>>(p, geometry, workers);
+    case Pass::kAggregate:
+      return run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
+    case Pass::kAggregateToKeys:
+      return run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
+  }
+}
+
+}  // namespace jaxknn::cpu

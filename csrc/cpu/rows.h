@@ -1,0 +1,90 @@
+// Arithmetic on rows of features, a vector at a time.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace jaxknn::cpu {
+
+template <class T, int kBytes>
+struct RowMath {
+  using Element = T;
+  using Real = RealOf<T>;
+  static constexpr int kWidth = kBytes / sizeof(Real);
+  using V = Vector<Real, kWidth>;
+
+  // result[i] = own . rows[i]. Both `rows` and `result` are padded to whole vectors.
+  static void dots(const T* own, const T* const* rows, int count, int dim, Real* result) {
+    for (int first = 0; first < count; first += kWidth) {
+      V sums[kWidth] = {};
+      int column = 0;
+      for (; column + kWidth <= dim; column += kWidth) {
+        const V x = load<kWidth>(own + column);
+#pragma GCC unroll 16
+        for (int i = 0; i < kWidth; ++i) sums[i] += x * load<kWidth>(rows[first + i] + column);
+      }
+      V total = sum_each(sums);
+      for (; column < dim; ++column) {
+        T elements[kWidth];
+        for (int i = 0; i < kWidth; ++i) elements[i] = rows[first + i][column];
+        total += widen(own[column]) * load<kWidth>(elements);
+      }
+      store<kWidth>(result + first, total);
+    }
+  }
+
+  // The same bits as `dots` gives.
+  static Real dot(const T* own, const T* row, int dim) {
+    const T* rows[kWidth];
+    for (const T*& repeat : rows) repeat = row;
+    Real result[kWidth];
+    dots(own, rows, 1, dim, result);
+    return result[0];
+  }
+
+  // sum = decay * sum + the weighted sum of the rows.
+  static void accumulate(Real* sum, Real decay, const Real* weights, const T* const* rows,
+                         int count, int dim) {
+    int column = 0;
+    const auto columns = [&](auto width, auto vectors) {
+      constexpr int kLanes = width, kVectors = vectors;
+      for (; column + kLanes * kVectors <= dim; column += kLanes * kVectors) {
+        Vector<Real, kLanes> part[kVectors];
+        for (int v = 0; v < kVectors; ++v) part[v] = decay * load<kLanes>(sum + column + v * kLanes);
+        for (int i = 0; i < count; ++i) {
+#pragma GCC unroll 4
+          for (int v = 0; v < kVectors; ++v) {
+            part[v] += weights[i] * load<kLanes>(rows[i] + column + v * kLanes);
+          }
+        }
+        for (int v = 0; v < kVectors; ++v) store<kLanes>(sum + column + v * kLanes, part[v]);
+      }
+    };
+    columns(Constant<kWidth>(), Constant<4>());
+    columns(Constant<kWidth>(), Constant<2>());
+    columns(Constant<kWidth>(), Constant<1>());
+    columns(Constant<1>(), Constant<1>());
+  }
+
+  // Writes factor * sum, and clears the sum for the next row.
+  static void flush(T* row, Real factor, Real* sum, int dim) {
+    int column = 0;
+    for (; column + kWidth <= dim; column += kWidth) {
+      store<kWidth>(row + column, factor * load<kWidth>(sum + column));
+      store<kWidth>(sum + column, V{});
+    }
+    for (; column < dim; ++column) row[column] = narrow<T>(factor * std::exchange(sum[column], 0));
+  }
+
+  // values[i] = exp(values[i] - offset), padded to whole vectors.
+  static void exponentiate(Real* values, Real offset, int count) {
+    for (int i = 0; i < count; i += kWidth) {
+      store<kWidth>(values + i, exponential<kWidth, Real>(load<kWidth>(values + i) - offset));
+    }
+  }
+
+ private:
+  template <int kValue>
+  using Constant = std::integral_constant<int, kValue>;
+};
+
+}  // namespace jaxknn::cpu

@@ -1,0 +1,123 @@
+// Vectors of a given width, with GCC's extensions: conversions, sums and the exponential.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "common/numeric.h"
+
+namespace jaxknn::cpu {
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
+};
+template <class T, int kCount>
+using Vector = typename VectorOf<T, kCount>::type;
+
+template <class To>
+inline To load_bytes(const void* address) {
+  To value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+// `kCount` elements of type T, as the type that sums run in.
+template <int kCount, class T>
+inline Vector<RealOf<T>, kCount> load(const T* address) {
+  using Reals = Vector<RealOf<T>, kCount>;
+  if constexpr (sizeof(T) > 2) {
+    return load_bytes<Reals>(address);
+  } else {
+    using Bits = Vector<uint32_t, kCount>;
+    const Bits bits = __builtin_convertvector(load_bytes<Vector<uint16_t, kCount>>(address), Bits);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return (Reals)(bits << 16);
+    } else {
+      // XLA's threads flush subnormal floats to zero, so none may appear on the way.
+      const Bits magnitude = bits & 0x7fff;
+      const Bits normal = (magnitude << 13) + (112 << 23);
+      const Bits subnormal = (Bits)((Reals)(normal + (1 << 23)) - 0x1p-14f);
+      const Bits finite = magnitude < 0x400 ? subnormal : normal;
+      return (Reals)((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+    }
+  }
+}
+
+// Rounds to the nearest, ties to even.
+template <int kCount, class T>
+inline void store(T* address, const Vector<RealOf<T>, kCount>& values) {
+  if constexpr (sizeof(T) > 2) {
+    std::memcpy(address, &values, sizeof values);
+  } else {
+    using Bits = Vector<uint32_t, kCount>;
+    const Bits bits = (Bits)values, magnitude = bits & 0x7fffffff;
+    Bits result;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      result = magnitude > 0x7f800000 ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    } else {
+      // Adding 0.5 leaves a small number's multiple of 2^-24 in the last bits, rounded.
+      const Bits subnormal = (Bits)((Vector<float, kCount>)magnitude + 0.5f) - 0x3f000000;
+      const Bits normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+      result = magnitude < (113 << 23) ? subnormal : normal;
+      result = magnitude >= (143 << 23) ? Bits{} + 0x7c00 : result;
+      result = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : result;
+      result |= bits >> 16 & 0x8000;
+    }
+    const auto halves = __builtin_convertvector(result, Vector<uint16_t, kCount>);
+    std::memcpy(address, &halves, sizeof halves);
+  }
+}
+
+template <class T>
+inline RealOf<T> widen(const T& element) {
+  return load<1>(&element)[0];
+}
+
+template <class T>
+inline T narrow(RealOf<T> value) {
+  T element;
+  store<1>(&element, Vector<RealOf<T>, 1>{value});
+  return element;
+}
+
+// Lanes 0, 2, 4, ... of a followed by b, plus lanes 1, 3, 5, ...
+template <class V, size_t... kLane>
+inline V add_pairs(const V& a, const V& b, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(a, b, 2 * kLane...) +
+         __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
+}
+
+// Lane i of the result is the sum of vectors[i], added in the same order for every i.
+template <int kCount, class V>
+inline V sum_each(V (&vectors)[kCount]) {
+#pragma GCC unroll 4
+  for (int count = kCount / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < count; ++i) {
+      vectors[i] = add_pairs(vectors[2 * i], vectors[2 * i + 1], std::make_index_sequence<kCount>());
+    }
+  }
+  return vectors[0];
+}
+
+// For x up to about 88. It is exactly 1 at 0, 0 below -87, and keeps a NaN.
+template <int kCount, class Real>
+inline Vector<Real, kCount> exponential(Vector<Real, kCount> x) {
+  using V = Vector<Real, kCount>;
+  if constexpr (sizeof(Real) == 8) {
+    for (int i = 0; i < kCount; ++i) x[i] = std::exp(x[i]);
+    return x;
+  } else {
+    // x = n log 2 + r. Adding 1.5 * 2^23 rounds, and leaves n in the last bits.
+    const V shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+    const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    V series = r * (1.0f / 5040) + 1.0f / 720;
+    for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    const V power = (V)(((Vector<uint32_t, kCount>)shifted + 127) << 23);
+    return x < -87.0f ? V{} : series * power;
+  }
+}
+
+}  // namespace jaxknn::cpu

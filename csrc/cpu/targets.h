@@ -1,0 +1,32 @@
+// The instruction sets that the kernels are compiled for. One is chosen at run time.
+//
+// Only `run` is compiled for the wider set, with everything inlined into it. Compiling whole files
+// with -mavx2 would let the linker pick a wide copy of a shared inline function for narrow callers.
+#pragma once
+
+namespace jaxknn::cpu {
+
+// SSE2 on x86-64, NEON on Arm.
+struct Baseline {
+  static constexpr int kVectorBytes = 16;
+
+  template <class Body>
+  __attribute__((flatten)) static void run(Body body) {
+    body();
+  }
+};
+
+#ifdef __x86_64__
+struct Avx2 {
+  static constexpr int kVectorBytes = 32;
+
+  static bool supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+  template <class Body>
+  __attribute__((flatten, target("avx2,fma"))) static void run(Body body) {
+    body();
+  }
+};
+#endif
+
+}  // namespace jaxknn::cpu

@@ -1,0 +1,24 @@
+// The CUDA kernels' entry points. They only enqueue work on the stream.
+#pragma once
+
+#include "common/problem.h"
+#include "geometry/geometry.h"
+
+struct CUstream_st;
+
+namespace jaxknn::gpu {
+
+using Stream = CUstream_st*;
+
+class Backend {
+ public:
+  explicit Backend(Stream stream) : stream_(stream) {}
+
+  void gather(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void transpose(const Transposition& transposition) const;
+
+ private:
+  Stream stream_;
+};
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,44 @@
+// Every call into the CUDA runtime. The emulator in tests/ replaces this file.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/backend.h"
+#include "cuda/device/grid.h"
+
+namespace jaxknn::gpu {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  std::string message = std::string("CUDA failed: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". The kernels need compute capability 8.0 or newer, and a build that includes";
+    message += " this card; implementation=\"reference\" runs on any card";
+  }
+  throw std::runtime_error(message);
+}
+
+inline int multiprocessor_count() {
+  int device, count;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
+template <class... Arguments>
+void launch(void (*kernel)(Arguments...), const Grid& grid, Stream stream,
+            const Arguments&... arguments) {
+  if (grid.empty()) return;
+  if (grid.shared_bytes > 48 * 1024) {
+    // Always the same value, so that launches from several threads cannot lower it for another.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               Grid::kMaxSharedBytes));
+  }
+  kernel<<<dim3(grid.x, grid.y), grid.threads, grid.shared_bytes, stream>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+}  // namespace jaxknn::gpu

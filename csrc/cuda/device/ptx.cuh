@@ -1,0 +1,128 @@
+// Every hardware instruction that the kernels use. The emulator in tests/ replaces this file.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "common/numeric.h"
+
+namespace jaxknn::gpu {
+
+// Warp operations take all 32 lanes.
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+template <class T>
+__device__ __forceinline__ T shuffle(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+__device__ __forceinline__ int warp_max(int value) { return __reduce_max_sync(kAllLanes, value); }
+__device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+
+__device__ __forceinline__ bool warp_all(bool value) { return __all_sync(kAllLanes, value); }
+
+// The lanes that hold the same value as this one.
+__device__ __forceinline__ uint32_t warp_match(int value) {
+  return __match_any_sync(kAllLanes, value);
+}
+
+__device__ __forceinline__ int count_bits(uint32_t bits) { return __popc(bits); }
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
+__device__ __forceinline__ void sync_block() { __syncthreads(); }
+__device__ __forceinline__ void atomic_add(int* address, int value) { atomicAdd(address, value); }
+
+template <class T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+struct alignas(16) Words {
+  uint32_t word[4];
+};
+
+// 16 aligned bytes that no thread of this kernel writes.
+__device__ __forceinline__ Words load_words(const void* address) {
+  const uint4 loaded = __ldg(static_cast<const uint4*>(address));
+  return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+}
+
+__device__ __forceinline__ void store_words(void* address, const Words& words) {
+  *static_cast<uint4*>(address) =
+      make_uint4(words.word[0], words.word[1], words.word[2], words.word[3]);
+}
+
+__device__ __forceinline__ float exponential(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  return result;
+}
+__device__ __forceinline__ double exponential(double x) { return exp(x); }
+
+// For a softmax's sum, which is 0 or at least 1.
+__device__ __forceinline__ float logarithm(float x) { return __logf(x); }
+__device__ __forceinline__ double logarithm(double x) { return log(x); }
+__device__ __forceinline__ float reciprocal(float x) { return __fdividef(1.0f, x); }
+__device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A copy in a register of its own. Without it, the compiler rearranges a loaded vector for the
+// tensor cores at every use, not once. Blocks are one-dimensional, which it cannot know.
+__device__ __forceinline__ uint32_t copy(uint32_t word) { return word ^ threadIdx.y; }
+
+// base + index * stride, in one instruction. The compiler's own form takes up to five.
+__device__ __forceinline__ char* advance(char* base, uint32_t index, uint32_t stride) {
+  char* result;
+  asm("{.reg .u32 low, high;"
+      " mov.b64 {low, high}, %3;"
+      " mad.lo.cc.u32 low, %1, %2, low;"
+      " madc.hi.u32 high, %1, %2, high;"
+      " mov.b64 %0, {low, high};}"
+      : "=l"(result)
+      : "r"(index), "r"(stride), "l"(base));
+  __builtin_assume(__isGlobal(result));
+  return result;
+}
+
+// One of the two 16-bit numbers in a word; half 0 is the one at the lower address.
+__device__ __forceinline__ float unpack(BFloat16, uint32_t word, int half) {
+  return __uint_as_float(half ? word & 0xffff0000u : word << 16);
+}
+__device__ __forceinline__ float unpack(Float16, uint32_t word, int half) {
+  return __half2float(__ushort_as_half(half ? word >> 16 : word & 0xffffu));
+}
+
+__device__ __forceinline__ uint32_t pack(BFloat16, float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+__device__ __forceinline__ uint32_t pack(Float16, float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+// c += a b on the tensor cores, for a 16x16 `a` and a 16x8 `b`, in the fragments of mma.m16n8k16.
+#define JAXKNN_DEFINE_MMA(T, ptx_type)                                                            \
+  __device__ __forceinline__ void mma(T, float(&c)[4], const uint32_t(&a)[4], uint32_t b0,        \
+                                      uint32_t b1) {                                              \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ptx_type "." ptx_type                   \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                 \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                 \
+  }
+JAXKNN_DEFINE_MMA(BFloat16, "bf16")
+JAXKNN_DEFINE_MMA(Float16, "f16")
+#undef JAXKNN_DEFINE_MMA
+
+}  // namespace jaxknn::gpu

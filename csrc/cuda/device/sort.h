@@ -1,0 +1,25 @@
+// The library sort. The emulator in tests/ has its own definition.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/backend.h"
+
+namespace jaxknn::gpu {
+
+// The arrays of a stable radix sort, which moves its items back and forth between two of each.
+struct Sort {
+  uint32_t* keys[2];
+  int* values[2];
+  int count;
+  int key_bits;
+  char* scratch;
+  int64_t scratch_bytes;
+
+  // The index of the arrays that will hold the result; the input goes into those at 0.
+  int result() const { return ceil_div(key_bits, 8) % 2; }
+
+  void run(Stream stream) const;
+};
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,5 @@
+#include "cuda/gather/passes.cuh"
+
+namespace jaxknn::gpu {
+template void run_gather<double>(Pass, const Problem&, const Geometry&, Stream);
+}

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cuda/backend.h"
+
+namespace jaxknn::gpu {
+
+// Defined in passes.cuh. Each element type has a .cu file, so that they compile in parallel.
+template <class T>
+void run_gather(Pass pass, const Problem& problem, const Geometry& geometry, Stream stream);
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,202 @@
+// How one head's row of features is spread over a few lanes of a warp.
+#pragma once
+
+#include "cuda/device/element.cuh"
+
+namespace jaxknn::gpu {
+
+// The lanes that work on one (token, head).
+struct Lanes {
+  int count;  // a power of two, up to a warp
+  int index;  // this lane among them
+  // A row too long for a warp's registers is cut into slabs. A block writes one slab of each
+  // result, and computes whole dot products.
+  int slabs;
+  int slab;
+
+  __device__ bool leads() const { return index == 0 && slab == 0; }
+};
+
+// A lane holds kChunks chunks of a row: 16 aligned bytes each if kPacked, else one element each.
+// A row takes at least kMinLanes lanes, which gather kInFlight rows at a time.
+template <class T, bool kIsPacked, int kChunkCount, int kFewestLanes, int kRowsInFlight, bool kHasSlabs = false>
+struct Layout {
+  using Element = T;
+  using Real = RealOf<T>;
+  static constexpr bool kPacked = kIsPacked;
+  static constexpr bool kSlabs = kHasSlabs;
+  static constexpr int kChunks = kChunkCount;
+  static constexpr int kMinLanes = kFewestLanes;
+  static constexpr int kInFlight = kRowsInFlight;
+  static constexpr int kChunkSize = kPacked ? 16 / sizeof(T) : 1;
+  static constexpr int kSize = kChunks * kChunkSize;
+  // Each load of kMinLanes adjacent lanes covers adjacent columns.
+  static constexpr int kChunkStride = kMinLanes * kChunkSize;
+
+  static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
+
+  __device__ static int first_column(const Lanes& lanes) {
+    const unsigned lane = lanes.index + (kSlabs ? lanes.slab * lanes.count : 0);
+    return lane / kMinLanes * kMinLanes * kSize + lane % kMinLanes * kChunkSize;
+  }
+};
+
+// One lane's part of a row, as stored.
+template <class L>
+struct Fragment {
+  using T = typename L::Element;
+  std::conditional_t<L::kPacked, Words, T> chunk[L::kChunks];
+
+  __device__ __forceinline__ typename L::Real operator[](int i) const {
+    if constexpr (!L::kPacked) {
+      return widen(chunk[i]);
+    } else if constexpr (sizeof(T) == 2) {
+      return unpack(T{}, chunk[i / 8].word[i / 2 % 4], i % 2);
+    } else {
+      return bit_cast<float>(chunk[i / 4].word[i % 4]);
+    }
+  }
+};
+
+// One lane's part of a weighted sum of rows.
+template <class L>
+struct Sum {
+  using Real = typename L::Real;
+  Real element[L::kSize] = {};
+
+  __device__ __forceinline__ void add(Real weight, const Fragment<L>& row) {
+#pragma unroll
+    for (int i = 0; i < L::kSize; ++i) element[i] += weight * row[i];
+  }
+
+  __device__ __forceinline__ void scale(Real factor) {
+#pragma unroll
+    for (int i = 0; i < L::kSize; ++i) element[i] *= factor;
+  }
+};
+
+// One lane's columns of one head, in an array of [tokens, heads, dim].
+template <class L>
+class Rows {
+ public:
+  using T = typename L::Element;
+
+  __device__ __forceinline__ Rows(T* array, int head, int heads, int dim, const Lanes& lanes)
+      : first_(reinterpret_cast<char*>(array + (head * dim + L::first_column(lanes)))),
+        stride_(heads * dim * sizeof(T)),
+        columns_left_(dim - L::first_column(lanes)) {}
+
+  // The same columns of a later head.
+  __device__ __forceinline__ Rows shifted(int elements) const {
+    Rows result = *this;
+    result.first_ = advance(first_, elements, sizeof(T));
+    return result;
+  }
+
+  __device__ __forceinline__ T* address(int token) const {
+    return reinterpret_cast<T*>(advance(first_, token, stride_));
+  }
+
+  // Zeros stand in for a negative token and for columns past the end: neither is read.
+  __device__ __forceinline__ Fragment<L> load(int token, int column_shift = 0) const {
+    const T* row = address(token) + column_shift;
+    Fragment<L> fragment = {};
+#pragma unroll
+    for (int c = 0; c < L::kChunks; ++c) {
+      if (token < 0 || c * L::kChunkStride + column_shift >= columns_left_) continue;
+      if constexpr (L::kPacked) {
+        fragment.chunk[c] = load_words(row + c * L::kChunkStride);
+      } else {
+        fragment.chunk[c] = row[c * L::kChunkStride];
+      }
+    }
+    return fragment;
+  }
+
+  __device__ __forceinline__ bool whole() const { return columns_left_ > (L::kChunks - 1) * L::kChunkStride; }
+  __device__ __forceinline__ Fragment<L> load_whole(int token) const {
+    Fragment<L> fragment;
+#pragma unroll
+    for (int c = 0; c < L::kChunks; ++c) {
+      if constexpr (L::kPacked) {
+        fragment.chunk[c] = load_words(address(token) + c * L::kChunkStride);
+      } else {
+        fragment.chunk[c] = address(token)[c * L::kChunkStride];
+      }
+    }
+    return fragment;
+  }
+
+  __device__ __forceinline__ void store(int token, const Sum<L>& sum) const {
+#pragma unroll
+    for (int c = 0; c < L::kChunks; ++c) {
+      if (c * L::kChunkStride >= columns_left_) continue;
+      T* chunk = address(token) + c * L::kChunkStride;
+      const auto* element = sum.element + c * L::kChunkSize;
+      if constexpr (L::kPacked) {
+        Words words;
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          if constexpr (sizeof(T) == 2) {
+            words.word[w] = pack(T{}, element[2 * w], element[2 * w + 1]);
+          } else {
+            words.word[w] = bit_cast<uint32_t>(element[w]);
+          }
+        }
+        store_words(chunk, words);
+      } else {
+        *chunk = narrow<T>(*element);
+      }
+    }
+  }
+
+ private:
+  char* first_;
+  int stride_;
+  int columns_left_;
+};
+
+// One head's number in an array of [tokens, heads], which may be absent.
+template <class T>
+class Column {
+ public:
+  __device__ __forceinline__ Column(T* array, int head, int heads)
+      : first_(reinterpret_cast<char*>(array + head)), stride_(heads * sizeof(T)) {}
+
+  __device__ __forceinline__ Column shifted(int heads) const {
+    Column result = *this;
+    result.first_ = advance(first_, heads, sizeof(T));
+    return result;
+  }
+
+  __device__ __forceinline__ T& operator[](int token) const {
+    return *reinterpret_cast<T*>(advance(first_, token, stride_));
+  }
+
+ private:
+  char* first_;
+  int stride_;
+};
+
+// The rows of `kCount` tokens, in registers.
+template <class L, int kCount>
+struct Loaded {
+  const Rows<L> rows;
+  int token[kCount];
+  Fragment<L> fragment[kCount];
+
+  __device__ __forceinline__ Loaded(const Rows<L>& rows, const int (&tokens)[kCount], bool dense = false) : rows(rows) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      token[i] = tokens[i];
+      fragment[i] = dense ? rows.load_whole(tokens[i]) : rows.load(tokens[i]);
+    }
+  }
+};
+
+template <class L>
+using OwnRow = Loaded<L, 1>;
+template <class L>
+using GatheredRows = Loaded<L, L::kInFlight>;
+
+}  // namespace jaxknn::gpu

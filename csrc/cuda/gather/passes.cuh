@@ -1,0 +1,63 @@
+// Chooses a layout for a problem, and launches the kernels of a pass.
+#pragma once
+
+#include "cuda/gather/attention.cuh"
+#include "cuda/gather/gather.h"
+#include "cuda/gather/steps.cuh"
+#include "cuda/gather/tiles.cuh"
+
+namespace jaxknn::gpu {
+
+template <class L, bool kBiased, class G>
+void launch_attention(Pass pass, const Problem& p, const G& geometry, Stream stream) {
+  if (pass == Pass::kForward) return launch_gather<Forward<L, kBiased>, L>(p, geometry, stream);
+  launch_gather<BackwardByQuery<L, kBiased>, L>(p, geometry, stream);
+  launch_gather<BackwardByKey<L, kBiased>, L>(p, geometry, stream);
+}
+
+template <class L, class G>
+void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) {
+  switch (pass) {
+    case Pass::kScores:
+      return launch_gather<Scores<L>, L>(p, geometry, stream);
+    case Pass::kAggregate:
+      return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
+    case Pass::kAggregateToKeys:
+      return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
+    default:
+      if (p.residue) return launch_attention<L, true>(pass, p, geometry, stream);
+      return launch_attention<L, false>(pass, p, geometry, stream);
+  }
+}
+
+// Whether every row starts at a multiple of 16 bytes.
+inline bool rows_are_aligned(const Problem& p) {
+  uintptr_t bits = (p.dim | p.value_dim) * size_of(p.dtype);
+  for (const Operand* array :
+       {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output}) {
+    bits |= reinterpret_cast<uintptr_t>(array->data);
+  }
+  return bits % 16 == 0;
+}
+
+template <class T, class G>
+void choose_layout(Pass pass, const Problem& p, const G& geometry, Stream stream) {
+  const auto run = [&](auto layout) { launch_pass<decltype(layout)>(pass, p, geometry, stream); };
+  if constexpr (sizeof(T) <= 4) {
+    if (rows_are_aligned(p)) {
+      const int chunks = larger(p.dim, p.value_dim) * sizeof(T) / 16;
+      if (chunks <= 2) return run(Layout<T, true, 1, 1, 4>{});
+      if (chunks <= 8) return run(Layout<T, true, 1, 4, 4>{});
+      if (chunks <= 64) return run(Layout<T, true, 2, 8, 2>{});
+      return run(Layout<T, true, 4, 32, 1, true>{});
+    }
+  }
+  run(Layout<T, false, 4, 1, 2, true>{});
+}
+
+template <class T>
+void run_gather(Pass pass, const Problem& p, const Geometry& geometry, Stream stream) {
+  std::visit([&](const auto& kind) { choose_layout<T>(pass, p, kind, stream); }, geometry);
+}
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,19 @@
+#include <nanobind/nanobind.h>
+
+#include "cuda/backend.h"
+#include "ffi/handler.h"
+
+namespace jaxknn {
+namespace {
+
+XLA_FFI_DEFINE_HANDLER(kHandler, (handle<gpu::Backend, gpu::Stream>),
+                       bind_call<ffi::PlatformStream<gpu::Stream>>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace
+}  // namespace jaxknn
+
+NB_MODULE(_cuda, module) {
+  module.attr("handler") = nanobind::capsule(reinterpret_cast<void*>(jaxknn::kHandler));
+  module.attr("architectures") = JAXKNN_CUDA_ARCHITECTURES;
+}

@@ -1,0 +1,28 @@
+// Who sees whom. The gather kernels, CPU and CUDA, are templates over one of these.
+//
+// A geometry has `keys_of(batch, entry)` and its exact transpose `queries_of(batch, entry)`. Each
+// gives a function from a token to its row. A row has a `size` and is read front to back:
+// `peek(ahead)` is a Link, empty past the end, and `skip(count)` moves on.
+#pragma once
+
+#include <variant>
+
+#include "geometry/table.h"
+
+namespace jaxknn {
+
+using Geometry = std::variant<Table>;
+
+enum class Side { kQueries, kKeys };
+
+// The function from a token on the given side to its row.
+template <Side kSide, class G>
+JAXKNN_PORTABLE auto rows_by(const G& geometry, const Batch& batch, int entry) {
+  if constexpr (kSide == Side::kQueries) {
+    return geometry.keys_of(batch, entry);
+  } else {
+    return geometry.queries_of(batch, entry);
+  }
+}
+
+}  // namespace jaxknn

@@ -1,0 +1,97 @@
+"""The three step primitives, differentiable in any mode and order.
+
+They are the partial derivatives of one trilinear form, the sum of `pairs * (query . key)` over a
+neighborhood: each computes one of the three arrays from the other two. So the transpose of each
+is one of the others.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jaxknn import _sharding
+from jaxknn._geometry import Pattern
+from jaxknn._operands import KEY_HEADS, Arrays, real_dtype
+from jaxknn._primitive import Call, Operation, Results
+
+
+def _scores_results(pattern: Pattern, x: Arrays) -> Results:
+    return {"pairs": ((*pattern.pair_shape(), x["query"].shape[-2]), real_dtype(x["query"].dtype))}
+
+
+def _aggregate_results(pattern: Pattern, x: Arrays) -> Results:
+    queries, _, heads = x["pairs"].shape[-3:]
+    return {"query": ((queries, heads, x["key"].shape[-1]), x["key"].dtype)}
+
+
+def _to_keys_results(pattern: Pattern, x: Arrays, key_heads: int) -> Results:
+    return {"key": ((pattern.geometry.num_keys, key_heads, x["query"].shape[-1]), x["query"].dtype)}
+
+
+_SCORES = Operation(
+    "scores",
+    _scores_results,
+    lambda pattern, x: {"pairs": pattern.reference().scores(x["query"], x["key"])},
+)
+_AGGREGATE = Operation(
+    "aggregate",
+    _aggregate_results,
+    lambda pattern, x: {"query": pattern.reference().aggregate(x["pairs"], x["key"])},
+)
+_TO_KEYS = Operation(
+    "aggregate_to_keys",
+    _to_keys_results,
+    lambda pattern, x, key_heads: {
+        "key": pattern.reference().aggregate_to_keys(x["pairs"], x["query"], key_heads)
+    },
+)
+
+
+def scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
+    return _SCORES(pattern, {"query": query, "key": key})["pairs"]
+
+
+def aggregate(pattern: Pattern, weights: jax.Array, value: jax.Array) -> jax.Array:
+    """A weight of exactly 0 is an empty slot: its row is not read."""
+    return _AGGREGATE(pattern, {"pairs": weights, "key": value})["query"]
+
+
+def _solve(pattern: Pattern, name: str, known: Arrays, like: Any) -> jax.Array:
+    if name == "pairs":
+        return scores(pattern, known["query"], known["key"])
+    if name == "query":
+        return aggregate(pattern, known["pairs"], known["key"])
+    return _TO_KEYS(pattern.transposed(), known, **{KEY_HEADS: like.shape[-2]})["key"]
+
+
+def _define_derivatives(operation: Operation, result: str) -> None:
+    primitive = operation.primitive
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+        terms = [
+            operation.bind(call, call.named(primals) | {name: tangent})[result]
+            for name, tangent in call.named(tangents).items()
+            if not isinstance(tangent, ad.Zero)
+        ]
+        return primitive.bind(*primals, call=call), [sum(terms[1:], terms[0])]
+
+    def transpose(cotangents: Sequence[Any], *values: Any, call: Call) -> list[Any]:
+        operands = call.named(values)
+        (name,) = (name for name, x in operands.items() if ad.is_undefined_primal(x))
+        like = operands.pop(name).aval
+        if isinstance(cotangents[0], ad.Zero):
+            return [None] * len(values)
+        pattern = call.pattern(operands)
+        known = {k: x for k, x in operands.items() if k not in pattern.arrays}
+        solved = _solve(pattern, name, known | {result: cotangents[0]}, like)
+        return [_sharding.sum_to(solved, like) if k == name else None for k in call.names]
+
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+
+
+_define_derivatives(_SCORES, "pairs")
+_define_derivatives(_AGGREGATE, "query")
+_define_derivatives(_TO_KEYS, "key")

@@ -1,0 +1,155 @@
+"""Attention over any neighborhood: the fused primitives, their `custom_vjp`, and the steps form."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxknn import _bilinear, _sharding
+from jaxknn._geometry import Pattern
+from jaxknn._operands import Arrays, batch_shape, real_dtype, with_equal_rank
+from jaxknn._primitive import Operation, Results
+
+Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
+
+
+def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array) -> Outputs:
+    """`scale` broadcasts against the per-pair shape."""
+    logits = _bilinear.scores(pattern, x["query"], x["key"])
+    if "bias" in x:
+        bias = x["bias"].astype(logits.dtype)
+        # Masking the score first keeps a hidden key's NaN out of the scale's gradient.
+        logits = scale * jnp.where(bias == -jnp.inf, 0, logits) + bias
+    else:
+        logits = scale * logits
+    weights, logsumexp = pattern.reference().softmax(logits)
+    return _bilinear.aggregate(pattern, weights, x["value"]), logsumexp
+
+
+def _forward_results(pattern: Pattern, x: Arrays) -> Results:
+    rows, dtype = x["query"].shape[-3:-1], x["query"].dtype
+    results = {
+        "output": ((*rows, x["value"].shape[-1]), dtype),
+        "logsumexp": (rows, real_dtype(dtype)),
+    }
+    return results | ({"residue": results["logsumexp"]} if "bias" in x else {})
+
+
+def _forward_definition(pattern: Pattern, x: Arrays) -> Arrays:
+    output, logsumexp = _in_steps(pattern, x, x["scale"][..., None, None, None])
+    return {"output": output, "logsumexp": logsumexp, "residue": jnp.zeros_like(logsumexp)}
+
+
+def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Results:
+    """Gradients come for the whole batch, and that of the scale for each row."""
+    results = {f"d_{k}": (x[k].shape[-3:], x[k].dtype) for k in ("query", "key", "value")}
+    rows, real = x["query"].shape[-3:-1], x["scale"].dtype
+    if "scale" in wanted:
+        results["d_scale"] = (rows, real)
+    if "bias" in wanted:
+        pairs = (*pattern.pair_shape(), rows[-1])
+        is_final = x["bias"].shape[-3:] == pairs  # else XLA sums it, and needs it unrounded
+        results["d_bias"] = (pairs, x["bias"].dtype if is_final else real)
+    return results
+
+
+def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
+    """Recomputes what the forward pass saved, so those operands' tangents count exactly once."""
+    batch = batch_shape(x)
+
+    def spread(name: str, array: jax.Array) -> jax.Array:
+        shape, dtype = _backward_results(pattern, x, wanted)[f"d_{name}"]
+        return jnp.broadcast_to(array.astype(dtype), (*batch, *shape))
+
+    inputs = x | {"scale": x["scale"][..., None, None]}
+    varied = {name: spread(name, inputs[name]) for name in {"query", "key", "value", *wanted}}
+
+    def forward(varied: Arrays) -> Outputs:
+        given = inputs | varied
+        return _in_steps(pattern, given, pattern.reference().to_pairs(given["scale"]))
+
+    (output, logsumexp), pullback = jax.vjp(forward, varied)
+    d_logsumexp = x["d_logsumexp"] if "d_logsumexp" in x else jnp.zeros_like(logsumexp)
+    (gradients,) = pullback(
+        (
+            jnp.broadcast_to(x["d_output"], output.shape),
+            jnp.broadcast_to(d_logsumexp, logsumexp.shape),
+        )
+    )
+    return {f"d_{name}": gradient for name, gradient in gradients.items()}
+
+
+def _backward_workspace(platform: str, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+    shape = (*batch_shape(x), *x["query"].shape[-3:-1], 2)
+    return {"row_terms": jax.ShapeDtypeStruct(shape, x["scale"].dtype)}
+
+
+_FORWARD = Operation("attention_forward", _forward_results, _forward_definition)
+_BACKWARD = Operation(
+    "attention_backward", _backward_results, _backward_definition, _backward_workspace
+)
+_FORWARD.derive_jvp_from_definition()
+_BACKWARD.derive_jvp_from_definition()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    pattern: Pattern
+    inputs: Arrays
+    results: Arrays
+    perturbed: frozenset[str] = dataclasses.field(metadata={"static": True})
+
+
+@jax.custom_vjp
+def _fused(pattern: Pattern, inputs: Arrays) -> Outputs:
+    results = _FORWARD(pattern, inputs)
+    return results["output"], results["logsumexp"]
+
+
+def _fused_forward(pattern: Any, inputs: Any) -> tuple[Outputs, _Saved]:
+    perturbed = frozenset(name for name, x in inputs.items() if x.perturbed)
+    pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
+    results = _FORWARD(pattern, inputs)
+    return (results["output"], results["logsumexp"]), _Saved(pattern, inputs, results, perturbed)
+
+
+def _fused_backward(saved: _Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
+    d_output, d_logsumexp = cotangents
+    if isinstance(d_output, SymbolicZero):
+        d_output = jnp.zeros_like(saved.results["output"])
+    operands = saved.inputs | saved.results | {"d_output": d_output}
+    if not isinstance(d_logsumexp, SymbolicZero):
+        operands["d_logsumexp"] = d_logsumexp
+    wanted = saved.perturbed & {"scale", "bias"}
+    gradients = _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
+    if "scale" in wanted:
+        gradients["d_scale"] = gradients["d_scale"].sum((-2, -1))
+    return None, {
+        name: _sharding.sum_to(gradients[f"d_{name}"], jax.typeof(x))
+        if name in saved.perturbed
+        else None
+        for name, x in saved.inputs.items()
+    }
+
+
+_fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Outputs:
+    """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps `bias`."""
+    arrays = _sharding.vary_alike(with_equal_rank(inputs | pattern.arrays))
+    pattern = dataclasses.replace(pattern, arrays={name: arrays[name] for name in pattern.arrays})
+    inputs = {name: arrays[name] for name in inputs}
+    if implementation == "reference":
+        output, logsumexp = pattern.reference().attention(**inputs)
+    elif implementation == "steps":
+        output, logsumexp = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None])
+    else:
+        return _fused(pattern, inputs)
+    # The log-sum-exp does not depend on the values, which may have batch axes of their own.
+    return output, jnp.broadcast_to(logsumexp, output.shape[:-1])

@@ -1,0 +1,82 @@
+"""Fused attention over an index table."""
+
+from typing import Any, Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxknn import _checks, _fused, _table
+from jaxknn._checks import FusedImplementation
+from jaxknn._table import Table
+
+
+@overload
+def knn_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    indices: ArrayLike | Table,
+    *,
+    bias: ArrayLike | None = ...,
+    scale: ArrayLike | None = ...,
+    return_logsumexp: Literal[False] = ...,
+    implementation: FusedImplementation = ...,
+) -> jax.Array: ...
+@overload
+def knn_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    indices: ArrayLike | Table,
+    *,
+    bias: ArrayLike | None = ...,
+    scale: ArrayLike | None = ...,
+    return_logsumexp: Literal[True],
+    implementation: FusedImplementation = ...,
+) -> tuple[jax.Array, jax.Array]: ...
+def knn_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    indices: ArrayLike | Table,
+    *,
+    bias: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    return_logsumexp: bool = False,
+    implementation: FusedImplementation = None,
+) -> Any:
+    """Attention in which each query sees the keys that its row of `indices` lists.
+
+    The logit of a slot is `scale * (query . key) + bias`. Leading batch axes broadcast.
+
+    Args:
+      query: `[..., queries, heads, dim]`.
+      key: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
+      value: `[..., keys, key_heads, value_dim]`.
+      indices: integers, `[..., queries, slots]`, or a `Table`. An index outside `[0, keys)` is an
+        empty slot, and a repeated one counts each time.
+      bias: floats, `[..., queries, slots, heads]`; any of those axes may have length 1. A bias of
+        `-inf` empties its slot.
+      scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
+      return_logsumexp: whether to return the log of each softmax's sum too.
+      implementation: `"kernel"`, `"reference"` (plain `jax.numpy`), `"steps"` (unfused kernels,
+        which allow forward mode), or `None` for the kernels wherever there are any.
+
+    Returns:
+      The output, `[..., queries, heads, value_dim]`, in the features' dtype; with
+      `return_logsumexp`, a pair of that and the log-sum-exp, `[..., queries, heads]`, in float32
+      (float64 for float64). A query with only empty slots has output 0 and log-sum-exp `-inf`.
+    """
+    _checks.implementation(implementation, "steps")
+    inputs = _checks.features(query=query, key=key, value=value)
+    query, key = inputs["query"], inputs["key"]
+    _checks.query_and_key(query, key)
+    _checks.key_and_value(key, inputs["value"])
+    pattern = _table.as_pattern("indices", indices, ("key", key), implementation)
+    _table.check_queries("indices", pattern, query)
+    if bias is not None:
+        inputs["bias"] = _checks.bias(bias, (*pattern.pair_shape(), query.shape[-2]), query.dtype)
+    _table.check_batch("indices", pattern, inputs)
+    inputs["scale"] = _checks.scale(scale, query)
+    output, logsumexp = _fused.attention(pattern, inputs, implementation)
+    return (output, logsumexp) if return_logsumexp else output

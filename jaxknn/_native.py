@@ -1,0 +1,119 @@
+"""Loads the compiled kernels, registers them with XLA, and calls them."""
+
+import importlib
+import importlib.util
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+
+_REBUILD = "run `pip install --force-reinstall --no-deps .` in a clone of jaxknn"
+_OLDEST_CARD = 8.0
+
+OPERATIONS = (
+    "transpose",
+    "attention_forward",
+    "attention_backward",
+    "scores",
+    "aggregate",
+    "aggregate_to_keys",
+)
+
+
+def _load(name: str) -> Any:
+    """The extension module, or None if it was not built."""
+    name = f"jaxknn.{name}"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def check_jaxlib(built: str, running: str) -> None:
+    """Handlers built on newer headers would make the process's first JAX call fail."""
+
+    def release(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+    if release(running) < release(built):
+        raise ImportError(
+            f"jaxknn was built with jaxlib {built} and cannot run on the older jaxlib {running}. "
+            f"Upgrade JAX, or {_REBUILD}."
+        )
+
+
+cpu = _load("_cpu")
+if cpu is None:
+    raise ImportError(
+        "jaxknn's compiled kernels are missing. Inside a clone, the source folder hides an "
+        "installed copy: leave that directory, or install with `pip install -e .`."
+    )
+check_jaxlib(cpu.jaxlib_version, jaxlib.__version__)
+cuda = _load("_cuda")
+
+for _operation in OPERATIONS:
+    jax.ffi.register_ffi_target(f"jaxknn_{_operation}", cpu.handler, platform="cpu")
+    if cuda is not None:
+        jax.ffi.register_ffi_target(f"jaxknn_{_operation}", cuda.handler, platform="CUDA")
+
+
+def _cuda_devices() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:  # lowering for CUDA needs no GPU
+        return []
+
+
+def obstacle(platform: str) -> str | None:
+    """Why the kernels cannot run on a platform, with the remedy; None if they can."""
+    if platform == "cpu":
+        return None
+    if platform != "cuda":
+        return "jaxknn has kernels for CPUs and NVIDIA GPUs only."
+    if cuda is None:
+        return f"jaxknn was built without its CUDA kernels. Set JAXKNN_CUDA=1 and {_REBUILD}."
+    for device in _cuda_devices():
+        if float(device.compute_capability) < _OLDEST_CARD:
+            return (
+                f"jaxknn's CUDA kernels need compute capability {_OLDEST_CARD} or newer, and the "
+                f"{device.device_kind} has {device.compute_capability}."
+            )
+    return None
+
+
+def backend(device: Any = None) -> str:
+    """What `implementation=None` runs on a device: `"cuda"`, `"cpu"` or `"reference"`.
+
+    Args:
+      device: a `jax.Device`; by default the first of JAX's default backend.
+    """
+    device = jax.local_devices()[0] if device is None else device
+    platform = "cuda" if device in _cuda_devices() else device.platform
+    return "reference" if obstacle(platform) else platform
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that `jax.export.export` needs for a function that uses the kernels.
+
+    JAX refuses custom calls from other packages unless they are named. The process that runs the
+    exported function must import the same version of jaxknn.
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(f"jaxknn_{name}") for name in OPERATIONS]
+
+
+def call(
+    operation: str,
+    geometry: str,
+    batch_rank: int,
+    operands: Mapping[str, jax.Array],
+    results: Mapping[str, jax.ShapeDtypeStruct],
+) -> dict[str, jax.Array]:
+    """One custom call. The handler finds each buffer by its name."""
+    outputs = jax.ffi.ffi_call(f"jaxknn_{operation}", list(results.values()))(
+        *operands.values(),
+        operation=operation,
+        geometry=geometry,
+        names=" ".join([*operands, *results]),
+        batch_rank=np.int64(batch_rank),
+    )
+    return dict(zip(results, outputs, strict=True))

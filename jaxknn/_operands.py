@@ -1,0 +1,55 @@
+"""The names that kernels know their buffers by, and each one's axes after the batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Arrays = dict[str, jax.Array]
+Shape = tuple[int, ...]
+
+HEADS = "heads"
+KEY_HEADS = "key_heads"
+
+_QUERY_ROWS = ("queries", HEADS)
+_PAIRS = ("queries", "slots", HEADS)
+_AXES: dict[str, tuple[str, ...]] = {
+    "query": (*_QUERY_ROWS, "dim"),
+    "key": ("keys", KEY_HEADS, "dim"),
+    "value": ("keys", KEY_HEADS, "value_dim"),
+    "output": (*_QUERY_ROWS, "value_dim"),
+    "scale": (),
+    "bias": _PAIRS,
+    "pairs": _PAIRS,
+    "logsumexp": _QUERY_ROWS,
+    "residue": _QUERY_ROWS,
+    "indices": ("queries", "slots"),
+    "key_offsets": ("key_bounds",),
+    "key_order": ("pairs",),
+}
+_AXES |= {f"d_{name}": axes for name, axes in _AXES.items()}
+_AXES["d_scale"] = _QUERY_ROWS  # each row's share
+
+
+def axes(name: str) -> tuple[str, ...]:
+    return _AXES[name]
+
+
+def batch_shape(arrays: Mapping[str, Any]) -> Shape:
+    """The batch axes, broadcast together."""
+    return jnp.broadcast_shapes(*(x.shape[: x.ndim - len(axes(name))] for name, x in arrays.items()))
+
+
+def with_equal_rank(arrays: Arrays) -> Arrays:
+    """Gives every array as many batch axes as the others, without repeating any data."""
+    rank = len(batch_shape(arrays))
+    return {
+        name: jax.lax.expand_dims(x, range(rank + len(axes(name)) - x.ndim))
+        for name, x in arrays.items()
+    }
+
+
+def real_dtype(dtype: Any) -> Any:
+    """The dtype that sums of such features run in."""
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)

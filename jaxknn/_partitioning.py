@@ -1,0 +1,106 @@
+"""Tells XLA's automatic partitioner how to split a custom call, which it would otherwise gather.
+
+This is the only module that reaches into JAX's internals. If they change, results stay right and
+only the partitioning is lost.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.extend.core import Primitive
+from jax.sharding import NamedSharding
+
+from jaxknn._operands import HEADS, KEY_HEADS, Arrays
+from jaxknn._sharding import Plan, ShardFunction, extents, labels
+
+
+def enable(primitive: Primitive) -> None:
+    """Has JAX pass the devices to the primitive's lowering."""
+    try:
+        from jax._src.dispatch import prim_requires_devices_during_lowering
+    except ImportError:
+        return
+    prim_requires_devices_during_lowering.add(primitive)
+
+
+def _can_partition(context: Any) -> bool:
+    module = context.module_context
+    devices = getattr(module.axis_context, "device_assignment", None) or ()
+    has_mesh = getattr(module.axis_context, "abstract_mesh", None) is not None
+    # The rule is a Python callback, which an exported function cannot keep.
+    exported = getattr(getattr(module, "lowering_parameters", None), "for_export", False)
+    return len(devices) > 1 and has_mesh and not exported
+
+
+def _propagation_rule(operands: Mapping[str, Any], results: Mapping[str, Any]) -> SdyShardingRule:
+    """Ties together the batch axes, and the heads, of all operands and results."""
+    lengths = extents({**operands, **results})
+    key_heads = lengths.get(KEY_HEADS, 1)
+    group = lengths.get(HEADS, 1) // key_heads
+    sizes: dict[str, int] = {}
+    whole: list[str] = []
+
+    def factor(name: str, label: int | str, length: int) -> str | CompoundFactor:
+        if length == 1 or length != lengths.get(label):
+            whole.append(f"{name}_{label}")
+            return whole[-1]
+        if label == HEADS and key_heads > 1 and group > 1:
+            sizes["group"] = group
+            return CompoundFactor(HEADS, "group")
+        return HEADS if label in (HEADS, KEY_HEADS) else f"batch_{label}"
+
+    def mappings(arrays: Mapping[str, Any]) -> tuple[ArrayMapping, ...]:
+        return tuple(
+            ArrayMapping(*(factor(name, *axis) for axis in zip(labels(name, x), x.shape, strict=True)))
+            for name, x in sorted(arrays.items())
+        )
+
+    return SdyShardingRule(
+        mappings(operands), mappings(results), need_replication_factors=tuple(whole), **sizes
+    )
+
+
+def partition(
+    context: Any,
+    function: ShardFunction,
+    operands: Arrays,
+    results: Mapping[str, Any],
+    options: dict[str, Any],
+) -> Arrays:
+    """Inside a lowering rule, runs `function` on whichever shards XLA settles on."""
+    if not _can_partition(context):
+        return function(operands, options)
+
+    def plan(mesh: Any, arrays: Mapping[str, Any]) -> Plan:
+        specs = {name: x.sharding.spec for name, x in arrays.items() if x.sharding is not None}
+        ordered = {name: specs[name] for name in (*operands, *results) if name in specs}
+        return Plan.following(mesh, {**operands, **results}, ordered)
+
+    def shardings(chosen: Plan, arrays: Mapping[str, Any]) -> dict[str, NamedSharding]:
+        return jax.tree.map(lambda spec: NamedSharding(chosen.mesh, spec), chosen.specs(arrays))
+
+    def split(mesh: Any, arguments: tuple[Arrays], outputs: Arrays) -> tuple[Any, ...]:
+        chosen = plan(mesh, arguments[0] | outputs)
+
+        def run_shard(shard: Arrays) -> Arrays:
+            return chosen.run_shard(function, shard, options)
+
+        return mesh, run_shard, shardings(chosen, results), (shardings(chosen, operands),)
+
+    def infer(mesh: Any, arguments: tuple[Arrays], _: Any) -> dict[str, NamedSharding]:
+        return shardings(plan(mesh, arguments[0]), results)
+
+    partitioned = custom_partitioning(lambda whole: function(whole, options))
+    partitioned.def_partition(
+        split,
+        infer_sharding_from_operands=infer,
+        sharding_rule=_propagation_rule(operands, results),
+    )
+    return partitioned(operands)

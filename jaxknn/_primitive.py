@@ -1,0 +1,171 @@
+"""Makes a JAX primitive of a kernel: shapes, batching, sharding and a lowering for each platform."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxknn import _native, _partitioning, _sharding
+from jaxknn._geometry import Geometry, Pattern
+from jaxknn._operands import Arrays, Shape, batch_shape, with_equal_rank
+
+# Each result's shape after the batch axes, and its dtype.
+Results = dict[str, tuple[Shape, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Everything static about one use of an operation: the primitive's only parameter."""
+
+    names: tuple[str, ...]
+    geometry: Geometry
+    strict: bool
+    options: tuple[tuple[str, Any], ...]
+
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=True))
+
+    def pattern(self, operands: Arrays) -> Pattern:
+        return Pattern(self.geometry.own_arrays(operands), self.geometry, self.strict)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class Operation:
+    """A kernel on named arrays, whose batch axes broadcast.
+
+    Args:
+      name: one of `_native.OPERATIONS`.
+      results: `(pattern, operands, **options) -> Results`, from shapes and dtypes alone.
+      definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
+        It runs on platforms without kernels, and may leave batch axes unbroadcast.
+      workspace: `(platform, operands) -> {name: ShapeDtypeStruct}`, the kernel's scratch buffers.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        results: Callable[..., Results],
+        definition: Callable[..., Arrays],
+        workspace: Callable[[str, Arrays], dict[str, jax.ShapeDtypeStruct]] = lambda *_: {},
+    ) -> None:
+        self._name = name
+        self._results = results
+        self._definition = definition
+        self._workspace = workspace
+
+        self.primitive = primitive = Primitive(f"jaxknn_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+        _partitioning.enable(primitive)
+        self._jitted = jax.jit(primitive.bind, static_argnames="call")
+
+    def __call__(self, pattern: Pattern, operands: Arrays, **options: Any) -> Arrays:
+        operands = with_equal_rank(operands | pattern.arrays)
+        call = Call(tuple(operands), pattern.geometry, pattern.strict, tuple(options.items()))
+        return self.bind(call, operands)
+
+    def bind(self, call: Call, operands: Arrays) -> Arrays:
+        def bind_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
+            local = dataclasses.replace(call, options=tuple(options.items()))
+            shard = _sharding.vary_alike(shard)
+            results = self.primitive.bind(*(shard[name] for name in call.names), call=local)
+            return dict(zip(self._result_types(local, shard), results, strict=True))
+
+        types = self._result_types(call, operands)
+        return _sharding.over_explicit_axes(bind_shard, operands, types, dict(call.options))
+
+    def derive_jvp_from_definition(self) -> None:
+        ad.primitive_jvps[self.primitive] = self._jvp_of_definition
+
+    def _result_types(self, call: Call, operands: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+        batch = batch_shape(operands)
+        results = self._results(call.pattern(operands), operands, **dict(call.options))
+        return {
+            name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
+            for name, (shape, dtype) in results.items()
+        }
+
+    def _run_eagerly(self, *values: jax.Array, call: Call) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return self._jitted(*values, call=call)
+
+    def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
+        types = self._result_types(call, call.named(avals))
+        return [_sharding.result_aval(avals[0], x) for x in types.values()]
+
+    def _batch(
+        self, values: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
+    ) -> tuple[list[jax.Array], list[int]]:
+        # Kernels read an axis of length 1 with stride 0, so a shared operand is not copied.
+        values = [
+            x[None] if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(values, dims, strict=True)
+        ]
+        results = self.bind(call, call.named(values))
+        return list(results.values()), [0] * len(results)
+
+    def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
+        operands = call.named(values)
+        results = self._definition(call.pattern(operands), operands, **dict(call.options))
+        return [
+            jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
+            for name, x in self._result_types(call, operands).items()
+        ]
+
+    def _jvp_of_definition(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+        def define(some: dict[int, jax.Array]) -> list[jax.Array]:
+            return self._define(call, *(some.get(i, x) for i, x in enumerate(primals)))
+
+        _, results = jax.jvp(define, ({i: primals[i] for i in varied},), (varied,))
+        return self.primitive.bind(*primals, call=call), results
+
+    def _lower(self, platform: str, context: Any, *values: Any, call: Call) -> Any:
+        obstacle = _native.obstacle(platform)
+        if obstacle is None:
+            function = functools.partial(self._launch, platform, context, call)
+        elif call.strict:
+            raise RuntimeError(f'implementation="kernel" is not available: {obstacle}')
+        else:
+            if platform == "cuda":
+                _warn_once(f"{obstacle} Using the slower reference implementation.")
+            function = functools.partial(self._define, call)
+        return mlir.lower_fun(function, multiple_results=True)(context, *values)
+
+    def _launch(
+        self, platform: str, context: Any, call: Call, *values: jax.Array
+    ) -> list[jax.Array]:
+        def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
+            local = dataclasses.replace(call, options=tuple(options.items()))
+            types = self._result_types(local, shard)
+            results = _native.call(
+                self._name,
+                call.geometry.describe(),
+                len(batch_shape(shard)),
+                shard,
+                types | self._workspace(platform, shard),
+            )
+            return {name: results[name] for name in types}
+
+        operands = call.named(values)
+        types = self._result_types(call, operands)
+        results = _partitioning.partition(context, launch_shard, operands, types, dict(call.options))
+        return [results[name] for name in types]

@@ -1,0 +1,174 @@
+"""Splits an operation over the mesh axes that shard its batch and heads."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxknn._operands import HEADS, KEY_HEADS, Arrays, axes, batch_shape
+
+# An operation on one shard's arrays, with its options.
+ShardFunction = Callable[[Arrays, dict[str, Any]], Arrays]
+MeshAxes = tuple[str, ...]
+
+
+def labels(name: str, array: Any) -> list[int | str]:
+    """What each axis is: a batch axis's number, or the name of a later one."""
+    return [*range(array.ndim - len(axes(name))), *axes(name)]
+
+
+def extents(arrays: Mapping[str, Any]) -> dict[int | str, int]:
+    """The length of each axis that may be split."""
+    found: dict[int | str, int] = dict(enumerate(batch_shape(arrays)))
+    for name, array in arrays.items():
+        for label, length in zip(labels(name, array), array.shape, strict=True):
+            if label in (HEADS, KEY_HEADS):
+                found[label] = max(found.get(label, 1), length)
+    return found
+
+
+def _mesh_axes(entry: Any) -> MeshAxes:
+    if entry is None:
+        return ()
+    return (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The mesh axes that split each axis. All other axes are whole on every device."""
+
+    mesh: Any
+    splits: dict[int | str, MeshAxes]
+    extents: dict[int | str, int]
+
+    @classmethod
+    def following(
+        cls, mesh: Any, arrays: Mapping[str, Any], specs: Mapping[str, PartitionSpec]
+    ) -> "Plan":
+        """Keeps as much of the given shardings as the kernels allow; earlier ones win."""
+        lengths = extents(arrays)
+        splits: dict[int | str, MeshAxes] = {}
+        for name, spec in specs.items():
+            for label, entry in zip(labels(name, arrays[name]), spec, strict=False):
+                label = HEADS if label == KEY_HEADS else label
+                wanted = _mesh_axes(entry)
+                taken = {axis for split in splits.values() for axis in split}
+                if not wanted or label not in lengths or label in splits or taken & set(wanted):
+                    continue
+                shards = math.prod(mesh.shape[axis] for axis in wanted)
+                key_heads = lengths.get(KEY_HEADS, 1) if label == HEADS else 1
+                nested = key_heads % shards == 0 or shards % key_heads == 0
+                if lengths[label] % shards == 0 and nested:
+                    splits[label] = wanted
+        return cls(mesh, splits, lengths)
+
+    @property
+    def _head_shards(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.splits.get(HEADS, ()))
+
+    @property
+    def _shares_key_heads(self) -> bool:
+        """Whether several shards of the query heads use one key head."""
+        return self.extents.get(KEY_HEADS, self._head_shards) % self._head_shards != 0
+
+    def spec(self, name: str, array: Any) -> PartitionSpec:
+        def entry(label: int | str, length: int) -> MeshAxes | None:
+            if label == KEY_HEADS:
+                return None if self._shares_key_heads else self.splits.get(HEADS)
+            return self.splits.get(label) if length == self.extents.get(label) else None
+
+        return PartitionSpec(*map(entry, labels(name, array), array.shape))
+
+    def specs(self, arrays: Mapping[str, Any]) -> dict[str, PartitionSpec]:
+        return {name: self.spec(name, array) for name, array in arrays.items()}
+
+    def run_shard(self, function: ShardFunction, shard: Arrays, options: dict[str, Any]) -> Arrays:
+        if KEY_HEADS in options:
+            options = options | {KEY_HEADS: max(options[KEY_HEADS] // self._head_shards, 1)}
+        if not self._shares_key_heads:
+            return function(shard, options)
+
+        # Each shard picks its key head, and the shards' results for the keys add up.
+        key_heads, over = self.extents[KEY_HEADS], self.splits[HEADS]
+        own = jax.lax.axis_index(over) // (self._head_shards // key_heads)
+
+        def pick(name: str, x: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(x, own, 1, -2) if KEY_HEADS in axes(name) else x
+
+        def add_up(name: str, x: jax.Array) -> jax.Array:
+            if KEY_HEADS not in axes(name):
+                return x
+            is_own = jnp.expand_dims(jnp.arange(key_heads) == own, (*range(x.ndim - 2), -1))
+            return jax.lax.psum(jnp.where(is_own, x, 0), over)
+
+        results = function({name: pick(name, x) for name, x in shard.items()}, options)
+        return {name: add_up(name, x) for name, x in results.items()}
+
+
+def _is_split(array: jax.Array) -> bool:
+    return any(entry is not None for entry in jax.typeof(array).sharding.spec)
+
+
+def over_explicit_axes(
+    function: ShardFunction, operands: Arrays, results: Mapping[str, Any], options: dict[str, Any]
+) -> Arrays:
+    """Runs `function` on shards if the operands' types say that they are sharded."""
+    shardings = {name: jax.typeof(x).sharding for name, x in operands.items() if _is_split(x)}
+    if not shardings:
+        return function(operands, options)
+    mesh = next(iter(shardings.values())).mesh
+    plan = Plan.following(mesh, {**operands, **results}, {k: s.spec for k, s in shardings.items()})
+    specs = plan.specs(operands)
+    on_shards = jax.shard_map(
+        lambda shard: plan.run_shard(function, shard, options),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=plan.specs(results),
+        axis_names=set(mesh.explicit_axes),
+    )
+
+    @jax.jit
+    def run(operands: Arrays) -> Arrays:
+        targets = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+        return on_shards(jax.sharding.reshard(operands, targets))
+
+    found = run(operands)
+    return {name: found[name] for name in results}
+
+
+def vary_alike(arrays: Arrays) -> Arrays:
+    """Under `shard_map`, marks every array as varying over the axes that any of them varies over."""
+    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
+    union = frozenset().union(*varying.values())
+    return {
+        name: x
+        if varying[name] == union
+        else jax.lax.pcast(x, tuple(sorted(union - varying[name], key=str)), to="varying")
+        for name, x in arrays.items()
+    }
+
+
+def result_aval(operand: Any, result: jax.ShapeDtypeStruct) -> Any:
+    """The type of a primitive's result: on its operand's mesh, and varying like it."""
+    return jax.core.ShapedArray(
+        result.shape,
+        result.dtype,
+        sharding=NamedSharding(operand.sharding.mesh, PartitionSpec()),
+        manual_axis_type=operand.manual_axis_type,
+    )
+
+
+def sum_to(cotangent: jax.Array, like: Any) -> jax.Array:
+    """The cotangent of an operand of type `like`, from that of its broadcast."""
+    shared = [axis for axis, length in enumerate(like.shape) if length != cotangent.shape[axis]]
+    if shared:
+        cotangent = jnp.sum(cotangent, shared, keepdims=True)
+    cotangent = cotangent.astype(like.dtype)
+    if jax.typeof(cotangent).sharding.spec == like.sharding.spec:
+        return cotangent
+    mesh = jax.typeof(cotangent).sharding.mesh if like.sharding.mesh.empty else like.sharding.mesh
+    return jax.sharding.reshard(cotangent, NamedSharding(mesh, like.sharding.spec))

@@ -1,0 +1,181 @@
+"""Index tables: every query lists the same number of keys."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxknn import _checks, reference
+from jaxknn._geometry import Pattern
+from jaxknn._operands import Arrays, Shape
+from jaxknn._primitive import Operation, Results
+
+_ARRAYS = ("indices", "key_offsets", "key_order")
+
+
+@dataclasses.dataclass(frozen=True)
+class _TableGeometry:
+    num_keys: int
+
+    def describe(self) -> str:
+        return "table"
+
+    def own_arrays(self, operands: Arrays) -> Arrays:
+        return {name: operands[name] for name in _ARRAYS if name in operands}
+
+    def pair_shape(self, arrays: Arrays) -> Shape:
+        return arrays["indices"].shape[-2:]
+
+    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
+        if "key_order" in arrays:
+            return arrays
+        return arrays | _TRANSPOSE(Pattern(arrays, self, strict), {})
+
+    def reference(self, arrays: Arrays) -> reference.TableNeighbors:
+        return reference.TableNeighbors(arrays["indices"], self.num_keys)
+
+
+def _transpose_results(pattern: Pattern, _: Arrays) -> Results:
+    return {
+        "key_offsets": ((pattern.geometry.num_keys + 1,), jnp.int32),
+        "key_order": ((math.prod(pattern.pair_shape()),), jnp.int32),
+    }
+
+
+def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
+    offsets, order = reference.TableNeighbors(x["indices"], pattern.geometry.num_keys).by_key()
+    return {"key_offsets": offsets, "key_order": order}
+
+
+def _transpose_workspace(platform: str, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+    if platform == "cpu":
+        return {}
+    # Three more arrays of slots for the radix sort, and room for CUB's histograms.
+    slots = x["indices"].size
+    return {"workspace": jax.ShapeDtypeStruct((3 * slots + slots // 4 + 4096,), jnp.int32)}
+
+
+_TRANSPOSE = Operation("transpose", _transpose_results, _transpose_definition, _transpose_workspace)
+
+
+def _checked_indices(name: str, value: Any) -> jax.Array:
+    indices = _checks.indices(name, value)
+    if indices.ndim < 2:
+        raise ValueError(f"{name} has shape {indices.shape}; expected [..., queries, slots].")
+    for what, count in {
+        "queries": indices.shape[-2],
+        "slots per query": indices.shape[-1],
+        "slots": math.prod(indices.shape[-2:]),
+        "tables": math.prod(indices.shape[:-2]),
+    }.items():
+        _checks.within_limit(f"The number of {what} in {name} {indices.shape}", count)
+    return indices
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Table:
+    """An index table, together with the order by key that gradients need.
+
+    A plain index array does as well wherever the number of keys is known, but is sorted again in
+    each backward pass. Build a `Table` once, inside or outside `jit`, and every layer and step
+    reuses it. It is a pytree, so it can be passed to `jit` and mapped with `vmap`.
+
+    Args:
+      indices: integers, `[..., queries, slots]`. One outside `[0, num_keys)` is an empty slot.
+      num_keys: the number of keys that the indices refer to.
+    """
+
+    def __init__(self, indices: ArrayLike, num_keys: int) -> None:
+        self._geometry = _TableGeometry(_checks.count("num_keys", num_keys))
+        arrays = {"indices": _checked_indices("indices", indices)}
+        self._arrays = self._geometry.transposed(arrays, strict=False)
+
+    @property
+    def indices(self) -> jax.Array:
+        """The indices as int32. One that did not fit is negative."""
+        return self._arrays["indices"]
+
+    @property
+    def num_keys(self) -> int:
+        return self._geometry.num_keys
+
+    def __repr__(self) -> str:
+        shape = getattr(self.indices, "shape", self.indices)
+        return f"Table(indices of shape {shape}, num_keys={self.num_keys})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _TableGeometry]:
+        children = [(jax.tree_util.GetAttrKey(name), self._arrays[name]) for name in _ARRAYS]
+        return children, self._geometry
+
+    @classmethod
+    def tree_unflatten(cls, geometry: _TableGeometry, children: Any) -> "Table":
+        table = object.__new__(cls)
+        table._geometry = geometry
+        table._arrays = dict(zip(_ARRAYS, children, strict=True))
+        return table
+
+
+jax.export.register_pytree_node_serialization(
+    Table,
+    serialized_name="jaxknn.Table",
+    serialize_auxdata=lambda geometry: str(geometry.num_keys).encode(),
+    deserialize_auxdata=lambda data: _TableGeometry(int(data)),
+)
+
+
+def as_pattern(
+    name: str, table: Any, keys: tuple[str, jax.Array] | None, implementation: str | None
+) -> Pattern:
+    """Checks a `Table` or an index array against the array, if any, that it indexes."""
+    strict = implementation == "kernel"
+    if not isinstance(table, Table):
+        if keys is None:
+            raise ValueError(
+                f"{name} must be a Table, because padding cannot be told from an index without "
+                f"the number of keys; got a {type(table).__name__}. Pass Table(indices, num_keys)."
+            )
+        arrays = {"indices": _checked_indices(name, table)}
+        return Pattern(arrays, _TableGeometry(keys[1].shape[-3]), strict)
+
+    shape = table.indices.shape
+    if keys is not None and keys[1].shape[-3] != table.num_keys:
+        raise ValueError(
+            f"{name} is a Table of shape {shape} with num_keys={table.num_keys}, but {keys[0]} has "
+            f"shape {keys[1].shape}, which is {keys[1].shape[-3]} tokens."
+        )
+    found = [table._arrays[name].shape for name in _ARRAYS]
+    expected = [shape, (*shape[:-2], table.num_keys + 1), (*shape[:-2], math.prod(shape[-2:]))]
+    if len(shape) < 2 or found != expected:
+        raise ValueError(
+            f"{name} is a Table whose arrays, of shapes {found}, no longer belong together. Only "
+            "its batch axes can be sliced or mapped; for anything else, pass the plain indices."
+        )
+    return Pattern(table._arrays, table._geometry, strict)
+
+
+def check_queries(name: str, pattern: Pattern, query: jax.Array) -> None:
+    shape = pattern.arrays["indices"].shape
+    if shape[-2] != query.shape[-3]:
+        rule = (
+            f"their numbers of queries, {query.shape[-3]} and {shape[-2]}, must be equal. The "
+            "layouts are [..., queries, heads, dim] and [..., queries, slots]."
+        )
+        raise _checks.mismatch(("query", query.shape), (name, shape), rule)
+
+
+def check_pairs(name: str, pattern: Pattern, pairs_name: str, pairs: jax.Array) -> None:
+    shape = pattern.arrays["indices"].shape
+    if pairs.ndim < 3 or pairs.shape[-3:-1] != shape[-2:]:
+        rule = f"{pairs_name} must be [..., {shape[-2]}, {shape[-1]}, heads]."
+        if pairs.shape[-2:] == shape[-2:]:
+            rule += f" Add a heads axis with {pairs_name}[..., None]."
+        raise _checks.mismatch((pairs_name, pairs.shape), (name, shape), rule)
+
+
+def check_batch(name: str, pattern: Pattern, arrays: Arrays) -> None:
+    """For arrays that have three axes after the batch."""
+    shapes = {key: (x.shape, 3) for key, x in arrays.items()}
+    _checks.batch(shapes | {name: (pattern.arrays["indices"].shape, 2)})

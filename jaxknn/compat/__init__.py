@@ -1,0 +1,5 @@
+"""Other libraries' names, layouts and argument orders, as thin adapters."""
+
+from jaxknn.compat import fused_knn_attn
+
+__all__ = ["fused_knn_attn"]

@@ -1,0 +1,10 @@
+"""Every operation in plain `jax.numpy`, at the highest precision and independent of the kernels.
+
+It is the tests' oracle and the path for platforms without kernels. It is not public: reach it
+with `implementation="reference"`.
+"""
+
+from jaxknn.reference.neighbors import Neighbors, softmax
+from jaxknn.reference.table import TableNeighbors
+
+__all__ = ["Neighbors", "TableNeighbors", "softmax"]
