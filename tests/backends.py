@@ -1,0 +1,59 @@
+"""Each way of running an operation that this machine has."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import emulator
+from jaxknn import _native
+
+ON_GPU = jax.default_backend() == "gpu"
+
+
+@contextlib.contextmanager
+def narrow_vectors():
+    widest = _native.cpu.vector_bytes()
+    _native.cpu.limit_vector_bytes(16)
+    try:
+        yield
+    finally:
+        _native.cpu.limit_vector_bytes(widest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+    implementation: str
+    platform: str = jax.default_backend()
+    context: Callable = contextlib.nullcontext
+
+    def run(self, function, *arguments):
+        """`function(*arguments, implementation=...)` under `jit`, as NumPy arrays."""
+        with jax.default_device(jax.devices(self.platform)[0]), self.context():
+            # A new function each time: what was compiled in another context must not be reused.
+            bound = functools.partial(function, implementation=self.implementation)
+            return jax.tree.map(np.asarray, jax.jit(lambda *x: bound(*x))(*arguments))
+
+
+REFERENCE = Backend("reference", "reference")
+STEPS = Backend("steps", "steps")
+CPU = Backend("cpu", "kernel", "cpu")
+NARROW_CPU = Backend("narrow_cpu", "kernel", "cpu", narrow_vectors)
+# The CUDA source runs on the GPU if there is one, and in the emulator if not.
+CUDA = Backend("cuda", "kernel") if ON_GPU else Backend("emulator", "kernel", "cpu", emulator.active)
+KERNELS = [CPU, NARROW_CPU, CUDA]
+
+
+def oracle(function, *arguments):
+    """The reference in float64, on the same numbers."""
+
+    def widen(x):
+        is_float = jax.dtypes.issubdtype(np.asarray(x).dtype, np.floating)
+        return np.asarray(x, np.float64) if is_float else x
+
+    with jax.enable_x64():
+        return Backend("oracle", "reference", "cpu").run(function, *jax.tree.map(widen, arguments))

@@ -1,0 +1,52 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+import backends  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not backends.ON_GPU:
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
+        items[:] = [x for x in items if not x.get_closest_marker("gpu")]
+
+
+def _choices(*options):
+    return pytest.fixture(params=options, ids=lambda option: option.name)
+
+
+@_choices(*backends.KERNELS)
+def kernels(request):
+    return request.param
+
+
+@_choices(backends.REFERENCE, backends.CPU, backends.CUDA)
+def backend(request):
+    return request.param
+
+
+@_choices(backends.REFERENCE, backends.STEPS, backends.CPU, backends.CUDA)
+def fused_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,18 @@
+# Builds the CUDA kernel source for the CPU, under AddressSanitizer.
+cmake_minimum_required(VERSION 3.26)
+project(emulator LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 17)
+
+set(CSRC "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
+file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS "${CSRC}/cuda/*.cu" "${CSRC}/cuda/*.cc")
+list(FILTER KERNELS EXCLUDE REGEX "/cuda/device/")
+set(CHECKED ${KERNELS} "${CSRC}/ffi/decode.cc" main.cc sort.cc planted.cu)
+
+add_executable(emulator fibers.cc ${CHECKED})
+# The headers in include/ hide those of the same name in csrc/.
+target_include_directories(emulator PRIVATE include . "${CSRC}")
+target_compile_options(emulator PRIVATE -Og -g1 -Wno-psabi -U_FORTIFY_SOURCE)
+# Stacks stay unchecked: the sanitizer cannot follow a switch between fibers.
+set_source_files_properties(${CHECKED} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+                            "-fsanitize=address;--param=asan-stack=0")
+target_link_options(emulator PRIVATE -fsanitize=address -static-libasan)

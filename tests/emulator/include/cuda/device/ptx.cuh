@@ -1,0 +1,123 @@
+// Stands in for csrc/cuda/device/ptx.cuh, with what each instruction is documented to do.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/simd.h"
+#include "fibers.h"
+
+namespace jaxknn::gpu {
+
+using emulator::from_all_lanes;
+using std::fma;
+using std::fmax;
+
+template <class T>
+T shuffle(T value, int lane) {
+  T result;
+  std::memcpy(&result, emulator::exchange("shuffle", &value, sizeof(T))[lane % 32].data(), sizeof(T));
+  return result;
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  return shuffle(value, threadIdx.x % 32 ^ mask);
+}
+
+inline int warp_max(int value) {
+  const auto values = from_all_lanes("max", value);
+  return *std::max_element(values.begin(), values.end());
+}
+
+inline int warp_sum(int value) {
+  const auto values = from_all_lanes("sum", value);
+  return std::accumulate(values.begin(), values.end(), 0);
+}
+
+inline bool warp_all(bool value) { return warp_sum(value) == 32; }
+
+inline uint32_t warp_match(int value) {
+  const auto values = from_all_lanes("match", value);
+  uint32_t lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= uint32_t{values[lane] == value} << lane;
+  return lanes;
+}
+
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+inline void sync_warp() { emulator::exchange("sync", "", 0); }
+inline void sync_block() { emulator::block_barrier(); }
+inline void atomic_add(int* address, int value) { *address += value; }
+
+template <class T>
+T* shared_memory() {
+  return reinterpret_cast<T*>(emulator::shared_memory());
+}
+
+struct alignas(16) Words {
+  uint32_t word[4];
+};
+
+inline Words& words_at(const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % 16 != 0) emulator::fail("a misaligned access");
+  return *static_cast<Words*>(const_cast<void*>(address));
+}
+
+inline Words load_words(const void* address) { return words_at(address); }
+inline void store_words(void* address, const Words& words) { words_at(address) = words; }
+inline void prefetch(const void*) {}
+inline uint32_t copy(uint32_t word) { return word; }
+
+inline char* advance(char* base, uint32_t index, uint32_t stride) {
+  return base + uint64_t{index} * stride;
+}
+
+template <class Real>
+Real exponential(Real x) {
+  return std::exp(x);
+}
+
+template <class Real>
+Real logarithm(Real x) {
+  return std::log(x);
+}
+
+template <class Real>
+Real reciprocal(Real x) {
+  return 1 / x;
+}
+
+template <class T>
+float unpack(T, uint32_t word, int half) {
+  return cpu::widen(T{static_cast<uint16_t>(word >> 16 * half)});
+}
+
+template <class T>
+uint32_t pack(T, float low, float high) {
+  return cpu::narrow<T>(low).bits | uint32_t{cpu::narrow<T>(high).bits} << 16;
+}
+
+template <class T>
+void mma(T, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  struct Fragments {
+    uint32_t a[4], b[2];
+  };
+  const auto& lanes = [&]() -> const emulator::Exchange& {
+    const Fragments own = {{a[0], a[1], a[2], a[3]}, {b0, b1}};
+    return emulator::exchange("mma", &own, sizeof own);
+  }();
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4, lower = i / 2, column = lane % 4 * 2 + i % 2;
+    double sum = c[i];
+    for (int k = 0; k < 16; ++k) {
+      const auto* left = reinterpret_cast<const Fragments*>(lanes[4 * row + k % 8 / 2].data());
+      const auto* right = reinterpret_cast<const Fragments*>(lanes[4 * column + k % 8 / 2].data());
+      sum += double{unpack(T{}, left->a[k / 8 * 2 + lower], k % 2)} *
+             unpack(T{}, right->b[k / 8], k % 2);
+    }
+    c[i] = static_cast<float>(sum);
+  }
+}
+
+}  // namespace jaxknn::gpu

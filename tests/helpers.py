@@ -1,0 +1,91 @@
+"""Random inputs, and comparisons of results and gradients."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxknn
+
+DTYPES = ["float32", "bfloat16", "float16", "float64"]
+# As a share of the largest expected value, or of 1.
+TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3, "float64": 1e-12}
+
+
+def normal(seed, shape, dtype="float32"):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def random_indices(shape, keys, seed=0):
+    """With repeats, and with empty slots on both sides of the range."""
+    return np.random.default_rng(seed).integers(-1, keys + 1, shape).astype(np.int32)
+
+
+def table_problem(
+    dtype="float32",
+    queries=19,
+    keys=13,
+    slots=6,
+    heads=2,
+    key_heads=None,
+    dim=16,
+    value_dim=None,
+    bias=None,
+):
+    """The float inputs of `knn_attention` by name, and indices. `bias` is a shape or True."""
+    key_heads, value_dim = key_heads or heads, value_dim or dim
+    inputs = {
+        "query": normal(1, (queries, heads, dim), dtype),
+        "key": normal(2, (keys, key_heads, dim), dtype),
+        "value": normal(3, (keys, key_heads, value_dim), dtype),
+        "scale": np.asarray(dim**-0.5, "float64" if dtype == "float64" else "float32"),
+    }
+    if bias:
+        inputs["bias"] = normal(4, (queries, slots, heads) if bias is True else bias, dtype)
+    return inputs, random_indices((queries, slots), keys)
+
+
+def attend(inputs, indices, implementation=None):
+    return jaxknn.knn_attention(
+        **inputs, indices=indices, return_logsumexp=True, implementation=implementation
+    )
+
+
+def with_gradients(function):
+    """Turns `function(inputs, ...)` into one that gives its results and the inputs' gradients."""
+
+    def both(inputs, *rest, **options):
+        results, pullback = jax.vjp(lambda inputs: function(inputs, *rest, **options), inputs)
+        # Cotangents that every dtype holds exactly.
+        cotangents = jax.tree.map(
+            lambda x: jnp.zeros_like(x) + normal(9, x.shape, "float8_e4m3fn").astype(x.dtype), results
+        )
+        return results, pullback(cotangents)[0]
+
+    return both
+
+
+def assert_close(got, want, dtype="float32"):
+    def compare(path, got, want):
+        name = jax.tree_util.keystr(path)
+        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        assert got.shape == want.shape, name
+        largest = np.abs(want[np.isfinite(want)]).max(initial=1)
+        np.testing.assert_allclose(
+            got, want, rtol=0, atol=TOLERANCE[dtype] * largest, equal_nan=False, err_msg=name
+        )
+
+    jax.tree.map_with_path(compare, got, want)
+
+
+def assert_same_bits(got, want):
+    assert jax.tree.all(
+        jax.tree.map(lambda a, b: np.asarray(a).tobytes() == np.asarray(b).tobytes(), got, want)
+    )
+
+
+def launches(program):
+    """The kernels that a lowered or compiled program calls, sorted."""
+    pattern = r'custom_call(?: @|_target=")jaxknn_(\w+)'
+    return sorted(re.findall(pattern, program.as_text()))

@@ -1,0 +1,91 @@
+"""Which implementation each platform gets. Lowering needs no such device."""
+
+import functools
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxknn
+from backends import ON_GPU, oracle
+from helpers import (
+    assert_close,
+    attend,
+    launches,
+    normal,
+    table_problem,
+    with_gradients,
+)
+from jaxknn import _native, _primitive
+
+BOTH = with_gradients(attend)
+FUSED = ["attention_backward", "attention_forward", "transpose"]
+
+
+def lower(platform, implementation=None):
+    function = jax.jit(functools.partial(BOTH, implementation=implementation))
+    return function.trace(*table_problem()).lower(lowering_platforms=(platform,))
+
+
+@pytest.fixture
+def cuda_built(monkeypatch):
+    _primitive._warn_once.cache_clear()
+    return lambda built: monkeypatch.setattr(_native, "cuda", object() if built else None)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_the_kernels_by_default(cuda_built, platform):
+    cuda_built(True)
+    assert launches(lower(platform)) == FUSED
+    assert launches(lower(platform, "reference")) == []
+
+
+def test_the_reference_elsewhere():
+    assert launches(lower("tpu")) == []
+    with pytest.raises(RuntimeError, match="CPUs and NVIDIA GPUs only"):
+        lower("tpu", "kernel")
+
+
+def test_a_gpu_without_kernels_warns_once(cuda_built):
+    cuda_built(False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert launches(lower("cuda")) == launches(lower("cuda", "steps")) == []
+    assert ["JAXKNN_CUDA=1" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(RuntimeError, match="JAXKNN_CUDA=1"):
+        lower("cuda", "kernel")
+
+
+@pytest.mark.parametrize("bias", [None, True, (1, 6, 1)])
+def test_the_fallback_gives_the_same_results(monkeypatch, bias):
+    inputs, indices = table_problem(heads=4, key_heads=2, bias=bias)
+    inputs["query"] = normal(0, (3, 19, 4, 16))
+    want = oracle(BOTH, inputs, indices), jaxknn.Table(indices, 13)
+    monkeypatch.setattr(_native, "obstacle", lambda platform: "No kernels.")
+    function = jax.jit(lambda x, i: (BOTH(x, i), jaxknn.Table(i, 13)))
+    with warnings.catch_warnings(action="ignore"):
+        assert launches(function.lower(inputs, indices)) == []
+        assert_close(function(inputs, indices), want)
+
+
+def test_backend_names_what_runs(monkeypatch):
+    assert jaxknn.backend() == ("cuda" if ON_GPU else "cpu")
+    assert jaxknn.backend(jax.devices("cpu")[0]) == "cpu"
+    monkeypatch.setattr(_native, "obstacle", lambda platform: "No kernels.")
+    assert jaxknn.backend() == "reference"
+
+
+def test_an_older_jaxlib_is_refused():
+    _native.check_jaxlib("0.10.2", "0.10.2")
+    _native.check_jaxlib("0.10.2", "0.11.0.dev1")
+    with pytest.raises(ImportError, match=r"built with jaxlib 0\.10\.2 .* older jaxlib 0\.9\.9"):
+        _native.check_jaxlib("0.10.2", "0.9.9")
+
+
+def test_a_handler_refuses_buffers_that_do_not_fit():
+    inputs, indices = table_problem()
+    operands = {"query": inputs["query"], "key": inputs["key"], "indices": indices}
+    results = {"pairs": jax.ShapeDtypeStruct((19, 5, 2), np.float32)}
+    with pytest.raises(Exception, match="pairs has the wrong shape"):
+        jax.block_until_ready(_native.call("scores", "table", 0, operands, results))

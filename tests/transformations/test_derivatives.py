@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.test_util import check_grads
+
+from helpers import assert_close, launches
+
+
+def loss(kind, structure, implementation):
+    def function(inputs):
+        output, logsumexp = kind.attend(inputs, structure, implementation)
+        return jnp.sin(output).sum() + jnp.cos(logsumexp).sum()
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("implementation", "modes"),
+    [("kernel", ["rev"]), ("steps", ["fwd", "rev"]), ("reference", ["fwd", "rev"])],
+)
+def test_second_order_against_finite_differences(x64, kind, implementation, modes):
+    inputs, structure = kind.problem("float64")
+    function = jax.jit(lambda inputs: kind.attend(inputs, structure, implementation))
+    check_grads(function, (inputs,), order=2, modes=modes, eps=1e-5)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))],
+    ids=["hessian", "reverse_twice"],
+)
+def test_hessians(x64, kind, implementation, derivative):
+    inputs, structure = kind.problem("float64")
+    got, want = (
+        jax.jit(derivative(loss(kind, structure, choice)))(inputs)
+        for choice in (implementation, "reference")
+    )
+    assert_close(got, want, "float64")
+
+
+def test_third_order_with_a_shared_batch(x64, kind, implementation):
+    inputs, structure = kind.problem("float64")
+    inputs["query"] = kind.problem("float64", batch=(2,))[0]["query"]
+
+    def third(function):
+        def penalty(f):
+            return lambda x: sum(jnp.tanh(g).sum() for g in jax.grad(f)(x).values())
+
+        return jax.jit(jax.grad(penalty(penalty(function))))(inputs)
+
+    got, want = (third(loss(kind, structure, choice)) for choice in (implementation, "reference"))
+    assert_close(got, want, "float64")
+
+
+def test_each_output_and_each_input_alone(kind):
+    inputs, structure = kind.problem()
+
+    def gradients(implementation):
+        def total(x, name, output):
+            return kind.attend(inputs | {name: x}, structure, implementation)[output].sum()
+
+        return [jax.grad(total)(x, name, i) for name, x in inputs.items() for i in (0, 1)]
+
+    assert_close(*(jax.jit(gradients, static_argnums=0)(x) for x in ("kernel", "reference")))
+
+
+def test_one_launch_each_way(kind):
+    inputs, structure = kind.problem()
+    program = jax.jit(jax.grad(loss(kind, structure, "kernel"))).lower(inputs)
+    assert [x for x in launches(program) if x != "transpose"] == [
+        "attention_backward",
+        "attention_forward",
+    ]
+
+
+def test_forward_mode_needs_the_steps(kind):
+    inputs, structure = kind.problem()
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(loss(kind, structure, "kernel"), (inputs,), (inputs,))
+    got, want = (jax.jit(jax.jacfwd(loss(kind, structure, x)))(inputs) for x in ("steps", "reference"))
+    assert_close(got, want)
