@@ -2,6 +2,7 @@
 #include "cuda/device/sort.h"
 
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
 namespace jaxknn::gpu {
