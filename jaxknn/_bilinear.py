@@ -5,6 +5,9 @@ neighborhood: each computes one of the three arrays from the other two. So the t
 is one of the others.
 """
 
+import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +15,7 @@ import jax
 from jax.interpreters import ad
 
 from jaxknn import _sharding
-from jaxknn._geometry import Pattern
+from jaxknn._geometry import Pattern, pieces_workspace
 from jaxknn._operands import KEY_HEADS, Arrays, real_dtype
 from jaxknn._primitive import Call, Operation, Results
 
@@ -46,6 +49,7 @@ _TO_KEYS = Operation(
     lambda pattern, x, key_heads: {
         "key": pattern.reference().aggregate_to_keys(x["pairs"], x["query"], key_heads)
     },
+    pieces_workspace,
 )
 
 
@@ -66,16 +70,25 @@ def _solve(pattern: Pattern, name: str, known: Arrays, like: Any) -> jax.Array:
     return _TO_KEYS(pattern.transposed(), known, **{KEY_HEADS: like.shape[-2]})["key"]
 
 
+def _is_grouped(x: Arrays) -> bool:
+    return x["key"].shape[-2] != (x["query"].shape[-2] if "query" in x else x["pairs"].shape[-1])
+
+
 def _define_derivatives(operation: Operation, result: str) -> None:
     primitive = operation.primitive
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-        terms = [
-            operation.bind(call, call.named(primals) | {name: tangent})[result]
-            for name, tangent in call.named(tangents).items()
-            if not isinstance(tangent, ad.Zero)
-        ]
-        return primitive.bind(*primals, call=call), [sum(terms[1:], terms[0])]
+        given = call.named(primals)
+        varied = {k: x for k, x in call.named(tangents).items() if not isinstance(x, ad.Zero)}
+        terms = []
+        for name, tangent in varied.items():
+            operands = given | {name: tangent}
+            if name == "key" and _is_grouped(given):
+                # Nothing else tells the partitioner how to shard the gradient of grouped keys.
+                operands["key_sample"] = jax.lax.stop_gradient(given["key"])[..., :1, :, :1]
+            terms.append(operation.bind(dataclasses.replace(call, names=tuple(operands)), operands))
+        total = functools.reduce(operator.add, (term[result] for term in terms))
+        return primitive.bind(*primals, call=call), [total]
 
     def transpose(cotangents: Sequence[Any], *values: Any, call: Call) -> list[Any]:
         operands = call.named(values)

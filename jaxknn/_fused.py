@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxknn import _bilinear, _sharding
-from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, batch_shape, real_dtype, with_equal_rank
+from jaxknn._geometry import Pattern, pieces_workspace
+from jaxknn._operands import Arrays, Buffers, batch_shape, real_dtype, with_equal_rank
 from jaxknn._primitive import Operation, Results
 
 Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
@@ -82,9 +82,10 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
     return {f"d_{name}": gradient for name, gradient in gradients.items()}
 
 
-def _backward_workspace(platform: str, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     shape = (*batch_shape(x), *x["query"].shape[-3:-1], 2)
-    return {"row_terms": jax.ShapeDtypeStruct(shape, x["scale"].dtype)}
+    terms = jax.ShapeDtypeStruct(shape, x["scale"].dtype)
+    return {"row_terms": terms} | pieces_workspace(platform, pattern, x)
 
 
 _FORWARD = Operation("attention_forward", _forward_results, _forward_definition)

@@ -1,12 +1,13 @@
 """What the shared plumbing needs to know about a kind of neighborhood."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Protocol
 
 import jax
 
-from jaxknn._operands import Arrays, Shape
+from jaxknn._operands import Arrays, Buffers, Shape, batch_shape
 from jaxknn.reference import Neighbors
 
 
@@ -50,3 +51,11 @@ class Pattern:
 
     def reference(self) -> Neighbors:
         return self.geometry.reference(self.arrays)
+
+
+def pieces_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
+    """Room for the partial sums of the rows that the CUDA kernels cut into pieces."""
+    if platform == "cpu":
+        return {}
+    pairs = math.prod(batch_shape(operands)) * math.prod(pattern.pair_shape())
+    return {"workspace": jax.ShapeDtypeStruct((jax.core.min_dim(2 * pairs, 2**22),), "int32")}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 Arrays = dict[str, jax.Array]
+Buffers = dict[str, jax.ShapeDtypeStruct]
 Shape = tuple[int, ...]
 
 HEADS = "heads"
@@ -19,6 +20,7 @@ _AXES: dict[str, tuple[str, ...]] = {
     "key": ("keys", KEY_HEADS, "dim"),
     "value": ("keys", KEY_HEADS, "value_dim"),
     "output": (*_QUERY_ROWS, "value_dim"),
+    "key_sample": ("first_key", KEY_HEADS, "first_column"),
     "scale": (),
     "bias": _PAIRS,
     "pairs": _PAIRS,

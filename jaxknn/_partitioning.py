@@ -10,7 +10,6 @@ from typing import Any
 import jax
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
-    CompoundFactor,
     SdyShardingRule,
     custom_partitioning,
 )
@@ -42,19 +41,15 @@ def _can_partition(context: Any) -> bool:
 def _propagation_rule(operands: Mapping[str, Any], results: Mapping[str, Any]) -> SdyShardingRule:
     """Ties together the batch axes, and the heads, of all operands and results."""
     lengths = extents({**operands, **results})
-    key_heads = lengths.get(KEY_HEADS, 1)
-    group = lengths.get(HEADS, 1) // key_heads
-    sizes: dict[str, int] = {}
+    # Tying grouped heads to their key heads could split a mesh axis, which JAX cannot describe.
+    key_factor = HEADS if lengths.get(KEY_HEADS) == lengths.get(HEADS) else KEY_HEADS
     whole: list[str] = []
 
-    def factor(name: str, label: int | str, length: int) -> str | CompoundFactor:
+    def factor(name: str, label: int | str, length: int) -> str:
         if length == 1 or length != lengths.get(label):
             whole.append(f"{name}_{label}")
             return whole[-1]
-        if label == HEADS and key_heads > 1 and group > 1:
-            sizes["group"] = group
-            return CompoundFactor(HEADS, "group")
-        return HEADS if label in (HEADS, KEY_HEADS) else f"batch_{label}"
+        return key_factor if label == KEY_HEADS else HEADS if label == HEADS else f"batch_{label}"
 
     def mappings(arrays: Mapping[str, Any]) -> tuple[ArrayMapping, ...]:
         return tuple(
@@ -63,7 +58,7 @@ def _propagation_rule(operands: Mapping[str, Any], results: Mapping[str, Any]) -
         )
 
     return SdyShardingRule(
-        mappings(operands), mappings(results), need_replication_factors=tuple(whole), **sizes
+        mappings(operands), mappings(results), need_replication_factors=tuple(whole)
     )
 
 

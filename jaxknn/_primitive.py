@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxknn import _native, _partitioning, _sharding
 from jaxknn._geometry import Geometry, Pattern
-from jaxknn._operands import Arrays, Shape, batch_shape, with_equal_rank
+from jaxknn._operands import Arrays, Buffers, Shape, batch_shape, with_equal_rank
 
 # Each result's shape after the batch axes, and its dtype.
 Results = dict[str, tuple[Shape, Any]]
@@ -48,7 +48,7 @@ class Operation:
       results: `(pattern, operands, **options) -> Results`, from shapes and dtypes alone.
       definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
-      workspace: `(platform, operands) -> {name: ShapeDtypeStruct}`, the kernel's scratch buffers.
+      workspace: `(platform, pattern, operands) -> {name: ShapeDtypeStruct}`, the kernel's scratch buffers.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Operation:
         name: str,
         results: Callable[..., Results],
         definition: Callable[..., Arrays],
-        workspace: Callable[[str, Arrays], dict[str, jax.ShapeDtypeStruct]] = lambda *_: {},
+        workspace: Callable[[str, Pattern, Arrays], Buffers] = lambda *_: {},
     ) -> None:
         self._name = name
         self._results = results
@@ -161,7 +161,7 @@ class Operation:
                 call.geometry.describe(),
                 len(batch_shape(shard)),
                 shard,
-                types | self._workspace(platform, shard),
+                types | self._workspace(platform, local.pattern(shard), shard),
             )
             return {name: results[name] for name in types}
 

@@ -123,13 +123,16 @@ def over_explicit_axes(
     mesh = next(iter(shardings.values())).mesh
     plan = Plan.following(mesh, {**operands, **results}, {k: s.spec for k, s in shardings.items()})
     specs = plan.specs(operands)
-    on_shards = jax.shard_map(
-        lambda shard: plan.run_shard(function, shard, options),
-        mesh=mesh,
-        in_specs=(specs,),
-        out_specs=plan.specs(results),
-        axis_names=set(mesh.explicit_axes),
-    )
+    # Only the axes in use: under `vmap`, another may belong to the mapped axis.
+    used = {axis for split in plan.splits.values() for axis in split}
+
+    def on_shards(shard: Arrays) -> Arrays:
+        return plan.run_shard(function, shard, options)
+
+    if used:
+        on_shards = jax.shard_map(
+            on_shards, mesh=mesh, in_specs=(specs,), out_specs=plan.specs(results), axis_names=used
+        )
 
     @jax.jit
     def run(operands: Arrays) -> Arrays:

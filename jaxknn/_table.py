@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxknn import _checks, reference
 from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Shape
+from jaxknn._operands import Arrays, Buffers, Shape
 from jaxknn._primitive import Operation, Results
 
 _ARRAYS = ("indices", "key_offsets", "key_order")
@@ -50,7 +50,7 @@ def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
     return {"key_offsets": offsets, "key_order": order}
 
 
-def _transpose_workspace(platform: str, x: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+def _transpose_workspace(platform: str, _: Pattern, x: Arrays) -> Buffers:
     if platform == "cpu":
         return {}
     # Three more arrays of slots for the radix sort, and room for CUB's histograms.

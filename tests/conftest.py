@@ -16,6 +16,7 @@ hypothesis.settings.register_profile(
     database=None,
     deadline=None,
     max_examples=20,
+    phases=[hypothesis.Phase.generate],  # each example compiles, so shrinking takes minutes
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

@@ -137,6 +137,16 @@ def test_huge_logits_pick_one_key(kernels, dtype):
     assert_close((output, gradients["value"]), (want, want_gradients["value"]), dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("dim", [4, 150])
+def test_hub_keys_among_ordinary_ones(kernels, dtype, dim):
+    inputs, indices = table_problem(dtype, 200, 40, 7, key_heads=1, dim=dim, value_dim=8, bias=True)
+    inputs["query"] = normal(0, (2, *inputs["query"].shape), dtype)
+    indices[:, :3], indices[:129, 3], indices[40:, 4] = 5, 6, 39
+    with jax.enable_x64(dtype == "float64"):
+        assert_close(kernels.run(BOTH, inputs, indices), oracle(BOTH, inputs, indices), dtype)
+
+
 def test_many_queries_on_one_key_sum_in_float32(fused_backend):
     inputs, _ = table_problem("bfloat16", queries=4096, keys=2, heads=1, dim=8)
     indices = np.tile(np.int32([0, 1]), (4096, 1))

@@ -52,6 +52,12 @@ struct Operand {
   }
 };
 
+// Scratch memory that XLA lends to one call.
+struct Workspace {
+  char* data = nullptr;
+  int64_t bytes = 0;
+};
+
 // One number for each (query, slot, head). An axis of length 1 has stride 0.
 struct PairOperand : Operand {
   int64_t query_stride = 0;

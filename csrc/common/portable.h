@@ -26,6 +26,11 @@ JAXKNN_PORTABLE constexpr T larger(T a, T b) {
   return b > a ? b : a;
 }
 
+template <class T>
+JAXKNN_PORTABLE constexpr T clamp(T value, T low, T high) {
+  return smaller(larger(value, low), high);
+}
+
 // One comparison: a negative index becomes a huge unsigned one.
 JAXKNN_PORTABLE bool in_range(int index, int count) {
   return static_cast<uint32_t>(index) < static_cast<uint32_t>(count);

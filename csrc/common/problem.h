@@ -23,6 +23,21 @@ struct alignas(2 * sizeof(Real)) RowTerms {
   Real delta;  // d_output . output - d_logsumexp
 };
 
+// A row's share of the scale's gradient.
+template <class Real>
+struct ScaleShare {
+  Real sum = 0;         // of d_logit * score
+  Real excess = 0;      // the sum of d_logit, less d_logsumexp: 0 but for rounding
+  Real mean_score = 0;  // under the weights
+
+  JAXKNN_PORTABLE void add(Real weight, Real d_logit, Real score) {
+    sum += d_logit * score, excess += d_logit, mean_score += weight * score;
+  }
+
+  // Delta comes from the rounded output. Its error would enter times the mean score, which is large.
+  JAXKNN_PORTABLE Real total() const { return sum - excess * mean_score; }
+};
+
 struct Problem {
   DType dtype;
   int queries, keys;
@@ -45,6 +60,7 @@ struct Problem {
   Operand d_scale;    // each row's share of the gradient
   Operand row_terms;  // workspace of RowTerms
 
+  Workspace workspace;
   Batch batch;
 };
 
@@ -56,8 +72,7 @@ struct Transposition {
   const int* indices;  // [tables, pairs]
   int* offsets;        // [tables, keys + 1]
   int* order;          // [tables, pairs]: stable, with the empty slots last
-  char* workspace;
-  int64_t workspace_bytes;
+  Workspace workspace;
 };
 
 // Empty slots sort as one more key, after the real ones.

@@ -106,11 +106,12 @@ struct BackwardByQuery {
     const int64_t at = int64_t{token} * p.heads + head;
     const T* d_output = a.d_output.row(token, head);
     RowTerms<Real> terms = {a.logsumexp[at], M::dot(d_output, a.output.row(token, head), p.value_dim)};
-    if (p.d_logsumexp) terms.delta -= p.d_logsumexp.at<const Real>(p.batch, a.entry)[at];
+    const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, a.entry)[at] : 0;
+    terms.delta -= d_logsumexp;
     const Real residue = p.residue ? a.residue[at] : 0;
 
     if (d_bias) d_bias.clear(token, row.size, head);
-    Real d_scale = 0;
+    ScaleShare<Real> d_scale = {0, -d_logsumexp, 0};
     for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
       const T* rows[kBlock];
       Real score[kBlock], weight[kBlock], d_logit[kBlock];
@@ -121,18 +122,19 @@ struct BackwardByQuery {
       a.logits(links, score, weight);
       for (int i = 0; i < links.count; i += M::kWidth) {
         const auto shifted = load<M::kWidth>(weight + i) - terms.logsumexp - residue;
-        store<M::kWidth>(d_logit + i, exponential<M::kWidth, Real>(shifted) *
-                                          (load<M::kWidth>(d_logit + i) - terms.delta));
+        const auto weights = exponential<M::kWidth, Real>(shifted);
+        store<M::kWidth>(weight + i, weights);
+        store<M::kWidth>(d_logit + i, weights * (load<M::kWidth>(d_logit + i) - terms.delta));
       }
       M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
-      for (int i = 0; p.d_scale && i < links.count; ++i) d_scale += d_logit[i] * score[i];
+      for (int i = 0; p.d_scale && i < links.count; ++i) d_scale.add(weight[i], d_logit[i], score[i]);
       for (int i = 0; d_bias && i < links.count; ++i) {
         d_bias.store(token, links.slot[i], head, d_logit[i]);
       }
     });
     M::flush(d_query.row(token, head), a.scale, sums, p.dim);
     p.row_terms.at<RowTerms<Real>>(a.entry)[at] = terms;
-    if (p.d_scale) p.d_scale.at<Real>(a.entry)[at] = d_scale;
+    if (p.d_scale) p.d_scale.at<Real>(a.entry)[at] = d_scale.total();
   }
 
   template <class Visit>

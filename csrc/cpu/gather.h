@@ -12,10 +12,10 @@ namespace jaxknn::cpu {
 
 // Asks for the rows that a token will gather. Without this, a cloud in no order waits for memory.
 template <class Kernel, class Row>
-void prefetch(const Kernel& kernel, Row row) {
+void prefetch(const Kernel& kernel, const Row& row) {
   constexpr int kLine = 64, kMaxBytes = 1024;
-  for (int position = 0; position < smaller(row.size, kBlock); ++position, row.skip(1)) {
-    const int token = row.peek(0).token;
+  for (int position = 0; position < smaller(row.size, kBlock); ++position) {
+    const int token = row[position].token;
     if (token < 0) continue;
     kernel.gathered([&](const auto& array) {
       const char* first = reinterpret_cast<const char*>(array.row(token, 0));
@@ -38,9 +38,7 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
     const int64_t offset = int64_t{entry} * tokens;
     const int last = static_cast<int>(smaller<int64_t>(end - offset, tokens));
     for (int token = static_cast<int>(larger<int64_t>(begin - offset, 0)); token < last; ++token) {
-#ifndef NOPF
       if (token + 1 < last) prefetch(kernel, row_of(token + 1));
-#endif
       const auto row = row_of(token);
       for (int head = 0; head < heads; ++head) kernel.run(row, token, head, sums.data());
     }

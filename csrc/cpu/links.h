@@ -78,14 +78,14 @@ struct Links {
 
 // Calls `body` on each non-empty block. A link whose entry in `numbers` is `empty` is left out.
 template <class M, Side kSide, class Row, class Body>
-void for_each_links(Row row, int own_token, int head,
+void for_each_links(const Row& row, int own_token, int head,
                     const Pairs<typename M::Element>& numbers, typename M::Real empty, Body body) {
   Links<M> links;
   for (int position = 0; position < row.size;) {
     int count = 0;
     const int end = position + smaller(row.size - position, kBlock);
-    for (; position < end; ++position, row.skip(1)) {
-      const Link link = row.peek(0);
+    for (; position < end; ++position) {
+      const Link link = row[position];
       if (link.token < 0) continue;
       links.token[count] = link.token;
       links.slot[count] = link.slot;

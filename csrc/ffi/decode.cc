@@ -25,6 +25,7 @@ DType real_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kF
 Problem decode_features(const Reader& in, Pass pass) {
   Problem p{};
   p.batch = in.batch();
+  p.workspace = in.workspace();
   p.dtype = in.buffer("query").dtype;
   p.queries = in.extent("query", 0);
   p.heads = in.extent("query", 1);
@@ -122,12 +123,7 @@ Transposition decode_transposition(const Call& call) {
   t.indices = in.operand("indices", DType::kInt32, {queries, slots}, kWhole).at<const int>(0);
   t.offsets = in.operand("key_offsets", DType::kInt32, {t.keys + 1}, kWhole).at<int>(0);
   t.order = in.operand("key_order", DType::kInt32, {t.pairs}, kWhole).at<int>(0);
-  if (in.has("workspace")) {
-    const Buffer& workspace = in.buffer("workspace");
-    t.workspace = static_cast<char*>(workspace.data);
-    t.workspace_bytes = size_of(workspace.dtype);
-    for (int64_t extent : workspace.shape) t.workspace_bytes *= extent;
-  }
+  t.workspace = in.workspace();
   return t;
 }
 

@@ -97,6 +97,14 @@ class Reader {
     return result;
   }
 
+  Workspace workspace() const {
+    if (!has("workspace")) return {};
+    const Buffer& found = buffer("workspace");
+    Workspace result{static_cast<char*>(found.data), size_of(found.dtype)};
+    for (int64_t extent : found.shape) result.bytes *= extent;
+    return result;
+  }
+
  private:
   const Call& call_;
   size_t rank_;

@@ -1,8 +1,8 @@
 // Who sees whom. The gather kernels, CPU and CUDA, are templates over one of these.
 //
 // A geometry has `keys_of(batch, entry)` and its exact transpose `queries_of(batch, entry)`. Each
-// gives a function from a token to its row. A row has a `size` and is read front to back:
-// `peek(ahead)` is a Link, empty past the end, and `skip(count)` moves on.
+// gives a function from a token to its row, which has a `size` and a Link at each position.
+// On a side that is `kRagged`, rows have any length, and `ranges` places them among the `pairs`.
 #pragma once
 
 #include <variant>
@@ -12,8 +12,6 @@
 namespace jaxknn {
 
 using Geometry = std::variant<Table>;
-
-enum class Side { kQueries, kKeys };
 
 // The function from a token on the given side to its row.
 template <Side kSide, class G>

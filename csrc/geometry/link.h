@@ -2,6 +2,8 @@
 
 namespace jaxknn {
 
+enum class Side { kQueries, kKeys };
+
 // One (query, key) pair, as seen from either of its ends.
 struct Link {
   int token;  // the other end; negative for an empty slot

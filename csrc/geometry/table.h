@@ -3,6 +3,7 @@
 
 #include "common/operand.h"
 #include "geometry/link.h"
+#include "geometry/ranges.h"
 
 namespace jaxknn {
 
@@ -15,46 +16,49 @@ struct Table {
   int keys;
   int pairs;
 
-  struct KeysOfQuery {
-    const int* next;
-    int slot, size, keys;
+  template <Side kSide>
+  static constexpr bool kRagged = kSide == Side::kKeys;
 
-    JAXKNN_PORTABLE Link peek(int ahead) const {
-      const int key = ahead < size - slot ? next[ahead] : -1;
-      return {in_range(key, keys) ? key : -1, slot + ahead};
+  struct KeysOfQuery {
+    const int* indices;
+    int size, keys;
+
+    JAXKNN_PORTABLE Link operator[](int slot) const {
+      const int key = indices[slot];
+      return {in_range(key, keys) ? key : -1, slot};
     }
-    JAXKNN_PORTABLE void skip(int count) { next += count, slot += count; }
   };
 
   struct QueriesOfKey {
-    const int* next;
-    int left, size, pairs;
+    const int* order;
+    int size, pairs;
     Divisor slots;
 
-    JAXKNN_PORTABLE Link peek(int ahead) const {
-      const int pair = ahead < left ? next[ahead] : -1;
+    JAXKNN_PORTABLE Link operator[](int position) const {
+      const int pair = order[position];
       const int query = slots.quotient(pair);
       const uint32_t slot = pair - static_cast<uint32_t>(query) * slots.value();
       return {in_range(pair, pairs) ? query : -1, static_cast<int>(slot)};
     }
-    JAXKNN_PORTABLE void skip(int count) { next += count, left -= count; }
   };
 
   JAXKNN_PORTABLE auto keys_of(const Batch& batch, int entry) const {
     const int* table = indices.at<const int>(batch, entry);
     return [this, table](int query) {
-      return KeysOfQuery{table + query * slots.value(), 0, slots.value(), keys};
+      return KeysOfQuery{table + query * slots.value(), slots.value(), keys};
     };
   }
 
   JAXKNN_PORTABLE auto queries_of(const Batch& batch, int entry) const {
-    const int* offsets = key_offsets.at<const int>(batch, entry);
     const int* order = key_order.at<const int>(batch, entry);
-    return [this, offsets, order](int key) {
-      const int begin = smaller(larger(offsets[key], 0), pairs);
-      const int size = smaller(larger(offsets[key + 1], begin), pairs) - begin;
-      return QueriesOfKey{order + begin, size, size, pairs, slots};
+    return [this, order, all = ranges(Side::kKeys, batch, entry)](int key) {
+      const Range range = all.of(key);
+      return QueriesOfKey{order + range.begin, range.size, pairs, slots};
     };
+  }
+
+  JAXKNN_PORTABLE Ranges ranges(Side, const Batch& batch, int entry) const {
+    return {key_offsets.at<const int>(batch, entry), keys, pairs};
   }
 };
 

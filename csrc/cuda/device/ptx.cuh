@@ -17,6 +17,12 @@ __device__ __forceinline__ T shuffle(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
+// From a lane of this lane's group of kWidth.
+template <int kWidth, class T>
+__device__ __forceinline__ T shuffle_within(T value, int lane) {
+  return kWidth == 1 ? value : __shfl_sync(kAllLanes, value, lane, kWidth);
+}
+
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
@@ -26,6 +32,7 @@ __device__ __forceinline__ int warp_max(int value) { return __reduce_max_sync(kA
 __device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 __device__ __forceinline__ bool warp_all(bool value) { return __all_sync(kAllLanes, value); }
+__device__ __forceinline__ bool warp_any(bool value) { return __any_sync(kAllLanes, value); }
 
 // The lanes that hold the same value as this one.
 __device__ __forceinline__ uint32_t warp_match(int value) {
@@ -35,6 +42,7 @@ __device__ __forceinline__ uint32_t warp_match(int value) {
 __device__ __forceinline__ int count_bits(uint32_t bits) { return __popc(bits); }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
+__device__ __forceinline__ bool block_any(bool value) { return __syncthreads_or(value); }
 __device__ __forceinline__ void atomic_add(int* address, int value) { atomicAdd(address, value); }
 
 template <class T>
@@ -66,18 +74,32 @@ __device__ __forceinline__ float exponential(float x) {
 __device__ __forceinline__ double exponential(double x) { return exp(x); }
 
 // For a softmax's sum, which is 0 or at least 1.
-__device__ __forceinline__ float logarithm(float x) { return __logf(x); }
-__device__ __forceinline__ double logarithm(double x) { return log(x); }
-__device__ __forceinline__ float reciprocal(float x) { return __fdividef(1.0f, x); }
-__device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
-
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+__device__ __forceinline__ float logarithm(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result * 0.6931471805599453f;
 }
+__device__ __forceinline__ double logarithm(double x) { return log(x); }
+__device__ __forceinline__ float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+__device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
 
 // A copy in a register of its own. Without it, the compiler rearranges a loaded vector for the
 // tensor cores at every use, not once. Blocks are one-dimensional, which it cannot know.
 __device__ __forceinline__ uint32_t copy(uint32_t word) { return word ^ threadIdx.y; }
+
+// Keeps a value in a register. Left alone, the compiler derives it afresh inside the inner loops.
+__device__ __forceinline__ int kept(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+__device__ __forceinline__ char* kept(char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
 
 // base + index * stride, in one instruction. The compiler's own form takes up to five.
 __device__ __forceinline__ char* advance(char* base, uint32_t index, uint32_t stride) {

@@ -18,22 +18,25 @@ struct Lanes {
 };
 
 // A lane holds kChunks chunks of a row: 16 aligned bytes each if kPacked, else one element each.
-// A row takes at least kMinLanes lanes, which gather kInFlight rows at a time.
-template <class T, bool kIsPacked, int kChunkCount, int kFewestLanes, int kRowsInFlight, bool kHasSlabs = false>
+// A row takes kMinLanes to kMaxLanes lanes, which gather kInFlight rows at a time.
+template <class T, bool kIsPacked, int kChunkCount, int kFewestLanes, int kMostLanes,
+          int kRowsInFlight, bool kHasSlabs = false>
 struct Layout {
   using Element = T;
   using Real = RealOf<T>;
   static constexpr bool kPacked = kIsPacked;
   static constexpr bool kSlabs = kHasSlabs;
   static constexpr int kChunks = kChunkCount;
-  static constexpr int kMinLanes = kFewestLanes;
+  static constexpr int kMinLanes = kFewestLanes, kMaxLanes = kMostLanes;
   static constexpr int kInFlight = kRowsInFlight;
+  static constexpr bool kTensorCores = kPacked && sizeof(T) == 2 && kMinLanes >= 4 && !kSlabs;
   static constexpr int kChunkSize = kPacked ? 16 / sizeof(T) : 1;
   static constexpr int kSize = kChunks * kChunkSize;
   // Each load of kMinLanes adjacent lanes covers adjacent columns.
   static constexpr int kChunkStride = kMinLanes * kChunkSize;
 
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
+  static_assert(kInFlight <= kMinLanes && kInFlight <= 4, "each link in flight has a lane");
 
   __device__ static int first_column(const Lanes& lanes) {
     const unsigned lane = lanes.index + (kSlabs ? lanes.slab * lanes.count : 0);
@@ -73,6 +76,16 @@ struct Sum {
 #pragma unroll
     for (int i = 0; i < L::kSize; ++i) element[i] *= factor;
   }
+
+  // Unrounded, into a row of `dim` numbers.
+  __device__ __forceinline__ void store(Real* row, int dim, const Lanes& lanes) const {
+    const int first = L::first_column(lanes);
+#pragma unroll
+    for (int i = 0; i < L::kSize; ++i) {
+      const int chunk = first + i / L::kChunkSize * L::kChunkStride;
+      if (chunk < dim) row[chunk + i % L::kChunkSize] = element[i];
+    }
+  }
 };
 
 // One lane's columns of one head, in an array of [tokens, heads, dim].
@@ -85,6 +98,13 @@ class Rows {
       : first_(reinterpret_cast<char*>(array + (head * dim + L::first_column(lanes)))),
         stride_(heads * dim * sizeof(T)),
         columns_left_(dim - L::first_column(lanes)) {}
+
+  // For rows that an inner loop reads.
+  __device__ __forceinline__ Rows hot() const {
+    Rows result = *this;
+    result.first_ = kept(first_), result.columns_left_ = kept(columns_left_);
+    return result;
+  }
 
   // The same columns of a later head.
   __device__ __forceinline__ Rows shifted(int elements) const {
@@ -113,8 +133,10 @@ class Rows {
     return fragment;
   }
 
-  __device__ __forceinline__ bool whole() const { return columns_left_ > (L::kChunks - 1) * L::kChunkStride; }
-  __device__ __forceinline__ Fragment<L> load_whole(int token) const {
+  // Whether all of this lane's chunks lie inside the row.
+  __device__ __forceinline__ bool fills_lane() const { return columns_left_ > (L::kChunks - 1) * L::kChunkStride; }
+
+  __device__ __forceinline__ Fragment<L> load_unguarded(int token) const {
     Fragment<L> fragment;
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
@@ -177,26 +199,5 @@ class Column {
   char* first_;
   int stride_;
 };
-
-// The rows of `kCount` tokens, in registers.
-template <class L, int kCount>
-struct Loaded {
-  const Rows<L> rows;
-  int token[kCount];
-  Fragment<L> fragment[kCount];
-
-  __device__ __forceinline__ Loaded(const Rows<L>& rows, const int (&tokens)[kCount], bool dense = false) : rows(rows) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      token[i] = tokens[i];
-      fragment[i] = dense ? rows.load_whole(tokens[i]) : rows.load(tokens[i]);
-    }
-  }
-};
-
-template <class L>
-using OwnRow = Loaded<L, 1>;
-template <class L>
-using GatheredRows = Loaded<L, L::kInFlight>;
 
 }  // namespace jaxknn::gpu

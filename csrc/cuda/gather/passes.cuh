@@ -8,13 +8,6 @@
 
 namespace jaxknn::gpu {
 
-template <class L, bool kBiased, class G>
-void launch_attention(Pass pass, const Problem& p, const G& geometry, Stream stream) {
-  if (pass == Pass::kForward) return launch_gather<Forward<L, kBiased>, L>(p, geometry, stream);
-  launch_gather<BackwardByQuery<L, kBiased>, L>(p, geometry, stream);
-  launch_gather<BackwardByKey<L, kBiased>, L>(p, geometry, stream);
-}
-
 template <class L, class G>
 void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   switch (pass) {
@@ -24,9 +17,11 @@ void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) 
       return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
     case Pass::kAggregateToKeys:
       return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
-    default:
-      if (p.residue) return launch_attention<L, true>(pass, p, geometry, stream);
-      return launch_attention<L, false>(pass, p, geometry, stream);
+    case Pass::kForward:
+      return launch_gather<Forward<L>, L>(p, geometry, stream);
+    case Pass::kBackward:
+      launch_gather<BackwardByQuery<L>, L>(p, geometry, stream);
+      return launch_gather<BackwardByKey<L>, L>(p, geometry, stream);
   }
 }
 
@@ -46,13 +41,13 @@ void choose_layout(Pass pass, const Problem& p, const G& geometry, Stream stream
   if constexpr (sizeof(T) <= 4) {
     if (rows_are_aligned(p)) {
       const int chunks = larger(p.dim, p.value_dim) * sizeof(T) / 16;
-      if (chunks <= 2) return run(Layout<T, true, 1, 1, 4>{});
-      if (chunks <= 8) return run(Layout<T, true, 1, 4, 4>{});
-      if (chunks <= 64) return run(Layout<T, true, 2, 8, 2>{});
-      return run(Layout<T, true, 4, 32, 1, true>{});
+      if (chunks <= 2) return run(Layout<T, true, 1, 2, 2, 2>{});
+      if (chunks <= 8) return run(Layout<T, true, 1, 4, 8, 4>{});
+      if (chunks <= 64) return run(Layout<T, true, 2, 8, 32, 2>{});
+      return run(Layout<T, true, 4, 32, 32, 1, true>{});
     }
   }
-  run(Layout<T, false, 4, 1, 2, true>{});
+  run(Layout<T, false, 4, 2, 32, 2, true>{});
 }
 
 template <class T>

@@ -1,18 +1,16 @@
 // Shares the (token, head) pairs of a problem out among blocks, and launches one gather kernel.
 #pragma once
 
-#include <numeric>
-
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/links.cuh"
+#include "cuda/gather/pieces.cuh"
+#include "cuda/gather/place.cuh"
+#include "geometry/geometry.h"
 
 namespace jaxknn::gpu {
 
 #ifndef MAX_THREADS
-#define MAX_THREADS 256
-#endif
-#ifndef MIN_BLOCKS
-#define MIN_BLOCKS 2
+#define MAX_THREADS 512
 #endif
 inline int knob(const char* name, int fallback) {
   const char* v = getenv(name);
@@ -20,48 +18,96 @@ inline int knob(const char* name, int fallback) {
 }
 
 // A block takes some heads of a run of consecutive tokens, so that L1 serves the rows that they
-// share. It works on `round_tokens` of them at a time.
+// share. It works on `round_tokens` of them at a time. The first blocks of each run of heads take
+// pieces of long rows in place of tokens.
 struct Tiles {
+  static constexpr int kMaxThreads = 256;
+
+  int threads;
   int tokens;
   int tile_tokens;
   int round_tokens;
+  int piece_tiles;
   Divisor tile_heads;
-  Divisor token_tiles;
+  Divisor token_tiles;  // those of pieces included
   Divisor head_tiles;
-  int lane_bits;
+  int lane_bits, lane_count;
   int slabs;
+
+  Tiles(const Problem& p, int tokens, int heads, int lanes_needed, int pieces)
+      : tokens(tokens), lane_bits(0), slabs(ceil_div(lanes_needed, kWarpSize)) {
+    while ((1 << lane_bits) < smaller(lanes_needed, kWarpSize)) ++lane_bits;
+    lane_count = 1 << lane_bits;
+    choose_block(heads);
+    head_tiles = Divisor(heads / tile_heads.value());
+    round_tokens = threads / (lane_count * tile_heads.value());
+    // More rounds spread the cost of setting a thread up, while there are blocks to spare.
+    const int64_t strips = int64_t{p.batch.size} * head_tiles.value();
+    const int64_t spare = strips * tokens / round_tokens / (16 * multiprocessor_count());
+    const int wanted = size_of(p.dtype) == 2 ? 4 : 2;
+    tile_tokens = round_tokens * knob("PASSES", static_cast<int>(clamp<int64_t>(spare, 1, wanted)));
+    piece_tiles = ceil_div(pieces, round_tokens);
+    token_tiles = Divisor(piece_tiles + (tokens - 1) / tile_tokens + 1);
+  }
+
+ private:
+  // Prefers few idle lanes, then whole rows of heads, then 128 threads.
+  void choose_block(int heads) {
+    double best = 0;
+    for (int some = smaller(heads, kMaxThreads / lane_count); some > 0; --some) {
+      if (heads % some != 0) continue;
+      for (int size : {128, 96, 160, 192, 224, kMaxThreads}) {
+        const int busy = size - size % (some * lane_count);
+        const double merit = 1.0 * busy / size * (some == heads ? 1 : 1 - 0.5 / (some * lane_count));
+        if (merit > best) best = merit, threads = size, tile_heads = Divisor(some);
+      }
+    }
+  }
 };
 
 template <class Kernel, class L, class G>
-__global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
+__global__ void __launch_bounds__(MAX_THREADS, 1)
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
-                  const __grid_constant__ Tiles tiles) {
+                  const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
+  constexpr Side kSide = Kernel::kSide;
+  constexpr bool kRagged = G::template kRagged<kSide>;
   const int strip = tiles.token_tiles.quotient(blockIdx.x);
-  const int first_token = (blockIdx.x - strip * tiles.token_tiles.value()) * tiles.tile_tokens;
+  const int tile = blockIdx.x - strip * tiles.token_tiles.value();
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
-  const int count = smaller(tiles.tile_tokens, tiles.tokens - first_token);
+  const bool on_pieces = kRagged && tile < tiles.piece_tiles;
+  const int first = on_pieces ? tile * tiles.round_tokens : (tile - tiles.piece_tiles) * tiles.tile_tokens;
+  const int count = on_pieces ? smaller(tiles.round_tokens, pieces.count - first)
+                              : smaller(tiles.tile_tokens, tiles.tokens - first);
 
-  const int lane_count = 1 << tiles.lane_bits;
-  const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1), tiles.slabs,
-                       L::kSlabs ? static_cast<int>(blockIdx.y) : 0};
+  const Lanes lanes = {tiles.lane_count, static_cast<int>(threadIdx.x) & (tiles.lane_count - 1),
+                       tiles.slabs, L::kSlabs ? static_cast<int>(blockIdx.y) : 0};
   const int unit = threadIdx.x >> tiles.lane_bits;
   const int position = tiles.tile_heads.quotient(unit);
   const int head = first_head + unit - position * tiles.tile_heads.value();
-  const auto row_of = rows_by<Kernel::kSide>(geometry, problem.batch, entry);
+  const auto row_of = rows_by<kSide>(geometry, problem.batch, entry);
 
-  Kernel::run(Place<L>{problem, entry, head, lanes}, [&](auto ahead, auto work) {
+  Kernel::run(Place<L>{problem, entry, head, lanes}, [&](auto work) {
 #pragma unroll 1
     for (int done = 0; done < count; done += tiles.round_tokens) {
-      const bool active = position < smaller(tiles.round_tokens, count - done);
-      const int token = first_token + smaller(done + position, count - 1);
-#ifdef PREFETCH
-      if (done + tiles.round_tokens + position < count) {
-        ahead(token + tiles.round_tokens);
-        if (Kernel::kSide == Side::kQueries) prefetch(row_of(token + tiles.round_tokens).next);
+      Job<L> job = {lanes, position < smaller(tiles.round_tokens, count - done), nullptr};
+      int token = first + smaller(done + position, count - 1);
+      Range links = {};
+      if constexpr (kRagged) {
+        if (on_pieces) {
+          const int index = token;
+          const Piece piece(pieces, geometry.ranges(kSide, problem.batch, entry), index);
+          if (job.active && head == 0 && lanes.leads()) pieces.leads[entry * pieces.count + index] = piece.lead;
+          token = piece.token, links = piece.links;
+          job.active &= links.size > 0;
+          if (!warp_any(job.active)) return;
+          job.record = pieces.record<typename L::Real>(entry, index, head);
+        }
       }
-#endif
-      work(token, row_of(token), active);
+      const auto row = row_of(token);
+      // A long row's own job writes the results of an empty one, which the merge replaces.
+      if (!on_pieces && !(kRagged && pieces.is_long(row.size))) links.size = row.size;
+      work(token, Span<decltype(row)>{row, links.begin, links.size}, job);
     }
   });
 }
@@ -73,21 +119,17 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream) {
   const int heads = kByQuery ? p.heads : p.key_heads;
   if (tokens == 0) return;
 
-  Tiles tiles{};
-  const int lanes_needed = larger(ceil_div(larger(p.dim, p.value_dim), L::kSize), L::kMinLanes);
-  while ((1 << tiles.lane_bits) < smaller(lanes_needed, kWarpSize)) ++tiles.lane_bits;
-  tiles.slabs = ceil_div(lanes_needed, kWarpSize);
-  const int threads = knob("THREADS", MAX_THREADS);
-  const int tile_heads = std::gcd(heads, knob("HEADS", heads));
-  tiles.tokens = tokens;
-  tiles.tile_heads = Divisor(tile_heads);
-  tiles.head_tiles = Divisor(heads / tile_heads);
-  tiles.round_tokens = (threads >> tiles.lane_bits) / tile_heads;
-  tiles.tile_tokens = tiles.round_tokens * knob("PASSES", 1);
-  tiles.token_tiles = Divisor(ceil_div(tokens, tiles.tile_tokens));
+  const RowSums sums = Kernel::results(p);
+  Pieces pieces{};
+  if constexpr (G::template kRagged<Kernel::kSide>) {
+    pieces = Pieces::plan(p, sums, heads, geometry.pairs);
+  }
+  const int lanes = larger(ceil_div(larger(p.dim, p.value_dim), L::kSize), L::kMinLanes);
+  const Tiles tiles(p, tokens, heads, lanes, pieces.count);
   const int64_t blocks = int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
-  launch(gather_kernel<Kernel, L, G>, Grid(blocks, Kernel::kSums ? tiles.slabs : 1, threads), stream,
-         p, geometry, tiles);
+  const Grid grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads);
+  launch(gather_kernel<Kernel, L, G>, grid, stream, p, geometry, tiles, pieces);
+  merge_pieces(p, pieces, sums, stream);
 }
 
 }  // namespace jaxknn::gpu

@@ -47,13 +47,13 @@ inline void sort_tables(const Transposition& t, Stream stream) {
   for (sort.key_bits = 1; (int64_t{1} << sort.key_bits) < buckets;) ++sort.key_bits;
 
   const int64_t array_bytes = ceil_div<int64_t>(sort.count, 64) * 256;
-  sort.scratch_bytes = t.workspace_bytes - 3 * array_bytes;
+  sort.scratch_bytes = t.workspace.bytes - 3 * array_bytes;
   if (sort.scratch_bytes <= 0) throw std::invalid_argument("the workspace is too small");
-  sort.keys[0] = reinterpret_cast<uint32_t*>(t.workspace);
-  sort.keys[1] = reinterpret_cast<uint32_t*>(t.workspace + array_bytes);
+  sort.keys[0] = reinterpret_cast<uint32_t*>(t.workspace.data);
+  sort.keys[1] = reinterpret_cast<uint32_t*>(t.workspace.data + array_bytes);
   sort.values[sort.result()] = t.order;
-  sort.values[1 - sort.result()] = reinterpret_cast<int*>(t.workspace + 2 * array_bytes);
-  sort.scratch = t.workspace + 3 * array_bytes;
+  sort.values[1 - sort.result()] = reinterpret_cast<int*>(t.workspace.data + 2 * array_bytes);
+  sort.scratch = t.workspace.data + 3 * array_bytes;
 
   const auto grid = [](int64_t items) {
     return Grid(ceil_div<int64_t>(items, kRadixThreads), 1, kRadixThreads);

@@ -20,6 +20,11 @@ T shuffle(T value, int lane) {
   return result;
 }
 
+template <int kWidth, class T>
+T shuffle_within(T value, int lane) {
+  return shuffle(value, threadIdx.x / kWidth * kWidth + lane % kWidth);
+}
+
 template <class T>
 T shuffle_xor(T value, int mask) {
   return shuffle(value, threadIdx.x % 32 ^ mask);
@@ -36,6 +41,7 @@ inline int warp_sum(int value) {
 }
 
 inline bool warp_all(bool value) { return warp_sum(value) == 32; }
+inline bool warp_any(bool value) { return warp_sum(value) > 0; }
 
 inline uint32_t warp_match(int value) {
   const auto values = from_all_lanes("match", value);
@@ -47,6 +53,16 @@ inline uint32_t warp_match(int value) {
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline void sync_warp() { emulator::exchange("sync", "", 0); }
 inline void sync_block() { emulator::block_barrier(); }
+inline bool block_any(bool value) {
+  static bool any;
+  any = false;
+  sync_block();
+  any |= value;
+  sync_block();
+  const bool result = any;
+  sync_block();
+  return result;
+}
 inline void atomic_add(int* address, int value) { *address += value; }
 
 template <class T>
@@ -65,7 +81,10 @@ inline Words& words_at(const void* address) {
 
 inline Words load_words(const void* address) { return words_at(address); }
 inline void store_words(void* address, const Words& words) { words_at(address) = words; }
-inline void prefetch(const void*) {}
+template <class T>
+T kept(T value) {
+  return value;
+}
 inline uint32_t copy(uint32_t word) { return word; }
 
 inline char* advance(char* base, uint32_t index, uint32_t stride) {

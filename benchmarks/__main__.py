@@ -1,0 +1,31 @@
+"""Checks each case against the reference, times it, and updates the results and the docs."""
+
+import argparse
+from fnmatch import fnmatch
+
+from benchmarks import measure, report, tables
+
+CASES = [*tables.CASES]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="names of cases, such as 'K*'")
+    parser.add_argument("--quick", action="store_true", help="time only jaxknn, and save nothing")
+    parser.add_argument("--docs", action="store_true", help="only rewrite the docs' tables")
+    options = parser.parse_args()
+    chosen = [x for x in CASES if any(fnmatch(x.name, pattern) for pattern in options.patterns)]
+    if not chosen:
+        parser.error(f"no case matches; there are {', '.join(case.name for case in CASES)}")
+    for case in [] if options.docs else chosen:
+        result = measure.measure(case.build(not measure.on_gpu()), with_plain=not options.quick)
+        shown = (f"{name}: {text}" for name, text in report.cells(result).items() if text)
+        print(case.name, *shown, sep=" | ", flush=True)
+        if not options.quick:
+            report.save(case.name, result)
+    if not options.quick:
+        report.PAGE.write_text(report.page(CASES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Checks one workload against the reference, and measures its time and memory."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.case import Function, Workload, normal
+
+# As a share of the largest expected value.
+TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 2e-2}
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def milliseconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """The median of several warm runs: on a GPU the sum of all its kernels, else wall time."""
+    if on_gpu():
+        from jax.experimental.mosaic.gpu import profiler
+
+        timer = profiler.Cupti(finalize=False).measure(function, iterations=5)
+        return float(np.median(timer(*arguments)[1]))
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*arguments))
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times[1:])
+
+
+@functools.cache
+def bytes_per_millisecond() -> float:
+    """The device's memory bandwidth, counting reads and writes."""
+    array = normal(0, (2**28 if on_gpu() else 2**22,), "float32")
+    return 2 * array.nbytes / milliseconds(jax.jit(jnp.negative), array)
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _with_backward(function: Function) -> Callable[..., Any]:
+    def both(inputs: Any, fixed: Any, cotangents: Any) -> Any:
+        results, pullback = jax.vjp(lambda inputs: function(inputs, fixed), inputs)
+        return results, pullback(cotangents)
+
+    return both
+
+
+def _cotangents(function: Function, work: Workload) -> Any:
+    results = jax.eval_shape(function, work.inputs, work.fixed)
+    return jax.tree.map(lambda x: normal(9, x.shape, x.dtype), results)
+
+
+def _error(work: Workload, inputs: Any, fixed: Any) -> jax.Array:
+    def run(function: Function) -> Any:
+        if not work.differentiable:
+            return function(inputs, fixed)
+        return _with_backward(function)(inputs, fixed, _cotangents(function, work))
+
+    def relative(got: jax.Array, want: jax.Array) -> jax.Array:
+        return jnp.abs(got.astype("f") - want.astype("f")).max() / jnp.abs(want).max()
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, *map(run, work.checked)))).max()
+
+
+def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
+    """Each time is a list: forward, and then forward and backward together."""
+    forward = work.inputs, work.fixed
+    passes: list[tuple[Callable[[Function], Any], tuple[Any, ...]]] = [(lambda f: f, forward)]
+    if work.differentiable:
+        passes.append((_with_backward, (*forward, _cotangents(work.ours, work))))
+
+    def build(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        return pool.submit(jax.jit(function).lower(*arguments).compile)
+
+    with ThreadPoolExecutor() as pool:
+        check = build(functools.partial(_error, work), forward)
+        programs = {
+            name: [build(wrap(function), arguments) for wrap, arguments in passes]
+            for name, function in ({"ours": work.ours} | (work.plain if with_plain else {})).items()
+        }
+    error = float(check.result()(*forward))
+    if not error <= TOLERANCE[jax.tree.leaves(work.inputs)[0].dtype.name]:
+        raise AssertionError(f"The kernels differ from the reference by {error:.1e}.")
+
+    times = {
+        name: [milliseconds(x.result(), *given) for x, (_, given) in zip(own, passes, strict=True)]
+        for name, own in programs.items()
+    }
+    temporary = {k: x[-1].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()}
+    results = jax.eval_shape(work.ours, *forward)
+    moved = _nbytes((forward, results))
+    # The backward pass reads all of that again and the cotangents, and writes the gradients.
+    floor = [moved, 2 * moved + _nbytes((results, work.inputs))][: len(passes)]
+    found = {
+        "error": error,
+        "pairs": work.pairs,
+        "ms": times.pop("ours"),
+        "floor_ms": [size / bytes_per_millisecond() for size in floor],
+        "temporary_bytes": temporary["ours"],
+    }
+    if "query" in work.inputs:
+        found["temporary_bound"] = 3 * work.inputs["query"].nbytes + 24 * work.stored_slots
+    if times:
+        found["plain_ms"] = [min(column) for column in zip(*times.values(), strict=True)]
+        found["plain_temporary_bytes"] = temporary[min(times, key=lambda name: times[name][-1])]
+    return found

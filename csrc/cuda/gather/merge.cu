@@ -1,0 +1,106 @@
+// Adds up the records of each long row's pieces, and writes the row's results.
+#include "cuda/device/launch.cuh"
+#include "cuda/gather/pieces.cuh"
+
+namespace jaxknn::gpu {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kSharedBytes = kThreads * (sizeof(double) + sizeof(PieceLead));
+
+// Combines the values of the threads that are a multiple of `width` apart, in a fixed order.
+template <class Real, class Combine>
+__device__ Real over_block(Real value, int width, Combine combine) {
+  Real* const parts = shared_memory<Real>();
+  for (int mask = width; mask < kWarpSize; mask *= 2) value = combine(value, shuffle_xor(value, mask));
+  sync_block();
+  parts[threadIdx.x] = value;
+  sync_block();
+  const int lane = threadIdx.x % kWarpSize;
+  value = parts[lane];
+  for (int warp = 1; warp < kWarps; ++warp) value = combine(value, parts[warp * kWarpSize + lane]);
+  return value;
+}
+
+template <class T>
+__device__ void merge_row(const Pieces& pieces, const RowSums& sums, int entry, int first,
+                          const PieceLead& lead, int head) {
+  using Real = RealOf<T>;
+  const Real* const records = pieces.record<Real>(entry, first, head);
+  const int64_t stride = int64_t{pieces.heads} * pieces.record_size;
+  const int64_t row = int64_t{lead.token} * pieces.heads + head;
+
+  Real peak = kLowest<Real>;
+  if (sums.is_softmax) {
+    for (int i = threadIdx.x; i < lead.pieces; i += kThreads) peak = fmax(peak, records[i * stride + 1]);
+    peak = over_block(peak, 1, [](Real a, Real b) { return fmax(a, b); });
+  }
+  // The sum of one column of the records, for each `width` threads.
+  const auto sum_of = [&](int column, int width) {
+    Real sum = 0;
+#pragma unroll 8
+    for (int i = threadIdx.x / width; i < lead.pieces; i += kThreads / width) {
+      const Real* record = records + i * stride;
+      sum += record[column] * (sums.is_softmax ? exponential(record[1] - peak) : 1);
+    }
+    return over_block(sum, width, [](Real a, Real b) { return a + b; });
+  };
+
+  Real number = sums.number ? sum_of(0, 1) : 0, factor = 1;
+  if (sums.is_softmax) {
+    const Real total = number, log_total = logarithm(total);
+    factor = total == 0 ? 0 : reciprocal(total);
+    number = peak + log_total;
+    if (sums.residue && threadIdx.x == 0) {
+      sums.residue.at<Real>(entry)[row] = total == 0 ? 0 : (peak - number) + log_total;
+    }
+  } else if (sums.number) {
+    number = ScaleShare<Real>{number, sum_of(1, 1), sum_of(2, 1)}.total();
+  }
+  if (sums.number && threadIdx.x == 0) sums.number.at<Real>(entry)[row] = number;
+
+  const int columns = sums.dims[0] + sums.dims[1];
+  const int width = columns <= 8 ? 8 : columns <= 16 ? 16 : kWarpSize;
+  for (int base = 0; base < columns; base += width) {
+    const int column = base + threadIdx.x % width;
+    const Real sum = factor * sum_of(RowSums::kNumbers + smaller(column, columns - 1), width);
+    if (static_cast<int>(threadIdx.x) >= width || column >= columns) continue;
+    const bool second = column >= sums.dims[0];
+    T* const result = sums.features[second].at<T>(entry) + row * sums.dims[second];
+    result[column - second * sums.dims[0]] = narrow<T>(sum);
+  }
+}
+
+// A block looks at pieces that lie far apart, since long rows tend to come together.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    merge_kernel(const __grid_constant__ Pieces pieces, const __grid_constant__ RowSums sums,
+                 const int all_pieces) {
+  PieceLead* const leads = reinterpret_cast<PieceLead*>(shared_memory<double>() + kThreads);
+  const int own = threadIdx.x * gridDim.x + blockIdx.x;
+  leads[threadIdx.x] = own < all_pieces ? pieces.leads[own] : PieceLead{};
+  if (!block_any(leads[threadIdx.x].pieces > 0)) return;
+  for (int i = 0, piece = blockIdx.x; piece < all_pieces; ++i, piece += gridDim.x) {
+    if (leads[i].pieces == 0) continue;
+    for (int head = blockIdx.y; head < pieces.heads; head += gridDim.y) {
+      merge_row<T>(pieces, sums, piece / pieces.count, piece % pieces.count, leads[i], head);
+    }
+  }
+}
+
+}  // namespace
+
+void merge_pieces(const Problem& p, const Pieces& pieces, const RowSums& sums, Stream stream) {
+  const int all_pieces = p.batch.size * pieces.count;
+  if (all_pieces == 0 || sums.dims[0] == 0) return;
+  const int heads = smaller(pieces.heads, 16);
+  const int blocks = clamp(ceil_div(4 * multiprocessor_count(), heads),
+                           ceil_div(all_pieces, kThreads), all_pieces);
+  with_float_type(p.dtype, [&](auto element) {
+    launch(merge_kernel<decltype(element)>, Grid(blocks, heads, kThreads, kSharedBytes), stream,
+           pieces, sums, all_pieces);
+  });
+}
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,1 @@
+"""Short programs on real data. Run one with `python -m examples.NAME`."""
