@@ -3,9 +3,9 @@
 import argparse
 from fnmatch import fnmatch
 
-from benchmarks import measure, report, tables
+from benchmarks import grids, measure, report, tables
 
-CASES = [*tables.CASES]
+CASES = [*tables.CASES, *grids.CASES]
 
 
 def main() -> None:

@@ -108,7 +108,7 @@ def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
         "floor_ms": [size / bytes_per_millisecond() for size in floor],
         "temporary_bytes": temporary["ours"],
     }
-    if "query" in work.inputs:
+    if work.fused:
         found["temporary_bound"] = 3 * work.inputs["query"].nbytes + 24 * work.stored_slots
     if times:
         found["plain_ms"] = [min(column) for column in zip(*times.values(), strict=True)]

@@ -7,6 +7,7 @@ is one of the others.
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +26,7 @@ def _scores_results(pattern: Pattern, x: Arrays) -> Results:
 
 
 def _aggregate_results(pattern: Pattern, x: Arrays) -> Results:
-    queries, _, heads = x["pairs"].shape[-3:]
+    queries, heads = math.prod(pattern.geometry.query_axes(pattern.arrays)), x["pairs"].shape[-1]
     return {"query": ((queries, heads, x["key"].shape[-1]), x["key"].dtype)}
 
 

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn._operands import Arrays, Shape, real_dtype
+from jaxknn._operands import Arrays, Named, Shape, real_dtype
 
 Implementation = Literal["kernel", "reference"] | None
 FusedImplementation = Literal["kernel", "reference", "steps"] | None
 
 MAX_COUNT = 2**31 - 2  # tokens, slots or batch entries: the kernels index them with int32
 MAX_FEATURES = 2**22  # heads * dim
+MAX_AXIS = 2**30  # the length of one axis of a grid
+MAX_SLOTS = 2**24  # of a window, or extra keys
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
 
 
@@ -44,6 +46,13 @@ def floats(name: str, value: Any) -> jax.Array:
         raise TypeError(
             f"{name} has dtype {array.dtype}; expected float32, bfloat16, float16 or float64."
         )
+    return jnp.asarray(array)
+
+
+def booleans(name: str, value: Any) -> jax.Array:
+    array = _array(name, value)
+    if array.dtype != bool:
+        raise TypeError(f"{name} has dtype {array.dtype}; expected booleans.")
     return jnp.asarray(array)
 
 
@@ -79,18 +88,19 @@ def count(name: str, value: Any) -> int:
     return number
 
 
-def features(**given: Any) -> Arrays:
-    """Arrays of `[..., tokens, heads, dim]`, promoted to one dtype."""
+def features(token_axes: int, /, **given: Any) -> Arrays:
+    """Arrays of `[..., tokens, heads, dim]` or `[..., *grid, heads, dim]`, promoted to one dtype."""
+    tokens = "tokens" if token_axes == 1 else ", ".join("XYZ"[:token_axes])
     arrays = {name: floats(name, value) for name, value in given.items()}
     for name, x in arrays.items():
-        if x.ndim < 3:
-            remedy = f" Add a heads axis with {name}[..., None, :]." if x.ndim == 2 else ""
+        if x.ndim < token_axes + 2:
+            remedy = f" Add a heads axis with {name}[..., None, :]." * (x.ndim == token_axes + 1)
             raise ValueError(
-                f"{name} has shape {x.shape}; expected [..., tokens, heads, dim].{remedy}"
+                f"{name} has shape {x.shape}; expected [..., {tokens}, heads, dim].{remedy}"
             )
         if x.shape[-2] == 0 or x.shape[-1] == 0:
             raise ValueError(f"{name} has shape {x.shape}; heads and dim must be at least 1.")
-        within_limit(f"The number of tokens in {name} {x.shape}", x.shape[-3])
+        within_limit(f"The number of tokens in {name} {x.shape}", math.prod(x.shape[-2 - token_axes : -2]))
         within_limit(f"heads * dim of {name} {x.shape}", x.shape[-2] * x.shape[-1], MAX_FEATURES)
     dtype = jnp.result_type(*(x.dtype for x in arrays.values()))
     return {name: x.astype(dtype) for name, x in arrays.items()}
@@ -113,10 +123,20 @@ def query_and_key(query: jax.Array, key: jax.Array) -> None:
     grouped_heads("query", query.shape, query.shape[-2], "key", key)
 
 
-def key_and_value(key: jax.Array, value: jax.Array) -> None:
-    if key.shape[-3:-1] != value.shape[-3:-1]:
+def key_and_value(key: Named, value: Named, token_axes: int = 1) -> None:
+    if key[1].shape[-2 - token_axes : -1] != value[1].shape[-2 - token_axes : -1]:
         rule = "their numbers of tokens and heads must be equal."
-        raise mismatch(("key", key.shape), ("value", value.shape), rule)
+        raise mismatch((key[0], key[1].shape), (value[0], value[1].shape), rule)
+
+
+def pairs(given: Named, axes: Shape, source: tuple[str, Shape]) -> None:
+    """A per-pair array must have `axes`, which come from `source`, and then heads."""
+    name, array = given
+    if array.shape[-1 - len(axes) : -1] != axes:
+        rule = f"{name} must be [..., {', '.join(map(str, axes))}, heads]."
+        if array.shape[-len(axes) :] == axes:
+            rule += f" Add a heads axis with {name}[..., None]."
+        raise mismatch((name, array.shape), source, rule)
 
 
 def batch(shapes: Mapping[str, tuple[Shape, int]]) -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+import math
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,24 @@ from jaxknn import _bilinear, _sharding
 from jaxknn._geometry import Pattern, pieces_workspace
 from jaxknn._operands import Arrays, Buffers, batch_shape, real_dtype, with_equal_rank
 from jaxknn._primitive import Operation, Results
+from jaxknn.reference import WindowNeighbors
 
 Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
+_BIASES = {"bias", "position_bias"}
+
+
+def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
+    """Spells a position bias out for every pair."""
+    if "position_bias" not in x:
+        return x
+    others = {name: array for name, array in x.items() if name != "position_bias"}
+    window = cast(WindowNeighbors, pattern.reference())
+    return others | {"bias": window.pair_bias(x["position_bias"])}
 
 
 def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array) -> Outputs:
     """`scale` broadcasts against the per-pair shape."""
+    x = _with_pair_bias(pattern, x)
     logits = _bilinear.scores(pattern, x["query"], x["key"])
     if "bias" in x:
         bias = x["bias"].astype(logits.dtype)
@@ -35,7 +48,7 @@ def _forward_results(pattern: Pattern, x: Arrays) -> Results:
         "output": ((*rows, x["value"].shape[-1]), dtype),
         "logsumexp": (rows, real_dtype(dtype)),
     }
-    return results | ({"residue": results["logsumexp"]} if "bias" in x else {})
+    return results | ({"residue": results["logsumexp"]} if x.keys() & _BIASES else {})
 
 
 def _forward_definition(pattern: Pattern, x: Arrays) -> Arrays:
@@ -49,6 +62,8 @@ def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Re
     rows, real = x["query"].shape[-3:-1], x["scale"].dtype
     if "scale" in wanted:
         results["d_scale"] = (rows, real)
+    if "position_bias" in wanted:
+        results["d_position_bias"] = (x["position_bias"].shape[-2:], real)
     if "bias" in wanted:
         pairs = (*pattern.pair_shape(), rows[-1])
         is_final = x["bias"].shape[-3:] == pairs  # else XLA sums it, and needs it unrounded
@@ -85,7 +100,14 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
 def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     shape = (*batch_shape(x), *x["query"].shape[-3:-1], 2)
     terms = jax.ShapeDtypeStruct(shape, x["scale"].dtype)
-    return {"row_terms": terms} | pieces_workspace(platform, pattern, x)
+    if "position_bias" not in x:
+        return {"row_terms": terms} | pieces_workspace(platform, pattern, x)
+    # Partial sums of the bias's gradient, in no more room than the query takes.
+    *batch, queries, heads, _ = shape
+    offsets, row_bytes = x["position_bias"].shape[-1], x["query"].shape[-1] * x["query"].dtype.itemsize
+    parts = max(queries * row_bytes // max(offsets * terms.dtype.itemsize, 8 * row_bytes), 1)
+    sums = jax.ShapeDtypeStruct((math.prod(batch) * heads * parts * offsets,), terms.dtype)
+    return {"row_terms": terms, "workspace": sums}
 
 
 _FORWARD = Operation("attention_forward", _forward_results, _forward_definition)
@@ -125,7 +147,7 @@ def _fused_backward(saved: _Saved, cotangents: Any) -> tuple[None, dict[str, Any
     operands = saved.inputs | saved.results | {"d_output": d_output}
     if not isinstance(d_logsumexp, SymbolicZero):
         operands["d_logsumexp"] = d_logsumexp
-    wanted = saved.perturbed & {"scale", "bias"}
+    wanted = saved.perturbed & {"scale", *_BIASES}
     gradients = _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
     if "scale" in wanted:
         gradients["d_scale"] = gradients["d_scale"].sum((-2, -1))
@@ -142,12 +164,12 @@ _fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Outputs:
-    """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps `bias`."""
+    """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps a bias."""
     arrays = _sharding.vary_alike(with_equal_rank(inputs | pattern.arrays))
     pattern = dataclasses.replace(pattern, arrays={name: arrays[name] for name in pattern.arrays})
     inputs = {name: arrays[name] for name in inputs}
     if implementation == "reference":
-        output, logsumexp = pattern.reference().attention(**inputs)
+        output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, inputs))
     elif implementation == "steps":
         output, logsumexp = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None])
     else:

@@ -17,6 +17,10 @@ class Geometry(Hashable, Protocol):
     @property
     def num_keys(self) -> int: ...
 
+    @property
+    def has_long_rows(self) -> bool:
+        """Whether a token may have far more pairs than the others."""
+
     def describe(self) -> str:
         """The handler's `geometry` attribute."""
 
@@ -24,7 +28,13 @@ class Geometry(Hashable, Protocol):
         """Those of an operation's operands that belong to the neighborhood."""
 
     def pair_shape(self, arrays: Arrays) -> Shape:
-        """The axes of a per-pair array between the batch and the heads."""
+        """The two axes that the primitives' per-pair arrays have between the batch and the heads."""
+
+    def query_axes(self, arrays: Arrays) -> Shape:
+        """The axes that the user's queries have between the batch and the heads."""
+
+    def pair_axes(self, arrays: Arrays) -> Shape:
+        """The same for the user's per-pair arrays."""
 
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
         """The arrays, with whatever a gather by key needs beside them."""
@@ -52,10 +62,29 @@ class Pattern:
     def reference(self) -> Neighbors:
         return self.geometry.reference(self.arrays)
 
+    # Between the user's layouts and the primitives', whose tokens are one axis and pairs two.
+
+    def flat_tokens(self, x: jax.Array) -> jax.Array:
+        axes = x.shape[-2 - len(self.geometry.query_axes(self.arrays)) : -2]
+        return _reshape(x, len(axes), (math.prod(axes),), 2)
+
+    def user_queries(self, x: jax.Array, later_axes: int = 2) -> jax.Array:
+        return _reshape(x, 1, self.geometry.query_axes(self.arrays), later_axes)
+
+    def flat_pairs(self, x: jax.Array) -> jax.Array:
+        return _reshape(x, len(self.geometry.pair_axes(self.arrays)), self.pair_shape(), 1)
+
+    def user_pairs(self, x: jax.Array) -> jax.Array:
+        return _reshape(x, 2, self.geometry.pair_axes(self.arrays), 1)
+
+
+def _reshape(x: jax.Array, old_axes: int, new: Shape, later_axes: int) -> jax.Array:
+    return x.reshape(*x.shape[: -later_axes - old_axes], *new, *x.shape[-later_axes:])
+
 
 def pieces_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
     """Room for the partial sums of the rows that the CUDA kernels cut into pieces."""
-    if platform == "cpu":
+    if platform == "cpu" or not pattern.geometry.has_long_rows:
         return {}
     pairs = math.prod(batch_shape(operands)) * math.prod(pattern.pair_shape())
     return {"workspace": jax.ShapeDtypeStruct((jax.core.min_dim(2 * pairs, 2**22),), "int32")}

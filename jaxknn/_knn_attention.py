@@ -68,15 +68,15 @@ def knn_attention(
       (float64 for float64). A query with only empty slots has output 0 and log-sum-exp `-inf`.
     """
     _checks.implementation(implementation, "steps")
-    inputs = _checks.features(query=query, key=key, value=value)
+    inputs = _checks.features(1, query=query, key=key, value=value)
     query, key = inputs["query"], inputs["key"]
     _checks.query_and_key(query, key)
-    _checks.key_and_value(key, inputs["value"])
-    pattern = _table.as_pattern("indices", indices, ("key", key), implementation)
-    _table.check_queries("indices", pattern, query)
+    _checks.key_and_value(("key", key), ("value", inputs["value"]))
+    pattern = _table.as_pattern("indices", indices, implementation == "kernel", query, ("key", key))
     if bias is not None:
         inputs["bias"] = _checks.bias(bias, (*pattern.pair_shape(), query.shape[-2]), query.dtype)
-    _table.check_batch("indices", pattern, inputs)
+    shapes = {name: (x.shape, 3) for name, x in inputs.items()}
+    _checks.batch(shapes | _table.batch_shapes("indices", pattern))
     inputs["scale"] = _checks.scale(scale, query)
     output, logsumexp = _fused.attention(pattern, inputs, implementation)
     return (output, logsumexp) if return_logsumexp else output

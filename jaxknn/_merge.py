@@ -40,7 +40,7 @@ def merge_attention(
             f"outputs has {len(outputs)} parts and logsumexps has {len(logsumexps)}; expected "
             "the same number, at least 1."
         )
-    values = _checks.features(**{f"outputs[{i}]": x for i, x in enumerate(outputs)})
+    values = _checks.features(1, **{f"outputs[{i}]": x for i, x in enumerate(outputs)})
     logits = {f"logsumexps[{i}]": x for i, x in enumerate(logsumexps)}
     sums = {name: _checks.floats(name, x) for name, x in logits.items()}
     first = values["outputs[0]"]

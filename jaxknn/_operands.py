@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 Arrays = dict[str, jax.Array]
 Buffers = dict[str, jax.ShapeDtypeStruct]
+Named = tuple[str, jax.Array]  # an argument, for error messages
 Shape = tuple[int, ...]
 
 HEADS = "heads"
@@ -23,9 +24,11 @@ _AXES: dict[str, tuple[str, ...]] = {
     "key_sample": ("first_key", KEY_HEADS, "first_column"),
     "scale": (),
     "bias": _PAIRS,
+    "position_bias": (HEADS, "offsets"),
     "pairs": _PAIRS,
     "logsumexp": _QUERY_ROWS,
     "residue": _QUERY_ROWS,
+    "key_mask": ("keys",),
     "indices": ("queries", "slots"),
     "key_offsets": ("key_bounds",),
     "key_order": ("pairs",),

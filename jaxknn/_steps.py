@@ -1,20 +1,54 @@
-"""Attention in three steps, for dropout, vector attention and anything else in between."""
+"""Attention in three steps, for dropout, vector attention and anything else in between.
+
+With a `Window`, `queries` and `keys` in the shapes below stand for the grid's axes.
+"""
+
+from types import ModuleType
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxknn import _bilinear, _checks, _table
+from jaxknn import _bilinear, _checks, _grid, _table
 from jaxknn._checks import Implementation
-from jaxknn._operands import real_dtype
+from jaxknn._geometry import Pattern
+from jaxknn._operands import Named, real_dtype
 from jaxknn._table import Table
+from jaxknn._window import Window
 
-_NAME = "neighborhood"
+Neighborhood = ArrayLike | Table | Window | tuple[int, ...]
+
+
+def _kind(neighborhood: Any) -> tuple[ModuleType, int]:
+    """The module that knows a neighborhood, and the number of axes that its tokens have."""
+    is_size = isinstance(neighborhood, tuple) and all(jax.numpy.ndim(x) == 0 for x in neighborhood)
+    if is_size or isinstance(neighborhood, Window):
+        return _grid, len(_grid.as_window(neighborhood).size)
+    return _table, 1
+
+
+def _pattern(
+    neighborhood: Any,
+    implementation: Implementation,
+    query: jax.Array | None = None,
+    keys: Named | None = None,
+    pairs: Named | None = None,
+) -> Pattern:
+    kind, token_axes = _kind(neighborhood)
+    strict = implementation == "kernel"
+    pattern = kind.as_pattern("neighborhood", neighborhood, strict, query, keys, pairs)
+    rows = dict([keys] if keys else []) | ({} if query is None else {"query": query})
+    shapes = {name: (x.shape, token_axes + 2) for name, x in sorted(rows.items(), reverse=True)}
+    if pairs:
+        shapes[pairs[0]] = pairs[1].shape, len(pattern.geometry.pair_axes(pattern.arrays)) + 1
+    _checks.batch(shapes | kind.batch_shapes("neighborhood", pattern))
+    return pattern
 
 
 def scores(
     query: ArrayLike,
     key: ArrayLike,
-    neighborhood: ArrayLike | Table,
+    neighborhood: Neighborhood,
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -23,32 +57,31 @@ def scores(
     Args:
       query: `[..., queries, heads, dim]`.
       key: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
-      neighborhood: a `Table`, or its indices, `[..., queries, slots]`.
+      neighborhood: a `Table` or its indices, or a `Window` or its size as a tuple.
       implementation: `"kernel"`, `"reference"`, or `None` for the kernels wherever there are any.
 
     Returns:
       `[..., queries, slots, heads]` in float32 (float64 for float64), with 0 in empty slots.
     """
     _checks.implementation(implementation)
-    arrays = _checks.features(query=query, key=key)
+    arrays = _checks.features(_kind(neighborhood)[1], query=query, key=key)
     query, key = arrays["query"], arrays["key"]
     _checks.query_and_key(query, key)
-    pattern = _table.as_pattern(_NAME, neighborhood, ("key", key), implementation)
-    _table.check_queries(_NAME, pattern, query)
-    _table.check_batch(_NAME, pattern, arrays)
+    pattern = _pattern(neighborhood, implementation, query, ("key", key))
+    query, key = pattern.flat_tokens(query), pattern.flat_tokens(key)
     if implementation == "reference":
-        return pattern.reference().scores(query, key)
-    return _bilinear.scores(pattern, query, key)
+        return pattern.user_pairs(pattern.reference().scores(query, key))
+    return pattern.user_pairs(_bilinear.scores(pattern, query, key))
 
 
 def softmax(
-    logits: ArrayLike, neighborhood: Table, *, implementation: Implementation = None
+    logits: ArrayLike, neighborhood: Table | Window | tuple[int, ...], *, implementation: Implementation = None
 ) -> jax.Array:
     """The softmax over each query's slots.
 
     Args:
       logits: `[..., queries, slots, heads]`. A logit of `-inf` empties its slot.
-      neighborhood: a `Table`. Plain indices are refused, since padding such as scipy's (the
+      neighborhood: as for `scores`, but plain indices are refused, since padding such as scipy's (the
         number of points) cannot be seen without the number of keys.
       implementation: as for `scores`. Nothing is gathered here, so XLA's own fusion serves all.
 
@@ -57,17 +90,15 @@ def softmax(
     """
     _checks.implementation(implementation)
     logits = _checks.floats("logits", logits)
-    pattern = _table.as_pattern(_NAME, neighborhood, None, implementation)
-    _table.check_pairs(_NAME, pattern, "logits", logits)
-    _table.check_batch(_NAME, pattern, {"logits": logits})
-    weights, _ = pattern.reference().softmax(logits.astype(real_dtype(logits.dtype)))
-    return weights.astype(logits.dtype)
+    pattern = _pattern(neighborhood, implementation, pairs=("logits", logits))
+    wide = pattern.flat_pairs(logits).astype(real_dtype(logits.dtype))
+    return pattern.user_pairs(pattern.reference().softmax(wide)[0]).astype(logits.dtype)
 
 
 def aggregate(
     weights: ArrayLike,
     value: ArrayLike,
-    neighborhood: ArrayLike | Table,
+    neighborhood: Neighborhood,
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -77,21 +108,20 @@ def aggregate(
       weights: `[..., queries, slots, heads]`. Those of empty slots are ignored, and a weight of
         exactly 0 hides its value, even a NaN.
       value: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
-      neighborhood: a `Table`, or its indices, `[..., queries, slots]`.
+      neighborhood: a `Table` or its indices, or a `Window` or its size as a tuple.
       implementation: as for `scores`.
 
     Returns:
       `[..., queries, heads, dim]` in the value's dtype.
     """
     _checks.implementation(implementation)
-    value = _checks.features(value=value)["value"]
+    value = _checks.features(_kind(neighborhood)[1], value=value)["value"]
     weights = _checks.floats("weights", weights).astype(real_dtype(value.dtype))
-    pattern = _table.as_pattern(_NAME, neighborhood, ("value", value), implementation)
-    _table.check_pairs(_NAME, pattern, "weights", weights)
+    pattern = _pattern(neighborhood, implementation, None, ("value", value), ("weights", weights))
     heads = weights.shape[-1]
     _checks.grouped_heads("weights", weights.shape, heads, "value", value)
     _checks.within_limit("heads * dim of the result", heads * value.shape[-1], _checks.MAX_FEATURES)
-    _table.check_batch(_NAME, pattern, {"weights": weights, "value": value})
+    weights, value = pattern.flat_pairs(weights), pattern.flat_tokens(value)
     if implementation == "reference":
-        return pattern.reference().aggregate(weights, value)
-    return _bilinear.aggregate(pattern, weights, value)
+        return pattern.user_queries(pattern.reference().aggregate(weights, value))
+    return pattern.user_queries(_bilinear.aggregate(pattern, weights, value))

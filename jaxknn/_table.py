@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxknn import _checks, reference
 from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Buffers, Shape
+from jaxknn._operands import Arrays, Buffers, Named, Shape
 from jaxknn._primitive import Operation, Results
 
 _ARRAYS = ("indices", "key_offsets", "key_order")
@@ -19,6 +19,7 @@ _ARRAYS = ("indices", "key_offsets", "key_order")
 @dataclasses.dataclass(frozen=True)
 class _TableGeometry:
     num_keys: int
+    has_long_rows = True
 
     def describe(self) -> str:
         return "table"
@@ -28,6 +29,12 @@ class _TableGeometry:
 
     def pair_shape(self, arrays: Arrays) -> Shape:
         return arrays["indices"].shape[-2:]
+
+    def query_axes(self, arrays: Arrays) -> Shape:
+        return arrays["indices"].shape[-2:-1]
+
+    def pair_axes(self, arrays: Arrays) -> Shape:
+        return self.pair_shape(arrays)
 
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
         if "key_order" in arrays:
@@ -126,11 +133,8 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def as_pattern(
-    name: str, table: Any, keys: tuple[str, jax.Array] | None, implementation: str | None
-) -> Pattern:
+def _unpack(name: str, table: Any, keys: Named | None, strict: bool) -> Pattern:
     """Checks a `Table` or an index array against the array, if any, that it indexes."""
-    strict = implementation == "kernel"
     if not isinstance(table, Table):
         if keys is None:
             raise ValueError(
@@ -156,26 +160,27 @@ def as_pattern(
     return Pattern(table._arrays, table._geometry, strict)
 
 
-def check_queries(name: str, pattern: Pattern, query: jax.Array) -> None:
+def as_pattern(
+    name: str,
+    table: Any,
+    strict: bool,
+    query: jax.Array | None = None,
+    keys: Named | None = None,
+    pairs: Named | None = None,
+) -> Pattern:
+    """Checks a `Table` or an index array against the arrays that go with it."""
+    pattern = _unpack(name, table, keys, strict)
     shape = pattern.arrays["indices"].shape
-    if shape[-2] != query.shape[-3]:
+    if query is not None and shape[-2] != query.shape[-3]:
         rule = (
             f"their numbers of queries, {query.shape[-3]} and {shape[-2]}, must be equal. The "
             "layouts are [..., queries, heads, dim] and [..., queries, slots]."
         )
         raise _checks.mismatch(("query", query.shape), (name, shape), rule)
+    if pairs is not None:
+        _checks.pairs(pairs, shape[-2:], (name, shape))
+    return pattern
 
 
-def check_pairs(name: str, pattern: Pattern, pairs_name: str, pairs: jax.Array) -> None:
-    shape = pattern.arrays["indices"].shape
-    if pairs.ndim < 3 or pairs.shape[-3:-1] != shape[-2:]:
-        rule = f"{pairs_name} must be [..., {shape[-2]}, {shape[-1]}, heads]."
-        if pairs.shape[-2:] == shape[-2:]:
-            rule += f" Add a heads axis with {pairs_name}[..., None]."
-        raise _checks.mismatch((pairs_name, pairs.shape), (name, shape), rule)
-
-
-def check_batch(name: str, pattern: Pattern, arrays: Arrays) -> None:
-    """For arrays that have three axes after the batch."""
-    shapes = {key: (x.shape, 3) for key, x in arrays.items()}
-    _checks.batch(shapes | {name: (pattern.arrays["indices"].shape, 2)})
+def batch_shapes(name: str, pattern: Pattern) -> dict[str, tuple[Shape, int]]:
+    return {name: (pattern.arrays["indices"].shape, 2)}

@@ -52,6 +52,30 @@ def attend(inputs, indices, implementation=None):
     )
 
 
+def grid_problem(
+    window, grid, dtype="float32", heads=2, key_heads=None, dim=16, value_dim=None, bias=False,
+    mask=False, extras=0, batch=(), seed=0,
+):
+    """The float inputs of `neighborhood_attention` by name, and a key mask or None."""
+    rows = {"key": (key_heads or heads, dim), "value": (key_heads or heads, value_dim or dim)}
+    shapes = {name: (*batch, *grid, *row) for name, row in ({"query": (heads, dim)} | rows).items()}
+    if bias:
+        shapes["position_bias"] = (heads, *(2 * size - 1 for size in window.size))
+    if extras:
+        shapes |= {f"extra_{name}": (*batch, extras, *row) for name, row in rows.items()}
+    inputs = {name: normal((seed, i), shape, dtype) for i, (name, shape) in enumerate(shapes.items())}
+    inputs["scale"] = np.asarray(dim**-0.5 + seed / 8, "float64" if dtype == "float64" else "float32")
+    return inputs, normal((seed, 9), (*batch, *grid)) > -0.7 if mask else None
+
+
+def attend_in(window):
+    def attend(inputs, mask, implementation=None):
+        options = {"key_mask": mask, "return_logsumexp": True, "implementation": implementation}
+        return jaxknn.neighborhood_attention(**inputs, window=window, **options)
+
+    return attend
+
+
 def with_gradients(function):
     """Turns `function(inputs, ...)` into one that gives its results and the inputs' gradients."""
 

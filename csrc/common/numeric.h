@@ -11,7 +11,7 @@
 
 namespace jaxknn {
 
-enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32, kUInt8 };
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32, kBool };
 
 struct Float16 {
   uint16_t bits;
@@ -37,7 +37,7 @@ inline int size_of(DType dtype) {
     case DType::kFloat16:
     case DType::kBFloat16:
       return 2;
-    case DType::kUInt8:
+    case DType::kBool:
       return 1;
     default:
       return 4;

@@ -9,6 +9,14 @@
 #define JAXKNN_PORTABLE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define JAXKNN_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define JAXKNN_UNROLL
+#else
+#define JAXKNN_UNROLL _Pragma("GCC unroll 4")
+#endif
+
 namespace jaxknn {
 
 template <class T>
@@ -58,6 +66,13 @@ class Divisor {
   JAXKNN_PORTABLE int quotient(int n) const {
     const uint64_t product = uint64_t{static_cast<uint32_t>(n) << 1} * multiplier_;
     return static_cast<int>(static_cast<uint32_t>(product >> 32) >> shift_);
+  }
+
+  // Leaves the quotient in `n`, and gives the remainder.
+  JAXKNN_PORTABLE int divide(int& n) const {
+    const int whole = n;
+    n = quotient(whole);
+    return whole - n * value_;
   }
 
  private:

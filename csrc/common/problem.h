@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "common/numeric.h"
 #include "common/operand.h"
@@ -50,7 +51,8 @@ struct Problem {
   Operand value, d_value;    // [keys, key_heads, value_dim]
   Operand output, d_output;  // [queries, heads, value_dim]
   Operand scale;             // []
-  PairOperand bias, d_bias, pairs;
+  PairOperand bias, d_bias, pairs;  // a position bias is a `bias` that all queries share
+  Operand d_position_bias;          // [heads, offsets]
 
   // [queries, heads]
   Operand logsumexp, d_logsumexp;
@@ -63,6 +65,16 @@ struct Problem {
   Workspace workspace;
   Batch batch;
 };
+
+// Whether every row of features starts at a multiple of 16 bytes.
+inline bool rows_are_aligned(const Problem& p) {
+  uintptr_t bits = (p.dim | p.value_dim) * size_of(p.dtype);
+  for (const Operand* array :
+       {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output}) {
+    bits |= reinterpret_cast<uintptr_t>(array->data);
+  }
+  return bits % 16 == 0;
+}
 
 // Sorting each table's slots by the key that they name. Nothing in it is shared.
 struct Transposition {

@@ -95,6 +95,7 @@ struct BackwardByQuery {
   const Attention<M> a;
   const Features<T> d_query;
   const Pairs<T> d_bias;
+  Real* bias_sums = nullptr;  // for a position bias: this task's part, [heads, offsets]
 
   BackwardByQuery(const Problem& p, int entry)
       : a(p, entry), d_query(p, p.d_query, entry, kSide, p.dim), d_bias(p, p.d_bias, entry) {}
@@ -128,6 +129,9 @@ struct BackwardByQuery {
       }
       M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
       for (int i = 0; p.d_scale && i < links.count; ++i) d_scale.add(weight[i], d_logit[i], score[i]);
+      for (int i = 0; bias_sums && i < links.count; ++i) {
+        bias_sums[p.bias.offset(token, links.slot[i], head)] += d_logit[i];
+      }
       for (int i = 0; d_bias && i < links.count; ++i) {
         d_bias.store(token, links.slot[i], head, d_logit[i]);
       }

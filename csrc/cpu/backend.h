@@ -10,7 +10,7 @@ namespace jaxknn::cpu {
 struct Backend {
   Workers workers;
 
-  void gather(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void attend(Pass pass, const Problem& problem, const Geometry& geometry) const;
   void transpose(const Transposition& transposition) const;
 };
 

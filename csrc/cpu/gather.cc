@@ -26,7 +26,7 @@ int vector_bytes() {
 
 void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
 
-void Backend::gather(Pass pass, const Problem& problem, const Geometry& geometry) const {
+void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry) const {
   with_target([&](auto target) {
     with_float_type(problem.dtype, [&](auto element) {
       const auto run = [&](const auto& kind) {

@@ -1,12 +1,21 @@
 #include "cuda/backend.h"
 
 #include "cuda/gather/gather.h"
+#include "cuda/patch/patch.h"
 
 namespace jaxknn::gpu {
 
-void Backend::gather(Pass pass, const Problem& problem, const Geometry& geometry) const {
+void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry) const {
+  if (problem.batch.size == 0) return;
+  const Window* window = std::get_if<Window>(&geometry);
   with_float_type(problem.dtype, [&](auto element) {
-    run_gather<decltype(element)>(pass, problem, geometry, stream_);
+    using T = decltype(element);
+    if constexpr (sizeof(T) <= 4) {
+      if (window && suits_patches(pass, problem, *window)) {
+        return run_patches<T>(pass, problem, *window, stream_);
+      }
+    }
+    run_gather<T>(pass, problem, geometry, stream_);
   });
 }
 

@@ -14,7 +14,7 @@ class Backend {
  public:
   explicit Backend(Stream stream) : stream_(stream) {}
 
-  void gather(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void attend(Pass pass, const Problem& problem, const Geometry& geometry) const;
   void transpose(const Transposition& transposition) const;
 
  private:

@@ -1,5 +1,7 @@
 #include "ffi/decode.h"
 
+#include <sstream>
+
 #include "ffi/reader.h"
 
 namespace jaxknn {
@@ -7,7 +9,8 @@ namespace {
 
 constexpr auto kMayShare = Reader::kMayShare;
 constexpr auto kWhole = Reader::kWhole;
-constexpr int64_t kMaxFeatures = 1 << 22;  // heads * dim, as in jaxknn/_checks.py
+// As in jaxknn/_checks.py.
+constexpr int64_t kMaxFeatures = 1 << 22, kMaxAxis = 1 << 30, kMaxSlots = 1 << 24;
 
 Pass decode_pass(const std::string& operation) {
   static const std::map<std::string, Pass> passes = {
@@ -60,15 +63,43 @@ Table decode_table(const Reader& in, const Problem& p, bool transposed) {
   return table;
 }
 
+// From "window" and, for each axis, its queries, keys, size, dilation, stride, causal and periodic.
+Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
+  Window window{};
+  int64_t queries = 1, keys = 1, slots = 1;
+  for (WindowAxis& axis : window.axes) {
+    int length = 0, key_length = 0, size = 0, dilation = 0, stride = 0, causal = 0, periodic = 0;
+    words >> length >> key_length >> size >> dilation >> stride >> causal >> periodic;
+    const bool is_dense = size == key_length && dilation == 1 && stride == 1 && !causal && !periodic;
+    const bool fits = 0 < stride && stride <= size && 0 < dilation && int64_t{size} * dilation <= key_length;
+    require(words && fits && 0 < length && length <= kMaxAxis && (length == key_length || is_dense) &&
+                !(periodic && (causal || length % (stride * dilation) != 0)) && (slots *= size) <= kMaxSlots,
+            "the window", "does not fit its grid");
+    queries = to_int(queries * length, "the grid"), keys = to_int(keys * key_length, "the grid");
+    axis = WindowAxis(length, key_length, size, dilation, stride, causal, periodic);
+  }
+  require(queries == p.queries && keys == p.keys, "the grid", "differs from the arrays'");
+  window.complete();
+  window.key_mask = in.optional("key_mask", DType::kBool, {p.keys}, kMayShare);
+  window.relative = in.has("position_bias");
+  return window;
+}
+
+void decode_position_bias(const Reader& in, const Window& window, Problem& p) {
+  const Reader::Shape shape = {p.heads, window.offsets};
+  p.bias = {in.operand("position_bias", real_of(p.dtype), shape, kMayShare), 0, 1, window.offsets};
+  p.d_position_bias = in.optional("d_position_bias", real_of(p.dtype), shape, kWhole);
+}
+
 // A bias and its gradient are stored either like the features or like their sums.
-PairOperand decode_bias(const Reader& in, const std::string& name, const Problem& p, int slots,
+PairOperand decode_bias(const Reader& in, const std::string& name, const Problem& p, const Reader::Shape& pairs,
                         Reader::Sharing sharing) {
   if (!in.has(name)) return {};
   const DType dtype = in.buffer(name).dtype == p.dtype ? p.dtype : real_of(p.dtype);
-  return in.pairs(name, dtype, {p.queries, slots, p.heads}, sharing);
+  return in.pairs(name, dtype, pairs, sharing);
 }
 
-void decode_attention(const Reader& in, Pass pass, int slots, Problem& p) {
+void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Problem& p) {
   const DType real = real_of(p.dtype);
   const Reader::Shape rows = {p.queries, p.heads};
   const Reader::Shape outputs = {p.queries, p.heads, p.value_dim};
@@ -77,10 +108,10 @@ void decode_attention(const Reader& in, Pass pass, int slots, Problem& p) {
   const auto saved = pass == Pass::kForward ? kWhole : kMayShare;
   p.value = in.operand("value", p.dtype, values, kMayShare);
   p.scale = in.operand("scale", real, {}, kMayShare);
-  p.bias = decode_bias(in, "bias", p, slots, kMayShare);
+  p.bias = decode_bias(in, "bias", p, pairs, kMayShare);
   p.output = in.operand("output", p.dtype, outputs, saved);
   p.logsumexp = in.operand("logsumexp", real, rows, saved);
-  if (in.has("bias")) p.residue = in.operand("residue", real, rows, saved);
+  if (in.has("bias") || in.has("position_bias")) p.residue = in.operand("residue", real, rows, saved);
   if (pass == Pass::kForward) return;
 
   p.d_output = in.operand("d_output", p.dtype, outputs, kMayShare);
@@ -89,27 +120,40 @@ void decode_attention(const Reader& in, Pass pass, int slots, Problem& p) {
   p.d_key = in.operand("d_key", p.dtype, {p.keys, p.key_heads, p.dim}, kWhole);
   p.d_value = in.operand("d_value", p.dtype, values, kWhole);
   p.d_scale = in.optional("d_scale", real, rows, kWhole);
-  p.d_bias = decode_bias(in, "d_bias", p, slots, kWhole);
+  p.d_bias = decode_bias(in, "d_bias", p, pairs, kWhole);
   p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2}, kWhole);
 }
 
 }  // namespace
 
-Gather decode_gather(const Call& call) {
+AttentionTask decode_attention(const Call& call) {
   const Reader in(call);
   const Pass pass = decode_pass(call.operation);
   Problem p = decode_features(in, pass);
-  require(call.geometry == "table", call.geometry, "is not a geometry");
-  const Table table =
-      decode_table(in, p, pass == Pass::kBackward || pass == Pass::kAggregateToKeys);
-  const int slots = table.slots.value();
-  if (pass == Pass::kForward || pass == Pass::kBackward) {
-    decode_attention(in, pass, slots, p);
+  std::istringstream words(call.geometry);
+  std::string kind;
+  words >> kind;
+
+  Geometry geometry;
+  Reader::Shape pairs = {p.queries, 0, p.heads};
+  if (kind == "table") {
+    const bool by_key = pass == Pass::kBackward || pass == Pass::kAggregateToKeys;
+    pairs[1] = geometry.emplace<Table>(decode_table(in, p, by_key)).slots.value();
   } else {
-    p.pairs = in.pairs("pairs", real_of(p.dtype), {p.queries, slots, p.heads},
-                       pass == Pass::kScores ? kWhole : kMayShare);
+    require(kind == "window", kind, "is not a geometry");
+    pairs[1] = geometry.emplace<Window>(decode_window(in, p, words)).slots;
   }
-  return {pass, p, table};
+
+  if (pass == Pass::kForward || pass == Pass::kBackward) {
+    decode_fused(in, pass, pairs, p);
+  } else {
+    p.pairs = in.pairs("pairs", real_of(p.dtype), pairs, pass == Pass::kScores ? kWhole : kMayShare);
+  }
+  if (const Window* window = std::get_if<Window>(&geometry)) {
+    require(!in.has("bias"), "bias", "does not go with a window");
+    if (window->relative) decode_position_bias(in, *window, p);
+  }
+  return {pass, p, geometry};
 }
 
 Transposition decode_transposition(const Call& call) {

@@ -7,21 +7,21 @@
 
 namespace jaxknn {
 
-struct Gather {
+struct AttentionTask {
   Pass pass;
   Problem problem;
   Geometry geometry;
 };
 
-Gather decode_gather(const Call& call);
+AttentionTask decode_attention(const Call& call);
 Transposition decode_transposition(const Call& call);
 
 // Runs a call on a backend: cpu::Backend or gpu::Backend.
 template <class Backend>
 void dispatch(const Call& call, const Backend& backend) {
   if (call.operation == "transpose") return backend.transpose(decode_transposition(call));
-  const Gather gather = decode_gather(call);
-  backend.gather(gather.pass, gather.problem, gather.geometry);
+  const AttentionTask task = decode_attention(call);
+  backend.attend(task.pass, task.problem, task.geometry);
 }
 
 }  // namespace jaxknn

@@ -8,10 +8,11 @@
 #include <variant>
 
 #include "geometry/table.h"
+#include "geometry/window.h"
 
 namespace jaxknn {
 
-using Geometry = std::variant<Table>;
+using Geometry = std::variant<Table, Window>;
 
 // The function from a token on the given side to its row.
 template <Side kSide, class G>

@@ -1,8 +1,14 @@
 #pragma once
 
+#include "common/portable.h"
+
 namespace jaxknn {
 
 enum class Side { kQueries, kKeys };
+
+JAXKNN_PORTABLE constexpr Side opposite(Side side) {
+  return side == Side::kQueries ? Side::kKeys : Side::kQueries;
+}
 
 // One (query, key) pair, as seen from either of its ends.
 struct Link {

@@ -1,5 +1,5 @@
 """Other libraries' names, layouts and argument orders, as thin adapters."""
 
-from jaxknn.compat import fused_knn_attn
+from jaxknn.compat import fused_knn_attn, natten
 
-__all__ = ["fused_knn_attn"]
+__all__ = ["fused_knn_attn", "natten"]

@@ -6,5 +6,6 @@ with `implementation="reference"`.
 
 from jaxknn.reference.neighbors import Neighbors, softmax
 from jaxknn.reference.table import TableNeighbors
+from jaxknn.reference.window import Axis, WindowNeighbors
 
-__all__ = ["Neighbors", "TableNeighbors", "softmax"]
+__all__ = ["Axis", "Neighbors", "TableNeighbors", "WindowNeighbors", "softmax"]

@@ -24,7 +24,7 @@ def _keep(mask: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
     return jnp.where(_with_rank(mask, x.ndim), _with_rank(x, mask.ndim), otherwise)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class TableNeighbors:
     indices: jax.Array
     num_keys: int

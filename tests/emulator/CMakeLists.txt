@@ -16,3 +16,6 @@ target_compile_options(emulator PRIVATE -Og -g1 -Wno-psabi -U_FORTIFY_SOURCE)
 set_source_files_properties(${CHECKED} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                             "-fsanitize=address;--param=asan-stack=0")
 target_link_options(emulator PRIVATE -fsanitize=address -static-libasan)
+
+add_executable(window_links window_links.cc)
+target_include_directories(window_links PRIVATE "${CSRC}")

@@ -62,7 +62,7 @@ def run(operation, geometry, batch_rank, operands, results):
 def _call(operation, geometry, batch_rank, operands, results):
     # Arrays cross as bytes: the callback's thread does not see a local `enable_x64`.
     def as_bytes(x):
-        return jax.lax.bitcast_convert_type(x, jnp.uint8)
+        return jax.lax.bitcast_convert_type(x.astype("uint8") if x.dtype == bool else x, jnp.uint8)
 
     types = {name: (x.shape, x.dtype) for name, x in operands.items()}
     byte_types = {name: jax.eval_shape(as_bytes, x) for name, x in results.items()}

@@ -21,7 +21,7 @@ extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-inline constexpr int kMaxExchangeBytes = 32;
+inline constexpr int kMaxExchangeBytes = 48;
 using Exchange = std::array<std::array<char, kMaxExchangeBytes>, 32>;
 
 [[noreturn]] void fail(const char* fault);

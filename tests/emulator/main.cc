@@ -19,7 +19,7 @@ int main(int count, char** arguments) try {
   using jaxknn::DType;
   const std::map<std::string, DType> dtypes = {
       {"float32", DType::kFloat32},   {"float64", DType::kFloat64}, {"float16", DType::kFloat16},
-      {"bfloat16", DType::kBFloat16}, {"int32", DType::kInt32},     {"uint8", DType::kUInt8}};
+      {"bfloat16", DType::kBFloat16}, {"int32", DType::kInt32},     {"bool", DType::kBool}};
   jaxknn::Call call{arguments[1], arguments[2], std::stoi(arguments[3]), {}};
   std::list<std::vector<char>> inputs, outputs;
   for (int i = 4; i < count; ++i) {

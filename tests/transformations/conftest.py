@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import pytest
 
-from helpers import attend, normal, random_indices, table_problem
+from helpers import attend, attend_in, grid_problem, normal, random_indices, table_problem
+from jaxknn import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,17 @@ def _table(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
     return inputs, indices
 
 
-KINDS = {"table": Kind(attend, _table)}
+_WINDOW = Window((2, 2), causal=(True, False))
+
+
+def _window(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
+    options = {"bias": True, "mask": True, "batch": batch, "seed": seed}
+    inputs, mask = grid_problem(_WINDOW, (2, 3), dtype, heads, key_heads, 2, 3, **options)
+    mask[..., 0, 1] = True  # every query sees this key
+    return inputs, mask
+
+
+KINDS = {"table": Kind(attend, _table), "window": Kind(attend_in(_WINDOW), _window)}
 
 
 @pytest.fixture(params=KINDS)

@@ -66,6 +66,51 @@ __device__ __forceinline__ void store_words(void* address, const Words& words) {
       make_uint4(words.word[0], words.word[1], words.word[2], words.word[3]);
 }
 
+// An address in shared memory. Arithmetic on these takes half the instructions of that on pointers.
+using Shared = uint32_t;
+
+__device__ __forceinline__ Shared shared_start() {
+  return static_cast<Shared>(__cvta_generic_to_shared(shared_memory<char>()));
+}
+
+template <class T>
+__device__ __forceinline__ T& shared_at(Shared address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Starts a copy from global to shared memory.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(Shared to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from),
+               "n"(kBytes)
+               : "memory");
+}
+
+// The same for 16 bytes. Unless `wanted`, it reads nothing and writes zeros.
+__device__ __forceinline__ void copy_or_clear(Shared to, const void* from, bool wanted) {
+  asm volatile(
+      "{.reg .pred clear; setp.eq.u32 clear, %2, 0;"
+      " cp.async.cg.shared.global [%0], [%1], 16, clear;}" ::"r"(to),
+      "l"(from), "r"(static_cast<uint32_t>(wanted))
+      : "memory");
+}
+
+// For this thread's own copies.
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four 8x8 matrices of 16-bit numbers from shared memory. Lane 8m + r names row r of matrix m.
+#define JAXKNN_DEFINE_LOAD_MATRICES(name, modifier)                                           \
+  __device__ __forceinline__ Words name(Shared row) {                                    \
+    Words w;                                                                                  \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])         \
+                 : "r"(row));                                                 \
+    return w;                                                                                 \
+  }
+JAXKNN_DEFINE_LOAD_MATRICES(load_matrices, "")
+JAXKNN_DEFINE_LOAD_MATRICES(load_matrices_transposed, ".trans")
+#undef JAXKNN_DEFINE_LOAD_MATRICES
+
 __device__ __forceinline__ float exponential(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
@@ -96,6 +141,7 @@ __device__ __forceinline__ int kept(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return kept(static_cast<int>(value)); }
 __device__ __forceinline__ char* kept(char* address) {
   asm volatile("" : "+l"(address));
   return address;
@@ -146,5 +192,15 @@ __device__ __forceinline__ uint32_t pack(Float16, float low, float high) {
 JAXKNN_DEFINE_MMA(BFloat16, "bf16")
 JAXKNN_DEFINE_MMA(Float16, "f16")
 #undef JAXKNN_DEFINE_MMA
+
+// The same for a 16x8 `a` and an 8x8 `b` of float32, whose last 13 bits it ignores.
+__device__ __forceinline__ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
 
 }  // namespace jaxknn::gpu

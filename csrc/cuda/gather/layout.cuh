@@ -38,6 +38,14 @@ struct Layout {
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
   static_assert(kInFlight <= kMinLanes && kInFlight <= 4, "each link in flight has a lane");
 
+  // The count of lanes and slabs for rows of `dim` elements.
+  static Lanes lanes(int dim) {
+    const int needed = ceil_div(dim, kSize);
+    Lanes result = {kMinLanes, 0, ceil_div(needed, kMaxLanes), 0};
+    while (result.count < smaller(needed, kMaxLanes)) result.count *= 2;
+    return result;
+  }
+
   __device__ static int first_column(const Lanes& lanes) {
     const unsigned lane = lanes.index + (kSlabs ? lanes.slab * lanes.count : 0);
     return lane / kMinLanes * kMinLanes * kSize + lane % kMinLanes * kChunkSize;

@@ -3,6 +3,7 @@
 
 #include "cuda/gather/attention.cuh"
 #include "cuda/gather/gather.h"
+#include "cuda/gather/offsets.cuh"
 #include "cuda/gather/steps.cuh"
 #include "cuda/gather/tiles.cuh"
 
@@ -21,18 +22,11 @@ void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) 
       return launch_gather<Forward<L>, L>(p, geometry, stream);
     case Pass::kBackward:
       launch_gather<BackwardByQuery<L>, L>(p, geometry, stream);
+      if constexpr (std::is_same_v<G, Window>) {
+        if (p.d_position_bias) launch_offsets<L>(p, geometry, stream);
+      }
       return launch_gather<BackwardByKey<L>, L>(p, geometry, stream);
   }
-}
-
-// Whether every row starts at a multiple of 16 bytes.
-inline bool rows_are_aligned(const Problem& p) {
-  uintptr_t bits = (p.dim | p.value_dim) * size_of(p.dtype);
-  for (const Operand* array :
-       {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output}) {
-    bits |= reinterpret_cast<uintptr_t>(array->data);
-  }
-  return bits % 16 == 0;
 }
 
 template <class T, class G>

@@ -34,10 +34,9 @@ struct Tiles {
   int lane_bits, lane_count;
   int slabs;
 
-  Tiles(const Problem& p, int tokens, int heads, int lanes_needed, int pieces)
-      : tokens(tokens), lane_bits(0), slabs(ceil_div(lanes_needed, kWarpSize)) {
-    while ((1 << lane_bits) < smaller(lanes_needed, kWarpSize)) ++lane_bits;
-    lane_count = 1 << lane_bits;
+  Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, int pieces)
+      : tokens(tokens), lane_bits(0), lane_count(lanes.count), slabs(lanes.slabs) {
+    while ((1 << lane_bits) < lane_count) ++lane_bits;
     choose_block(heads);
     head_tiles = Divisor(heads / tile_heads.value());
     round_tokens = threads / (lane_count * tile_heads.value());
@@ -124,8 +123,7 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream) {
   if constexpr (G::template kRagged<Kernel::kSide>) {
     pieces = Pieces::plan(p, sums, heads, geometry.pairs);
   }
-  const int lanes = larger(ceil_div(larger(p.dim, p.value_dim), L::kSize), L::kMinLanes);
-  const Tiles tiles(p, tokens, heads, lanes, pieces.count);
+  const Tiles tiles(p, tokens, heads, L::lanes(larger(p.dim, p.value_dim)), pieces.count);
   const int64_t blocks = int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
   const Grid grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads);
   launch(gather_kernel<Kernel, L, G>, grid, stream, p, geometry, tiles, pieces);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <vector>
 
 #include "cpu/simd.h"
 #include "fibers.h"
@@ -87,6 +88,61 @@ T kept(T value) {
 }
 inline uint32_t copy(uint32_t word) { return word; }
 
+using Shared = uint32_t;
+
+// Not 0, as on a card.
+inline Shared shared_start() { return 1024; }
+
+template <class T>
+T& shared_at(Shared address) {
+  if (address % alignof(T) != 0) emulator::fail("a misaligned access");
+  return *reinterpret_cast<T*>(emulator::shared_memory() + static_cast<int>(address - shared_start()));
+}
+
+// A copy lands only when its thread waits, so that a missing wait shows.
+struct PendingCopy {
+  void* to;
+  Words data;
+  int bytes;
+};
+inline std::vector<PendingCopy> pending_copies[1024];
+
+template <int kBytes>
+void copy_async(Shared to, const void* from) {
+  if ((to | reinterpret_cast<uintptr_t>(from)) % kBytes != 0) emulator::fail("a misaligned copy");
+  PendingCopy& copy = pending_copies[threadIdx.x].emplace_back(PendingCopy{&shared_at<char>(to), {}, kBytes});
+  std::memcpy(&copy.data, from, kBytes);
+}
+
+inline void copy_or_clear(Shared to, const void* from, bool wanted) {
+  static const Words zeros = {};
+  copy_async<16>(to, wanted ? from : &zeros);
+}
+
+inline void wait_for_copies() {
+  for (const PendingCopy& copy : pending_copies[threadIdx.x]) std::memcpy(copy.to, &copy.data, copy.bytes);
+  pending_copies[threadIdx.x].clear();
+}
+
+inline Words load_matrices(Shared row) {
+  const auto rows = from_all_lanes("ldmatrix", shared_at<Words>(row));
+  const int lane = threadIdx.x % 32;
+  Words result;
+  for (int m = 0; m < 4; ++m) result.word[m] = rows[8 * m + lane / 4].word[lane % 4];
+  return result;
+}
+
+inline Words load_matrices_transposed(Shared row) {
+  const auto rows = from_all_lanes("ldmatrix.trans", shared_at<Words>(row));
+  const int lane = threadIdx.x % 32, column = lane / 4;
+  const auto element = [&](int at) { return rows[at].word[column / 2] >> 16 * (column % 2) & 0xffff; };
+  Words result;
+  for (int m = 0; m < 4; ++m) {
+    result.word[m] = element(8 * m + lane % 4 * 2) | element(8 * m + lane % 4 * 2 + 1) << 16;
+  }
+  return result;
+}
+
 inline char* advance(char* base, uint32_t index, uint32_t stride) {
   return base + uint64_t{index} * stride;
 }
@@ -116,27 +172,39 @@ uint32_t pack(T, float low, float high) {
   return cpu::narrow<T>(low).bits | uint32_t{cpu::narrow<T>(high).bits} << 16;
 }
 
-template <class T>
-void mma(T, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+// Each register holds kEach numbers, which `widen(word, i)` gives.
+template <int kEach, class Widen>
+void multiply(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Widen widen) {
   struct Fragments {
-    uint32_t a[4], b[2];
-  };
-  const auto& lanes = [&]() -> const emulator::Exchange& {
-    const Fragments own = {{a[0], a[1], a[2], a[3]}, {b0, b1}};
-    return emulator::exchange("mma", &own, sizeof own);
-  }();
+    float a[4][kEach], b[2][kEach];
+  } own;
+  for (int i = 0; i < kEach; ++i) {
+    for (int r = 0; r < 4; ++r) own.a[r][i] = widen(a[r], i);
+    own.b[0][i] = widen(b0, i), own.b[1][i] = widen(b1, i);
+  }
+  const emulator::Exchange& lanes = emulator::exchange("mma", &own, sizeof own);
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) {
     const int row = lane / 4, lower = i / 2, column = lane % 4 * 2 + i % 2;
     double sum = c[i];
-    for (int k = 0; k < 16; ++k) {
-      const auto* left = reinterpret_cast<const Fragments*>(lanes[4 * row + k % 8 / 2].data());
-      const auto* right = reinterpret_cast<const Fragments*>(lanes[4 * column + k % 8 / 2].data());
-      sum += double{unpack(T{}, left->a[k / 8 * 2 + lower], k % 2)} *
-             unpack(T{}, right->b[k / 8], k % 2);
+    for (int t = 0; t < 4; ++t) {
+      const auto* left = reinterpret_cast<const Fragments*>(lanes[4 * row + t].data());
+      const auto* right = reinterpret_cast<const Fragments*>(lanes[4 * column + t].data());
+      for (int k = 0; k < 2 * kEach; ++k) {
+        sum += double{left->a[k / kEach * 2 + lower][k % kEach]} * right->b[k / kEach][k % kEach];
+      }
     }
     c[i] = static_cast<float>(sum);
   }
+}
+
+template <class T>
+void mma(T, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  multiply<2>(c, a, b0, b1, [](uint32_t word, int half) { return unpack(T{}, word, half); });
+}
+
+inline void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  multiply<1>(c, a, b0, b1, [](uint32_t word, int) { return bit_cast<float>(word & 0xffffe000u); });
 }
 
 }  // namespace jaxknn::gpu

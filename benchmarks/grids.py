@@ -1,0 +1,165 @@
+"""`neighborhood_attention`, and the two steps of `compat.natten`."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxknn
+from benchmarks.case import Case, Function, Workload, features, normal
+from jaxknn import Window
+from jaxknn.compat import natten
+
+_Inputs = dict[str, jax.Array]
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x.reshape(x.shape[0], -1, *x.shape[-2:])
+
+
+def _slots(window: Window, x: _Inputs, rows: Any = slice(None)) -> tuple[jax.Array, jax.Array]:
+    """The keys of some queries, and their bias."""
+    grid, count = x["query"].shape[1:-2], math.prod(window.size)
+    indices = window.indices(grid).reshape(-1, count)[rows]
+    bias = jnp.where(indices < 0, -jnp.inf, 0)[..., None]
+    if "position_bias" in x:
+        table = x["position_bias"].reshape(len(x["position_bias"]), -1).T.astype("f")
+        bias += table[window.bias_indices(grid).reshape(-1, count)[rows]]
+    return indices, bias
+
+
+def _by_gather(window: Window, x: _Inputs, _: None) -> jax.Array:
+    indices, bias = _slots(window, x)
+    query, key, value = (_flat(x[name]) for name in ("query", "key", "value"))
+    logits = (query[:, :, None].astype("f") * key[:, indices]).sum(-1)
+    weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5 + bias, 2)
+    return (weights[..., None] * value[:, indices]).sum(2).astype(value.dtype).reshape(x["query"].shape)
+
+
+def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
+    """Matrix products between each tile of queries and the box of keys around it, under a mask."""
+    grid = x["query"].shape[1:-2]
+    query, key, value = x["query"], x["key"], x["value"]
+    tiles, masks, offsets = [], [], []
+    for axis, length in enumerate(grid):
+        line = Window(**{k: v[axis : axis + 1] for k, v in dataclasses.asdict(window).items()})
+        with jax.ensure_compile_time_eval():
+            keys = np.asarray(line.indices([length]))
+        step = line.dilation[0]
+        most = max((64, 8, 4)[len(grid) - 1], line.stride[0])
+        extent = next(n for n in range(most, 0, -1) if length // step % n == 0)
+        own = np.arange(length).reshape(-1, step).T.reshape(-1, extent)
+        first = np.where(keys < 0, length, keys)[own].min((1, 2))
+        width = ((keys[own].max((1, 2)) - first) // step).max() + 1
+        seen = first[:, None] + step * np.arange(width)
+        tiles.append((own, np.minimum(seen, length - 1)))
+        masks.append((keys[own][..., None] == seen[:, None, None]).any(2))
+        offsets.append(np.clip((seen[:, None] - own[..., None]) // step + line.size[0] - 1, 0, 2 * line.size[0] - 2))
+
+    def combine(parts: list[Any], extents: Any) -> jax.Array:
+        """Flat indices whose every axis joins that axis of all the parts."""
+        total = jnp.zeros((1,) * parts[0].ndim, int)
+        for part, extent in zip(parts, extents, strict=True):
+            shape = np.multiply(total.shape, part.shape)
+            total = jnp.expand_dims(total, range(1, 2 * part.ndim, 2)) * extent
+            total = (total + np.expand_dims(part, tuple(range(0, 2 * part.ndim, 2)))).reshape(shape)
+        return total
+
+    own, seen = (combine(list(parts), grid) for parts in zip(*tiles, strict=True))
+    bias = jnp.where(combine([~mask for mask in masks], [1] * len(grid)) > 0, -jnp.inf, 0)[:, None]
+    if "position_bias" in x:
+        table = x["position_bias"].astype("f")
+        bias += table.reshape(len(table), -1)[:, combine(offsets, table.shape[1:])].swapaxes(0, 1)
+    product = functools.partial(jnp.einsum, precision="highest")
+    logits = product("btqhd,btkhd->bthqk", _flat(query)[:, own], _flat(key)[:, seen], preferred_element_type="f")
+    weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5 + bias).astype(value.dtype)
+    output = product("bthqk,btkhd->btqhd", weights, _flat(value)[:, seen])
+    return _flat(output)[:, jnp.argsort(own.ravel())].reshape(query.shape)
+
+
+def grid_workload(shape: tuple[int, ...], window: Window, dtype: str, bias: bool = False) -> Workload:
+    inputs = features(shape, dtype)
+    if bias:
+        inputs["position_bias"] = normal(3, (shape[-2], *(2 * n - 1 for n in window.size)), dtype)
+    tokens, slots = math.prod(shape[1:-2]), math.prod(window.size)
+    rows = np.unique(np.linspace(0, tokens - 1, max(2**14 // slots, 8)).astype(int))
+
+    def ours(x: _Inputs, _: None) -> jax.Array:
+        arrays = x["query"], x["key"], x["value"]
+        return jaxknn.neighborhood_attention(*arrays, window, position_bias=x.get("position_bias"))
+
+    def reference(x: _Inputs, _: None) -> jax.Array:
+        indices, bias = _slots(window, x, rows)
+        arrays = _flat(x["query"])[:, rows], _flat(x["key"]), _flat(x["value"])
+        return jaxknn.knn_attention(*arrays, indices, bias=bias, implementation="reference")
+
+    pairs = math.prod(shape[:-1]) * slots
+    plain: dict[str, Function] = {}
+    if pairs < 2**31:  # beyond that the scores alone outgrow the card
+        plain["tiles"] = functools.partial(_by_tiles, window)
+    if jax.default_backend() == "cpu":
+        plain["gather"] = functools.partial(_by_gather, window)
+    checked = (lambda *x: _flat(ours(*x))[:, rows]), reference
+    return Workload(inputs, None, ours, plain, checked, pairs)
+
+
+def _case(name: str, shape: tuple[int, ...], window: Window, dtype: str, peer: str = "", bias: bool = False) -> Case:
+    def build(small: bool) -> Workload:
+        if not small:
+            return grid_workload(shape, window, dtype, bias)
+        # The batch, then the heads, then the grid shrink, to about 2^26 gathered numbers.
+        cut, least = list(shape), [1, *np.multiply(window.size, window.dilation), 1]
+        for axis in itertools.chain([0] * 8, [len(least) - 1] * 4, list(range(1, len(least) - 1)) * 8):
+            if math.prod(cut) * math.prod(window.size) > 2**26 and cut[axis] // 2 >= least[axis]:
+                cut[axis] //= 2
+        return grid_workload(tuple(cut), window, "float32", bias)
+
+    def times(numbers: tuple[int, ...]) -> str:
+        return "x".join(map(str, numbers))
+
+    options = [f"window {times(window.size)}"]
+    options += [f"{k} {times(v)}" for k, v in (("dilation", window.dilation), ("stride", window.stride)) if max(v) > 1]
+    options += ["causal"] * any(window.causal) + ["position bias"] * bias
+    return Case(name, ", ".join([times(shape[:-2]), f"{times(shape[-2:])} {dtype}", *options]), build, peer)
+
+
+def _two_steps(small: bool) -> Workload:
+    inputs = features((4 if small else 64, 2, 56, 56, 32), "float32" if small else "float16")
+    inputs["rpb"] = normal(3, (2, 13, 13), inputs["query"].dtype)
+
+    def steps(x: _Inputs, _: None, implementation: Any = None, batch: Any = slice(None)) -> jax.Array:
+        query, key, value = (x[name][batch] for name in ("query", "key", "value"))
+        logits = natten.natten_qkrpb(query, key, x["rpb"], implementation=implementation)
+        weights = jax.nn.softmax(logits * 32**-0.5)
+        return natten.natten_av(weights, value, implementation=implementation)
+
+    checked = (lambda *x: steps(*x)[-1:]), functools.partial(steps, implementation="reference", batch=slice(-1, None))
+    return Workload(inputs, None, steps, {}, checked, inputs["query"].size // 32 * 49, fused=False)
+
+
+_SEVEN = Window((7, 7))
+# fmt: off
+CASES = [
+    _case("G1", (64, 56, 56, 2, 32), _SEVEN, "bfloat16", "NATTEN 0.338 / 1.74"),
+    _case("G1b", (64, 56, 56, 2, 32), _SEVEN, "float16", "NATTEN 0.12: 0.431 / 1.54", bias=True),
+    Case("G1c", "G1b through `natten_qkrpb`, a softmax and `natten_av`", _two_steps,
+         "NATTEN 0.12: 0.431 / 1.54"),
+    _case("G2", (64, 56, 56, 2, 32), Window((7, 7), dilation=8), "bfloat16",
+          "NATTEN 0.136 / 0.558"),
+    _case("G3", (128, 14, 14, 8, 32), _SEVEN, "bfloat16", "NATTEN 0.128 / 0.601"),
+    _case("G4", (4, 256, 256, 4, 64), _SEVEN, "bfloat16", "NATTEN 0.979 / 4.99"),
+    _case("G4s", (4, 80, 82, 4, 64), _SEVEN, "bfloat16"),
+    _case("G5", (8, 128, 128, 4, 64), Window((13, 13)), "bfloat16", "NATTEN 0.636 / 2.47"),
+    _case("G6", (4, 32768, 8, 64), Window((256,), causal=True), "bfloat16",
+          "cuDNN 0.368 / FlexAttention 1.72"),
+    _case("G7", (1, 16, 64, 64, 8, 64), Window((5, 7, 7)), "bfloat16", "NATTEN 1.20 / 4.35"),
+    _case("G8", (1, 30, 48, 80, 8, 128), Window((18, 24, 24), stride=(16, 8, 8)), "bfloat16",
+          "NATTEN 8.86 / 56.6"),
+    _case("G9", (64, 56, 56, 2, 32), _SEVEN, "float32", "NATTEN 0.972 / 6.16"),
+]
+# fmt: on

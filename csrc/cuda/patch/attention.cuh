@@ -1,0 +1,272 @@
+// Fused attention on patches: the forward pass, and the backward pass by query and by key.
+#pragma once
+
+#include "cuda/patch/stages.cuh"
+
+namespace jaxknn::gpu {
+
+// What one block works on.
+template <class T>
+struct Assignment {
+  const Problem& p;
+  const Window& window;
+  const PatchPlan& plan;
+  int entry, head, part;
+
+  __device__ __forceinline__ HeadRows<T> query_rows(const Operand& array, int dim, int at) const {
+    return {array.at<T>(p.batch, entry), at, p.heads, dim};
+  }
+  __device__ __forceinline__ HeadRows<T> key_rows(const Operand& array, int dim, int at) const {
+    return {array.at<T>(p.batch, entry), at, p.key_heads, dim};
+  }
+  template <class Number = float>
+  __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
+    return array.at<Number>(p.batch, entry)[int64_t{query} * p.heads + at];
+  }
+  __device__ __forceinline__ float scale() const { return *p.scale.at<const float>(p.batch, entry); }
+  __device__ __forceinline__ const float* bias(int at) const {
+    return p.bias ? p.bias.at<const float>(p.batch, entry) + int64_t{at} * window.offsets : nullptr;
+  }
+  __device__ __forceinline__ bool key_is_visible(int key) const {
+    return !window.key_mask || window.key_mask.at<const uint8_t>(p.batch, entry)[key];
+  }
+
+  __device__ __forceinline__ float* bias_part() const {
+    return p.d_position_bias ? plan.bias_parts.at<float>(entry, head, part) : nullptr;
+  }
+  __device__ __forceinline__ void clear_bias_part() const {
+    for (int i = threadIdx.x; i < window.offsets; i += blockDim.x) bias_part()[i] = 0;
+  }
+
+  __device__ __forceinline__ auto keys_and_values(float* sums = nullptr) const {
+    const int key_head = p.group.quotient(head);
+    const auto fill_tail = [this](int key, Shared tail) {
+      shared_at<RowTail>(tail).terms.logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
+    };
+    return HaloSource<T, decltype(fill_tail)>{
+        key_rows(p.key, p.dim, key_head), key_rows(p.value, p.value_dim, key_head), bias(head), sums,
+        static_cast<bool>(window.key_mask), fill_tail};
+  }
+
+  __device__ __forceinline__ auto queries_and_d_outputs(int at) const {
+    const auto fill_tail = [this, at](int query, Shared tail) {
+      using Terms = RowTerms<float>;
+      copy_async<sizeof(Terms)>(tail, &number<Terms>(p.row_terms, query, at));
+      if (p.residue) {
+        copy_async<4>(tail + sizeof(Terms), &number(p.residue, query, at));
+      } else {
+        shared_at<RowTail>(tail).residue = 0;
+      }
+    };
+    // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
+    return HaloSource<T, decltype(fill_tail)>{
+        query_rows(p.query, p.dim, at), query_rows(p.d_output, p.value_dim, at), bias(at), nullptr,
+        p.bias || window.key_mask, fill_tail};
+  }
+};
+
+template <class T, int kDim>
+struct PatchForward {
+  static constexpr Side kSide = Side::kQueries;
+  using Halo = Stages<T, kDim, kSide>;
+  static constexpr bool kSumsBias = false;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kRegisters = kRowBytes <= 64 ? FWD_REGS : kRowBytes <= 128 ? 128 : 168;
+  // Logits may pass the peak by this much before it moves, so that rescaling is rare.
+  static constexpr float kSlack = 5;
+
+  __device__ __forceinline__ static void run(const Assignment<T>& at, const Site<kSide>& site, Halo& halo) {
+    const Problem& p = at.p;
+    const auto source = at.keys_and_values();
+    halo.start(source);
+    const float scale = at.scale();
+    OwnRows<T, kDim> queries;
+    queries.take({at.query_rows(p.query, p.dim, at.head), site.token});
+    PatchSums<T, kDim> output;
+    float peak[2] = {kLowest<float>, kLowest<float>}, total[2] = {};
+
+    halo.finish(source, {true, true}, [&](const Step& step) {
+          Tile x = queries.template times<false>(step.rows);
+          float top[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
+#pragma unroll
+          for (int i = 0; i < Tile::kSize; ++i) {
+            x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
+            top[Tile::row(i)] = i % 4 % 2 + i / 4 ? fmax(top[Tile::row(i)], x[i]) : x[i];
+          }
+          if (warp_any(fmax(top[0] - peak[0], top[1] - peak[1]) > kSlack)) {
+#pragma unroll
+            for (int h = 0; h < 2; ++h) {
+              top[h] = fmax(top[h], shuffle_xor(top[h], 1));
+              top[h] = fmax(top[h], shuffle_xor(top[h], 2));
+              const float new_peak = top[h] - peak[h] > kSlack ? top[h] : peak[h];
+              const float decay = exponential(peak[h] - new_peak);
+              total[h] *= decay;
+              output.scale(h, decay);
+              peak[h] = new_peak;
+            }
+          }
+#pragma unroll
+          for (int i = 0; i < Tile::kSize; ++i) {
+            x[i] = exponential(x[i] - peak[Tile::row(i)]);
+            total[Tile::row(i)] += x[i];
+          }
+          output.add(x, step.rows.shifted(kRowBytes));
+        });
+
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      total[h] = sum_in_quad(total[h]);
+      output.scale(h, total[h] == 0 ? 0 : reciprocal(total[h]));
+    }
+    output.store(at.query_rows(p.output, p.value_dim, at.head), site.token);
+    // The first two lanes of a quad take a row each.
+    const bool second = threadIdx.x % 4 == 1;
+    const int query = second ? site.token[1] : site.token[0];
+    if (threadIdx.x % 4 >= 2 || query < 0) return;
+    const float own_peak = second ? peak[1] : peak[0], own_total = second ? total[1] : total[0];
+    const float log_total = logarithm(own_total), logsumexp = own_peak + log_total;
+    at.number(p.logsumexp, query, at.head) = logsumexp;
+    if (p.residue) {
+      at.number(p.residue, query, at.head) = own_total == 0 ? 0 : (own_peak - logsumexp) + log_total;
+    }
+  }
+};
+
+template <class T, int kDim>
+struct PatchBackwardByQuery {
+  static constexpr Side kSide = Side::kQueries;
+  using Halo = Stages<T, kDim, kSide>;
+  static constexpr bool kSumsBias = true;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
+
+  __device__ __forceinline__ static void run(const Assignment<T>& at, const Site<kSide>& site, Halo& halo) {
+    const Problem& p = at.p;
+    const auto source = at.keys_and_values(at.bias_part());
+    halo.start(source);
+    const LoadedRows<T, kDim> query_rows(at.query_rows(p.query, p.dim, at.head), site.token);
+    const LoadedRows<T, kDim> d_output_rows(at.query_rows(p.d_output, p.value_dim, at.head), site.token);
+    const LoadedRows<T, kDim> output_rows(at.query_rows(p.output, p.value_dim, at.head), site.token);
+    const float scale = at.scale();
+    RowTerms<float> terms[2] = {{kMinusInfinity<float>, 0}, {kMinusInfinity<float>, 0}};
+    float residue[2] = {};
+    ScaleShare<float> d_scale[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (site.token[h] < 0) continue;
+      terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
+      if (p.residue) residue[h] = at.number(p.residue, site.token[h], at.head);
+      if (p.d_logsumexp) terms[h].delta = -at.number(p.d_logsumexp, site.token[h], at.head);
+      if (threadIdx.x % 4 == 0) d_scale[h].excess = terms[h].delta;
+    }
+    OwnRows<T, kDim> queries, d_outputs;
+    queries.take(query_rows), d_outputs.take(d_output_rows);
+    bool has_keys[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      terms[h].delta += d_output_rows.dot(output_rows, h);
+      has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
+    }
+    PatchSums<T, kDim> d_query;
+
+    const Shared sums = StagedBias<kSide>::sums_start(at.plan, threadIdx.x / kWarpSize) + threadIdx.x % 4 * 4;
+    halo.finish(source, has_keys, [&](const Step& step) {
+          const Tile score = queries.template times<false>(step.rows);
+          Tile weight, d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes));
+#pragma unroll
+          for (int i = 0; i < Tile::kSize; ++i) {
+            const int h = Tile::row(i);
+            weight[i] = exponential(fma(scale, score[i], step.bias[i]) - terms[h].logsumexp - residue[h]);
+            d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
+          }
+          d_query.add(d_logit, step.rows);
+          if (p.d_scale) {
+#pragma unroll
+            for (int i = 0; i < Tile::kSize; ++i) {
+              if (step.sees(i)) d_scale[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
+            }
+          }
+          if (source.bias_part) {
+            // The lanes that share a copy have one key and different queries, so different cells.
+#pragma unroll
+            for (int c = 0; c < 4; ++c) {
+              const int upper = c / 2 * 4 + c % 2, lower = upper + 2;
+              const auto sum = [&](int i) -> float& { return shared_at<float>(sums + kBiasCopies * step.cell(i)); };
+              const float first = step.sees(upper) ? sum(upper) : 0, second = step.sees(lower) ? sum(lower) : 0;
+              if (step.sees(upper)) sum(upper) = first + d_logit[upper];
+              if (step.sees(lower)) sum(lower) = second + d_logit[lower];
+              sync_warp();
+            }
+          }
+        });
+
+    d_query.scale(0, scale), d_query.scale(1, scale);
+    d_query.store(at.query_rows(p.d_query, p.dim, at.head), site.token);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (p.d_scale) {
+        d_scale[h] = {sum_in_quad(d_scale[h].sum), sum_in_quad(d_scale[h].excess),
+                      sum_in_quad(d_scale[h].mean_score)};
+      }
+      if (threadIdx.x % 4 != 0 || site.token[h] < 0) continue;
+      at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
+      if (p.d_scale) at.number(p.d_scale, site.token[h], at.head) = d_scale[h].total();
+    }
+  }
+};
+
+template <class T, int kDim>
+struct PatchBackwardByKey {
+  static constexpr Side kSide = Side::kKeys;
+  using Halo = Stages<T, kDim, kSide>;
+  static constexpr bool kSumsBias = false;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
+
+  __device__ __forceinline__ static void run(const Assignment<T>& at, const Site<kSide>& site, Halo& halo) {
+    const Problem& p = at.p;
+    int visible[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      visible[h] = site.token[h] >= 0 && at.key_is_visible(site.token[h]) ? site.token[h] : -1;
+    }
+    OwnRows<T, kDim> keys, values;
+    const float scale = at.scale();
+    PatchSums<T, kDim> d_key, d_value;
+    const int first_head = at.head * p.group.value();
+
+#pragma unroll 1
+    for (int head = first_head; head < first_head + p.group.value(); ++head) {
+      const auto source = at.queries_and_d_outputs(head);
+      halo.start(source);
+      if (head == first_head) {
+        keys.take({at.key_rows(p.key, p.dim, at.head), visible});
+        values.take({at.key_rows(p.value, p.value_dim, at.head), visible});
+      }
+      halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const Step& step) {
+            Tile weight = keys.template times<true>(step.rows);
+            Tile d_logit = values.template times<true>(step.rows.shifted(kRowBytes));
+            RowTail tails[4];
+#pragma unroll
+            for (int c = 0; c < 4; ++c) {
+              tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(step.rows.columns[c] + 2 * kRowBytes)));
+            }
+#pragma unroll
+            for (int i = 0; i < Tile::kSize; ++i) {
+              const RowTail& tail = tails[Tile::column(i)];
+              const float shifted = fma(scale, weight[i], step.bias[i]) - tail.terms.logsumexp - tail.residue;
+              weight[i] = step.sees(i) ? exponential(shifted) : 0;
+              d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
+            }
+            d_key.add(d_logit, step.rows);
+            d_value.add(weight, step.rows.shifted(kRowBytes));
+          });
+    }
+
+    d_key.scale(0, scale), d_key.scale(1, scale);
+    d_key.store(at.key_rows(p.d_key, p.dim, at.head), site.token);
+    d_value.store(at.key_rows(p.d_value, p.value_dim, at.head), site.token);
+  }
+};
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,5 @@
+#include "cuda/patch/passes.cuh"
+
+namespace jaxknn::gpu {
+template void run_patches<float>(Pass, const Problem&, const Window&, Stream);
+}

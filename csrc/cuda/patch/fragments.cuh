@@ -1,0 +1,243 @@
+// A patch's rows and sums as tensor-core fragments, and their products with 16 rows of a stage.
+//
+// Lane 4g + t holds parts of the patch's rows g and g + 8.
+#pragma once
+
+#include "cuda/device/element.cuh"
+#include "cuda/device/grid.h"
+
+namespace jaxknn::gpu {
+
+// A number for each pair of a step. at[2h + c] in half n is that of row g + 8h and of the step's
+// token 8n + 2t + c.
+struct Tile {
+  static constexpr int kSize = 8;
+  float at[2][4] = {};
+
+  __device__ __forceinline__ float& operator[](int i) { return at[i / 4][i % 4]; }
+  __device__ __forceinline__ float operator[](int i) const { return at[i / 4][i % 4]; }
+  // Which of this lane's two rows, and of its four tokens, a number belongs to.
+  __device__ static constexpr int row(int i) { return i / 2 % 2; }
+  __device__ static constexpr int column(int i) { return i / 4 * 2 + i % 2; }
+};
+
+// Where a step's rows lie in shared memory.
+struct StepRows {
+  // What this lane names to ldmatrix, for dot products and for weighted sums.
+  Shared for_dots, for_sums;
+  Shared columns[4];    // those of this lane's four tokens
+
+  __device__ __forceinline__ StepRows shifted(int bytes) const {
+    return {for_dots + bytes, for_sums + bytes,
+            {columns[0] + bytes, columns[1] + bytes, columns[2] + bytes, columns[3] + bytes}};
+  }
+};
+
+// Word i of lane t trades places with word t of lane i, so that global memory sees 16-byte accesses.
+__device__ __forceinline__ void transpose_in_quad(Words& words) {
+#pragma unroll
+  for (int mask = 1; mask <= 2; mask *= 2) {
+    const bool upper = threadIdx.x & mask;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & mask) continue;
+      uint32_t &a = words.word[low], &b = words.word[low + mask];
+      const uint32_t got = shuffle_xor(upper ? a : b, mask);
+      a = upper ? got : a, b = upper ? b : got;
+    }
+  }
+}
+
+template <class Real>
+__device__ __forceinline__ Real sum_in_quad(Real value) {
+  value += shuffle_xor(value, 1);
+  return value + shuffle_xor(value, 2);
+}
+
+// A float32 as two numbers that TF32 holds almost exactly.
+struct Split {
+  uint32_t high, low;
+
+  __device__ __forceinline__ Split(uint32_t bits)
+      : high((bits + 0x1000) & 0xffffe000u),
+        low(bit_cast<uint32_t>(bit_cast<float>(bits) - bit_cast<float>(high))) {}
+};
+
+// c += a b at float32 accuracy. With kSwapped, the transposed product gives the same bits.
+template <bool kSwapped = false>
+__device__ __forceinline__ void mma_split(float (&c)[4], const Split (&a)[4], Split b0, Split b1) {
+  const uint32_t high[4] = {a[0].high, a[1].high, a[2].high, a[3].high};
+  const uint32_t low[4] = {a[0].low, a[1].low, a[2].low, a[3].low};
+  if (kSwapped) mma_tf32(c, high, b0.low, b1.low);
+  mma_tf32(c, low, b0.high, b1.high);
+  if (!kSwapped) mma_tf32(c, high, b0.low, b1.low);
+  mma_tf32(c, high, b0.high, b1.high);
+}
+
+// One head's rows in global memory.
+template <class T>
+struct HeadRows {
+  char* first;
+  int stride, bytes;
+
+  __device__ __forceinline__ HeadRows(T* array, int head, int heads, int dim)
+      : first(reinterpret_cast<char*>(array + head * dim)),
+        stride(heads * dim * sizeof(T)),
+        bytes(dim * sizeof(T)) {}
+
+  __device__ __forceinline__ char* row(int token) const { return advance(first, token, stride); }
+};
+
+// The patch's own rows, as they lie in memory: lane t has chunks t, t + 4, ... of its two rows.
+// Zeros stand in for a negative token and for columns past the end.
+template <class T, int kDim>
+struct LoadedRows {
+  static constexpr int kRuns = kDim * sizeof(T) / 64;
+  Words chunk[2][kRuns] = {};
+
+  __device__ __forceinline__ LoadedRows(const HeadRows<T>& rows, const int (&tokens)[2]) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const int at = 64 * run + threadIdx.x % 4 * 16;
+        if (tokens[h] >= 0 && at < rows.bytes) chunk[h][run] = load_words(rows.row(tokens[h]) + at);
+      }
+    }
+  }
+
+  __device__ __forceinline__ float dot(const LoadedRows& other, int h) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kRuns; ++i) {
+      const uint32_t a = chunk[h][i / 4].word[i % 4], b = other.chunk[h][i / 4].word[i % 4];
+      if constexpr (sizeof(T) == 2) {
+        sum += unpack(T{}, a, 0) * unpack(T{}, b, 0);
+        sum += unpack(T{}, a, 1) * unpack(T{}, b, 1);
+      } else {
+        sum += bit_cast<float>(a) * bit_cast<float>(b);
+      }
+    }
+    return sum_in_quad(sum);
+  }
+};
+
+// The patch's own rows as left operands, one for each 32 bytes of a row.
+template <class T, int kDim>
+struct OwnRows {
+  static constexpr int kCount = kDim * sizeof(T) / 32;
+  uint32_t operand[kCount][4];
+
+  __device__ __forceinline__ void take(LoadedRows<T, kDim> rows) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+#pragma unroll
+      for (int run = 0; run < kCount / 2; ++run) {
+        transpose_in_quad(rows.chunk[h][run]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) operand[2 * run + i / 2][i % 2 * 2 + h] = rows.chunk[h][run].word[i];
+      }
+    }
+  }
+
+  // The dot product of each own row with each of a step's rows.
+  template <bool kSwapped>
+  __device__ __forceinline__ Tile times(const StepRows& step) const {
+    Tile result;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const Words b = load_matrices(step.for_dots + 32 * k);
+      const uint32_t(&a)[4] = operand[k];
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        if constexpr (sizeof(T) == 2) {
+          mma(T{}, result.at[n], a, b.word[2 * n], b.word[2 * n + 1]);
+        } else {
+          // The tensor cores truncate their sums, so a long chain of them would drift.
+          float part[4] = {};
+          mma_split<kSwapped>(part, {a[0], a[1], a[2], a[3]}, b.word[2 * n], b.word[2 * n + 1]);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) result.at[n][i] += part[i];
+        }
+      }
+    }
+    return result;
+  }
+};
+
+// A weighted sum of stage rows for each of the patch's rows.
+template <class T, int kDim>
+struct PatchSums {
+  // For 16-bit rows, sum[n][2h + c] is column 8n + 2t + c. For float32, sum[4r + i][2h + c] is
+  // column 32r + 8t + 4c + i, which lets a lane read 16 bytes at a time.
+  float sum[kDim / 8][4] = {};
+
+  __device__ __forceinline__ void add(const Tile& weights, const StepRows& step) {
+    const auto& w = weights.at;
+    if constexpr (sizeof(T) == 2) {
+      const uint32_t a[4] = {pack(T{}, w[0][0], w[0][1]), pack(T{}, w[0][2], w[0][3]),
+                             pack(T{}, w[1][0], w[1][1]), pack(T{}, w[1][2], w[1][3])};
+#pragma unroll
+      for (int n = 0; n < kDim / 8; n += 2) {
+        const Words b = load_matrices_transposed(step.for_sums + 16 * n);
+        mma(T{}, sum[n], a, b.word[0], b.word[1]);
+        mma(T{}, sum[n + 1], a, b.word[2], b.word[3]);
+      }
+    } else {
+#pragma unroll
+      for (int run = 0; run < kDim / 32; ++run) {
+        float part[4][4] = {};
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          const int at = 128 * run + threadIdx.x % kWarpSize / 4 * 16;
+          const Words first = shared_at<Words>(step.columns[2 * n] + at);
+          const Words second = shared_at<Words>(step.columns[2 * n + 1] + at);
+          const auto bits = [&](int i) { return bit_cast<uint32_t>(w[n][i]); };
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            mma_split(part[i], {bits(0), bits(2), bits(1), bits(3)}, first.word[i], second.word[i]);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < 16; ++i) sum[4 * run + i / 4][i % 4] += part[i / 4][i % 4];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void scale(int h, float factor) {
+#pragma unroll
+    for (int n = 0; n < kDim / 8; ++n) sum[n][2 * h] *= factor, sum[n][2 * h + 1] *= factor;
+  }
+
+  __device__ __forceinline__ void store(const HeadRows<T>& rows, const int (&tokens)[2]) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto write = [&](int at, const Words& words) {
+        if (tokens[h] >= 0 && at < rows.bytes) store_words(rows.row(tokens[h]) + at, words);
+      };
+#pragma unroll
+      for (int run = 0; run < kDim / 32; ++run) {
+        Words words[2];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = sum[4 * run + i] + 2 * h;
+          if constexpr (sizeof(T) == 2) {
+            words[0].word[i] = pack(T{}, pair[0], pair[1]);
+          } else {
+            words[0].word[i] = bit_cast<uint32_t>(pair[0]);
+            words[1].word[i] = bit_cast<uint32_t>(pair[1]);
+          }
+        }
+        if constexpr (sizeof(T) == 2) {
+          transpose_in_quad(words[0]);
+          write(64 * run + threadIdx.x % 4 * 16, words[0]);
+        } else {
+          write(128 * run + threadIdx.x % 4 * 32, words[0]);
+          write(128 * run + threadIdx.x % 4 * 32 + 16, words[1]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jaxknn::gpu

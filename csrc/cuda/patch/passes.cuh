@@ -1,0 +1,69 @@
+// Chooses the width of the patch kernels for a problem, and launches those of a pass.
+#pragma once
+
+#ifndef FWD_REGS
+#define FWD_REGS 96
+#endif
+#include "cuda/bias_sum.h"
+#include "cuda/device/launch.cuh"
+#include "cuda/patch/attention.cuh"
+
+namespace jaxknn::gpu {
+
+// The bound on threads is what limits the registers.
+template <class Kernel, class T>
+__global__ void __launch_bounds__(65536 / Kernel::kRegisters / 128 * 128, 1)
+    patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
+                 const __grid_constant__ PatchPlan plan) {
+  constexpr Side kSide = Kernel::kSide;
+  // Crews run fastest, and take turns: adjacent heads share lines of memory.
+  int part = blockIdx.x;
+  const int crew = plan.crews.divide(part);
+  if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan);
+  int64_t box = part;
+#pragma unroll 1
+  do {
+    const Site<kSide> site(window, plan, static_cast<int>(box));
+    typename Kernel::Halo halo(window, plan, site);
+#pragma unroll 1
+    for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
+      int entry = problem;
+      const int head = plan.heads.divide(entry);
+      const Assignment<T> at = {p, window, plan, entry, head, part};
+      if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
+      if (!site.empty()) Kernel::run(at, site, halo);
+    }
+  } while (Kernel::kSumsBias && (box += plan.parts.value()) < plan.boxes);
+}
+
+template <template <class, int> class KernelOf, class T, int kDim>
+void launch_patches(const Problem& p, const Window& window, Stream stream) {
+  using Kernel = KernelOf<T, kDim>;
+  const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
+  const PatchPlan plan = plan_patches(
+      p, window, {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, multiprocessor_count()});
+  const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
+  launch(patch_kernel<Kernel, T>, Grid(blocks, 1, plan.warps * kWarpSize, plan.shared_bytes), stream,
+         p, window, plan);
+  if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
+}
+
+template <class T, int kDim>
+void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream stream) {
+  if (pass == Pass::kForward) return launch_patches<PatchForward, T, kDim>(p, window, stream);
+  launch_patches<PatchBackwardByQuery, T, kDim>(p, window, stream);
+  launch_patches<PatchBackwardByKey, T, kDim>(p, window, stream);
+}
+
+template <class T>
+void run_patches(Pass pass, const Problem& p, const Window& window, Stream stream) {
+  const int dim = larger(p.dim, p.value_dim);
+  if (dim <= 32) return launch_patch_pass<T, 32>(pass, p, window, stream);
+  if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
+  if constexpr (sizeof(T) == 2) {
+    if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
+    launch_patch_pass<T, 128>(pass, p, window, stream);
+  }
+}
+
+}  // namespace jaxknn::gpu

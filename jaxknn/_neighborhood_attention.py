@@ -1,0 +1,144 @@
+"""Fused attention over a sliding window."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxknn import _checks, _fused, _grid, reference
+from jaxknn._checks import FusedImplementation
+from jaxknn._geometry import Pattern
+from jaxknn._merge import merge_attention
+from jaxknn._operands import Arrays, real_dtype
+from jaxknn._window import Window
+
+
+def _position_bias(value: Any, window: Window, query: jax.Array) -> jax.Array:
+    bias = _checks.floats("position_bias", value)
+    expected = [query.shape[-2], *(2 * size - 1 for size in window.size)]
+    if list(bias.shape) != expected:
+        wrong = [i for i, n in enumerate(bias.shape) if bias.ndim == len(expected) and n != expected[i]]
+        where = f" It differs on its axis {wrong[0]}." if wrong else ""
+        raise ValueError(
+            f"position_bias has shape {bias.shape}; expected {expected}: the heads of query "
+            f"{query.shape}, then 2 * size - 1 for each axis of the window {window.size}.{where}"
+        )
+    return bias.astype(real_dtype(query.dtype)).reshape(expected[0], -1)
+
+
+def _key_mask(value: Any, rank: int, key: jax.Array) -> jax.Array:
+    mask = _checks.booleans("key_mask", value)
+    named = ("key", key.shape), ("key_mask", mask.shape)
+    if mask.ndim < rank:
+        raise _checks.mismatch(*named, f"key_mask must be [..., *grid], with a grid of {rank} axes.")
+    _grid.same_grid(*named, (key.shape[-2 - rank : -2], mask.shape[-rank:]))
+    return mask
+
+
+def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
+    if key is None and value is None:
+        return {}
+    if key is None or value is None:
+        missing = "extra_key" if key is None else "extra_value"
+        raise ValueError(f"{missing} is None; give both extra_key and extra_value, or neither.")
+    extras = _checks.features(1, extra_key=key, extra_value=value)
+    _checks.key_and_value(*extras.items())
+    _checks.within_limit("The number of extra keys", extras["extra_key"].shape[-3], _checks.MAX_SLOTS)
+    for name, extra in extras.items():
+        own = name.removeprefix("extra_")
+        if extra.shape[-2:] != inputs[own].shape[-2:]:
+            rule = "their heads and dim (the last two axes) must be equal."
+            raise _checks.mismatch((own, inputs[own].shape), (name, extra.shape), rule)
+    return extras
+
+
+def _attend_to_all(x: Arrays, implementation: FusedImplementation) -> _fused.Outputs:
+    """Dense attention to a few keys, as a window that covers them all."""
+    *batch, queries, heads, dim = x["query"].shape
+    keys = x["key"].shape[-3]
+    # Runs of queries go into the batch, or the few keys' gradients would occupy few cores.
+    runs = max(queries // max(512, 4 * keys), 1)
+    runs = next((n for n in range(runs, runs // 2, -1) if queries % n == 0), runs)
+    length = -(-queries // runs)
+    padding = [(0, 0)] * len(batch) + [(0, runs * length - queries), (0, 0), (0, 0)]
+    inputs = {
+        "query": jnp.pad(x["query"], padding).reshape(*batch, runs, length, heads, dim),
+        "key": jnp.expand_dims(x["key"], -4),
+        "value": jnp.expand_dims(x["value"], -4),
+        "scale": x["scale"],
+    }
+    geometry = _grid.GridGeometry((reference.Axis(length, keys, keys),))
+    pattern = Pattern({}, geometry, implementation == "kernel")
+    output, logsumexp = _fused.attention(pattern, inputs, implementation)
+    rows = (*output.shape[:-4], runs * length, heads)
+    return output.reshape(*rows, output.shape[-1])[..., :queries, :, :], logsumexp.reshape(rows)[..., :queries, :]
+
+
+def neighborhood_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    window: Window | Sequence[int],
+    *,
+    position_bias: ArrayLike | None = None,
+    key_mask: ArrayLike | None = None,
+    extra_key: ArrayLike | None = None,
+    extra_value: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    return_logsumexp: bool = False,
+    implementation: FusedImplementation = None,
+) -> Any:
+    """Attention in which each token of a grid sees a window around itself.
+
+    Args:
+      query: `[..., *grid, heads, dim]`. Leading batch axes broadcast.
+      key: `[..., *grid, key_heads, dim]`, where `key_heads` divides `heads`.
+      value: `[..., *grid, key_heads, value_dim]`.
+      window: a `Window`, or just its size. It sets the number of the grid's axes.
+      position_bias: `[heads, 2 * size[0] - 1, ...]`, added to the logits. Along each axis its index
+        is the key's position less the query's, in steps of the dilation, plus `size - 1`.
+      key_mask: booleans, `[..., *grid]`, True where a key counts. What a hidden key and its value
+        hold, even NaN, reaches nothing.
+      extra_key: `[..., tokens, key_heads, dim]`, which every query sees in the same softmax.
+      extra_value: `[..., tokens, key_heads, value_dim]`.
+      scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
+      return_logsumexp: whether to return the log of each softmax's sum too.
+      implementation: as for `knn_attention`.
+
+    Returns:
+      The output, `[..., *grid, heads, value_dim]`; with `return_logsumexp`, a pair of that and the
+      log-sum-exp, `[..., *grid, heads]`. A query that sees no key has output 0 and `-inf`.
+    """
+    _checks.implementation(implementation, "steps")
+    window = _grid.as_window(window)
+    rank = len(window.size)
+    arrays = _checks.features(rank, query=query, key=key, value=value)
+    query, key, value = arrays.values()
+    _checks.query_and_key(query, key)
+    pattern = _grid.as_pattern("window", window, implementation == "kernel", query, ("key", key))
+    _grid.same_grid(("key", key.shape), ("value", value.shape), (key.shape[-2 - rank : -2], value.shape[-2 - rank : -2]))
+    _checks.key_and_value(("key", key), ("value", value), rank)
+    extras = _extras(extra_key, extra_value, arrays)
+    shapes = {name: (x.shape, 3 if name in extras else rank + 2) for name, x in (arrays | extras).items()}
+    if key_mask is not None:
+        mask = _key_mask(key_mask, rank, key)
+        shapes["key_mask"] = mask.shape, rank
+        flat_mask = mask.reshape(*mask.shape[:-rank], pattern.geometry.num_keys)
+        pattern = dataclasses.replace(pattern, arrays={"key_mask": flat_mask})
+    _checks.batch(shapes)
+
+    dtype = jnp.result_type(*arrays.values(), *extras.values())
+    inputs = {name: pattern.flat_tokens(x.astype(dtype)) for name, x in arrays.items()}
+    inputs["scale"] = _checks.scale(scale, inputs["query"])
+    if position_bias is not None:
+        inputs["position_bias"] = _position_bias(position_bias, window, query.astype(dtype))
+    output, logsumexp = _fused.attention(pattern, inputs, implementation)
+    if extras and extras["extra_key"].shape[-3] > 0:
+        inputs |= {name.removeprefix("extra_"): x.astype(dtype) for name, x in extras.items()}
+        parts = (output, logsumexp), _attend_to_all(inputs, implementation)
+        output, logsumexp = merge_attention(*zip(*parts, strict=True))
+    output, logsumexp = pattern.user_queries(output), pattern.user_queries(logsumexp, 1)
+    return (output, logsumexp) if return_logsumexp else output
