@@ -16,15 +16,16 @@ struct Batch {
 
 struct Operand {
   char* data = nullptr;       // null when the array is absent or has no elements
-  int64_t entry_bytes = 0;    // the size of one batch entry
+  int64_t entry_bytes = 0;    // from one batch entry to the next
+  int token_bytes = 0;  // from one token to the next, in an array of features or of rows' numbers
   uint32_t shared_axes = 0;   // bit i is set where the array has length 1 on Batch::extents[i]
 
   JAXKNN_PORTABLE explicit operator bool() const { return data != nullptr; }
 
   // The part of an array that the batch entry `entry` reads.
-  template <class T>
+  template <class T, bool kPlain = false>
   JAXKNN_PORTABLE T* at(const Batch& batch, int entry) const {
-    return at<T>(shared_axes == 0 ? entry : own_entry(batch, entry));
+    return at<T>(kPlain || shared_axes == 0 ? entry : own_entry(batch, entry));
   }
 
   // The same for an array that is never shared: a result, or a result's cotangent.

@@ -52,6 +52,20 @@ JAXKNN_PORTABLE To bit_cast(const From& from) {
   return to;
 }
 
+// Keeps a value in a register. Left alone, nvcc derives it afresh inside the inner loops.
+template <class T>
+JAXKNN_PORTABLE T kept(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+    __builtin_assume(__isGlobal(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
+}
+
 // Divides numbers in [0, 2^31) by a fixed one with a multiplication and a shift.
 class Divisor {
  public:

@@ -17,6 +17,8 @@ enum class Pass {
   kAggregateToKeys  // pairs, query -> key
 };
 
+inline bool is_fused(Pass pass) { return pass == Pass::kForward || pass == Pass::kBackward; }
+
 // What the backward pass by key needs to know about each (query, head).
 template <class Real>
 struct alignas(2 * sizeof(Real)) RowTerms {
@@ -74,6 +76,17 @@ inline bool rows_are_aligned(const Problem& p) {
     bits |= reinterpret_cast<uintptr_t>(array->data);
   }
   return bits % 16 == 0;
+}
+
+// Whether a problem does without what few need. The CUDA kernels have a leaner build for that.
+inline bool is_plain(const Problem& p, bool but_for_bias = false) {
+  uint32_t partly_shared = 0;
+  for (const Operand* array : std::initializer_list<const Operand*>{
+           &p.query, &p.key, &p.value, &p.output, &p.d_output, &p.scale, &p.logsumexp,
+           &p.d_logsumexp, &p.pairs, &p.bias}) {
+    partly_shared |= array->shared_axes;
+  }
+  return !partly_shared && (but_for_bias || !p.residue) && !p.d_scale;
 }
 
 // Sorting each table's slots by the key that they name. Nothing in it is shared.

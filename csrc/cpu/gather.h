@@ -17,7 +17,7 @@ template <class Kernel, class Row>
 void prefetch(const Kernel& kernel, const Row& row) {
   constexpr int kLine = 64, kMaxBytes = 1024;
   for (int position = 0; position < smaller(row.size, kBlock); ++position) {
-    const int token = row[position].token;
+    const int token = link_at(row, position).token;
     if (token < 0) continue;
     kernel.gathered([&](const auto& array) {
       const char* first = reinterpret_cast<const char*>(array.row(token, 0));

@@ -85,7 +85,7 @@ void for_each_links(const Row& row, int own_token, int head,
     int count = 0;
     const int end = position + smaller(row.size - position, kBlock);
     for (; position < end; ++position) {
-      const Link link = row[position];
+      const Link link = link_at(row, position);
       if (link.token < 0) continue;
       links.token[count] = link.token;
       links.slot[count] = link.slot;

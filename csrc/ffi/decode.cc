@@ -79,9 +79,9 @@ Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
     axis = WindowAxis(length, key_length, size, dilation, stride, causal, periodic);
   }
   require(queries == p.queries && keys == p.keys, "the grid", "differs from the arrays'");
-  window.complete();
   window.key_mask = in.optional("key_mask", DType::kBool, {p.keys}, kMayShare);
   window.relative = in.has("position_bias");
+  window.complete();
   return window;
 }
 
@@ -144,7 +144,7 @@ AttentionTask decode_attention(const Call& call) {
     pairs[1] = geometry.emplace<Window>(decode_window(in, p, words)).slots;
   }
 
-  if (pass == Pass::kForward || pass == Pass::kBackward) {
+  if (is_fused(pass)) {
     decode_fused(in, pass, pairs, p);
   } else {
     p.pairs = in.pairs("pairs", real_of(p.dtype), pairs, pass == Pass::kScores ? kWhole : kMayShare);

@@ -66,6 +66,7 @@ class Reader {
     Operand result;
     result.entry_bytes = size_of(dtype);
     for (int64_t extent : core) result.entry_bytes *= extent;
+    if (!core.empty() && core[0] > 0) result.token_bytes = static_cast<int>(result.entry_bytes / core[0]);
     if (result.entry_bytes == 0 || batch_.size == 0) return result;
     result.data = static_cast<char*>(found.data);
     int bit = 0;
@@ -77,6 +78,8 @@ class Reader {
       }
       ++bit;
     }
+    // Shared by the whole batch is the usual case, and needs no division.
+    if (bit > 0 && result.shared_axes + 1 == 1u << bit) result.shared_axes = result.entry_bytes = 0;
     return result;
   }
 

@@ -1,7 +1,8 @@
 // Who sees whom. The gather kernels, CPU and CUDA, are templates over one of these.
 //
 // A geometry has `keys_of(batch, entry)` and its exact transpose `queries_of(batch, entry)`. Each
-// gives a function from a token to its row, which has a `size` and a Link at each position.
+// gives a function from a token to its row, which has a `size` and a Link at each position:
+// `fetch` reads what is stored there, and `link` makes sense of it, so that reads can run ahead.
 // On a side that is `kRagged`, rows have any length, and `ranges` places them among the `pairs`.
 #pragma once
 

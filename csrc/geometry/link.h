@@ -16,4 +16,9 @@ struct Link {
   int slot;   // the pair's place among its query's slots
 };
 
+template <class Row>
+JAXKNN_PORTABLE Link link_at(const Row& row, int position) {
+  return row.link(row.fetch(position), position);
+}
+
 }  // namespace jaxknn

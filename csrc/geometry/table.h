@@ -23,8 +23,8 @@ struct Table {
     const int* indices;
     int size, keys;
 
-    JAXKNN_PORTABLE Link operator[](int slot) const {
-      const int key = indices[slot];
+    JAXKNN_PORTABLE int fetch(uint32_t slot) const { return indices[slot]; }
+    JAXKNN_PORTABLE Link link(int key, int slot) const {
       return {in_range(key, keys) ? key : -1, slot};
     }
   };
@@ -34,8 +34,8 @@ struct Table {
     int size, pairs;
     Divisor slots;
 
-    JAXKNN_PORTABLE Link operator[](int position) const {
-      const int pair = order[position];
+    JAXKNN_PORTABLE int fetch(uint32_t position) const { return order[position]; }
+    JAXKNN_PORTABLE Link link(int pair, int) const {
       const int query = slots.quotient(pair);
       const uint32_t slot = pair - static_cast<uint32_t>(query) * slots.value();
       return {in_range(pair, pairs) ? query : -1, static_cast<int>(slot)};
@@ -45,7 +45,7 @@ struct Table {
   JAXKNN_PORTABLE auto keys_of(const Batch& batch, int entry) const {
     const int* table = indices.at<const int>(batch, entry);
     return [this, table](int query) {
-      return KeysOfQuery{table + query * slots.value(), slots.value(), keys};
+      return KeysOfQuery{kept(table + query * slots.value()), slots.value(), keys};
     };
   }
 
@@ -53,7 +53,7 @@ struct Table {
     const int* order = key_order.at<const int>(batch, entry);
     return [this, order, all = ranges(Side::kKeys, batch, entry)](int key) {
       const Range range = all.of(key);
-      return QueriesOfKey{order + range.begin, range.size, pairs, slots};
+      return QueriesOfKey{kept(order + range.begin), range.size, pairs, slots};
     };
   }
 

@@ -16,14 +16,20 @@ struct Window {
   int steps[2][kAxes];  // by side: tokens from one index of an axis to the next
   int slots;
   int offsets;    // entries in one head's position bias
+  bool flat;      // whether the first axis has length 1
+  // The common case, whose links take half the instructions: flat, with no stride, wrapping, mask
+  // or position bias.
+  bool simple;
+  int line_step;  // then, the tokens between two of a window's lines
   bool relative;  // whether a link's slot is its entry there, and not its place in the window
 
   template <Side>
   static constexpr bool kRagged = false;
 
-  // Fills in what follows from the axes.
+  // Fills in what follows from the axes, the mask and `relative`.
   void complete() {
     slots = offsets = 1;
+    flat = axes[0].length == 1 && axes[0].surplus == 0;
     int tokens[2] = {1, 1};
     for (int a = kAxes - 1; a >= 0; --a) {
       for (Side side : {Side::kQueries, Side::kKeys}) {
@@ -36,6 +42,9 @@ struct Window {
       slots *= axes[a].size;
       offsets *= axes[a].offsets();
     }
+    simple = flat && !relative && !key_mask && axes[1].surplus == 0 && axes[2].surplus == 0;
+    for (const WindowAxis& axis : axes) simple &= !axis.periodic && axis.stride.value() == 1;
+    line_step = axes[1].dilation.value() * axes[2].length;
   }
 
   // One dilation group of every axis.
@@ -63,6 +72,8 @@ struct Window {
     Located found;
     JAXKNN_UNROLL
     for (int a = kAxes - 1; a >= 0; --a) {
+      found.place[a] = found.in.group[a] = 0, found.in.count[a] = 1;
+      if (a == 0 && flat) continue;
       const int index = a == 0 ? token : lengths[static_cast<int>(side)][a].divide(token);
       found.place[a] = index;
       found.in.group[a] = axes[a].dilation.divide(found.place[a]);
@@ -80,50 +91,74 @@ struct Window {
     const uint8_t* mask;
     Located own;
     Interval reach[kAxes];
+    int corner;  // the token at the start of the reach
     int size;
 
     JAXKNN_PORTABLE Row(const Window* window, const uint8_t* mask, int token)
-        : window(window), mask(mask), own(window->locate(kSide, token)), size(1) {
+        : window(window), mask(mask), own(window->locate(kSide, token)), corner(0), size(1) {
       JAXKNN_UNROLL
       for (int a = 0; a < kAxes; ++a) {
+        reach[a] = {0, 1};
+        if (a == 0 && window->flat) continue;
         reach[a] = window->axes[a].reach(kSide, own.place[a], own.in.count[a]);
         size *= reach[a].size();
+        corner += window->token_part(opposite(kSide), own.in, a, reach[a].begin);
       }
       if (kByQuery) size = window->slots;
       if (!kByQuery && mask && !mask[token]) size = 0;
     }
 
-    JAXKNN_PORTABLE Link operator[](int position) const {
-      int place[kAxes], rest = position;
-      JAXKNN_UNROLL
-      for (int a = kAxes - 1; a > 0; --a) {
-        if constexpr (kByQuery) {
-          place[a] = reach[a].begin + window->sizes[a].divide(rest);
-        } else {
-          const uint32_t extent = reach[a].size(), outer = static_cast<uint32_t>(rest) / extent;
-          place[a] = reach[a].begin + rest - outer * extent;
-          rest = outer;
-        }
-      }
-      place[0] = reach[0].begin + rest;
-      return link_to(place, position);
+    JAXKNN_PORTABLE int fetch(int) const { return 0; }
+
+    JAXKNN_PORTABLE Link link(int, int position) const {
+      int rest = position;
+      const int column = divide(rest, 2);
+      if (window->simple) return simple_link(rest, column, position);
+      const int line = divide(rest, 1);
+      return link_to({reach[0].begin + rest, reach[1].begin + line, reach[2].begin + column}, position);
     }
 
     // The link to a place in reach, or by query to that of any slot.
     JAXKNN_PORTABLE Link link_to(const int (&place)[kAxes], int position) const {
-      int slot = 0, offset = 0;
+      int token = 0, slot = kByQuery && !window->relative ? position : 0;
       bool seen = true;
       JAXKNN_UNROLL
       for (int a = 0; a < kAxes; ++a) {
-        const WindowAxis& axis = window->axes[a];
-        const int query = kByQuery ? own.place[a] : place[a], key = kByQuery ? place[a] : own.place[a];
-        offset = offset * axis.offsets() + key - query + axis.size - 1;
-        if (!kByQuery) slot = slot * axis.size + key - axis.first_slot(query, own.in.count[a]);
-        if (kByQuery) seen &= key < reach[a].end;
+        token += window->token_part(opposite(kSide), own.in, a, place[a]);
+        if (kByQuery) seen &= place[a] < reach[a].end;
       }
-      const int token = window->token_at(opposite(kSide), own.in, place);
+      if (window->relative) {
+        JAXKNN_UNROLL
+        for (int a = 0; a < kAxes; ++a) {
+          const int distance = kByQuery ? place[a] - own.place[a] : own.place[a] - place[a];
+          slot = slot * window->axes[a].offsets() + distance + window->axes[a].size - 1;
+        }
+      } else if (!kByQuery) {
+        JAXKNN_UNROLL
+        for (int a = 0; a < kAxes; ++a) {
+          const WindowAxis& axis = window->axes[a];
+          slot = slot * axis.size + own.place[a] - axis.first_slot(place[a], own.in.count[a]);
+        }
+      }
       if (kByQuery && mask) seen &= mask[token] != 0;
-      return {seen ? token : -1, window->relative ? offset : kByQuery ? position : slot};
+      return {seen ? token : -1, slot};
+    }
+
+   private:
+    JAXKNN_PORTABLE Link simple_link(int line, int column, int position) const {
+      const int token = corner + line * window->line_step + column * window->axes[2].dilation.value();
+      if (kByQuery) return {line < reach[1].size() && column < reach[2].size() ? token : -1, position};
+      const auto slot = [&](int a, int at) {
+        return own.place[a] - window->axes[a].template first_slot<true>(reach[a].begin + at, own.in.count[a]);
+      };
+      return {token, slot(1, line) * window->axes[2].size + slot(2, column)};
+    }
+
+    JAXKNN_PORTABLE int divide(int& position, int a) const {
+      if (kByQuery) return window->sizes[a].divide(position);
+      const uint32_t whole = position, extent = reach[a].size();
+      position = whole / extent;
+      return whole - position * extent;
     }
   };
 

@@ -50,9 +50,10 @@ struct WindowAxis {
   }
 
   // The place of a query's first slot.
+  template <bool kSimple = false>  // promises no stride and no wrapping
   JAXKNN_PORTABLE int first_slot(int query, int count) const {
-    const int first = round_down(query) - lead;
-    return periodic ? first : clamp(first, 0, count + surplus - size);
+    const int first = (kSimple ? query : round_down(query)) - lead;
+    return !kSimple && periodic ? first : clamp(first, 0, count + surplus - size);
   }
 
   JAXKNN_PORTABLE Interval keys_of(int query, int count) const {

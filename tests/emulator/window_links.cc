@@ -10,14 +10,15 @@ template <Side kSide>
 void print_links(const Window& window, int length) {
   Window relative = window;
   relative.relative = true;
+  relative.complete();
   for (int token = 0; token < length; ++token) {
     const Window::Row<kSide> row(&window, nullptr, token), bias_row(&relative, nullptr, token);
     for (int position = 0; position < row.size; ++position) {
-      const Link link = row[position];
+      const Link link = link_at(row, position);
       if (link.token < 0) continue;
       const bool by_query = kSide == Side::kQueries;
       std::cout << (by_query ? token : link.token) << ' ' << link.slot << ' '
-                << (by_query ? link.token : token) << ' ' << bias_row[position].slot << ' ';
+                << (by_query ? link.token : token) << ' ' << link_at(bias_row, position).slot << ' ';
     }
   }
   std::cout << '\n';

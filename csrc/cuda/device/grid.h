@@ -7,16 +7,22 @@ namespace jaxknn::gpu {
 
 inline constexpr int kWarpSize = 32;
 
-// The shape of a launch, within the limits of every supported card.
-struct Grid {
-  static constexpr int kMaxSharedBytes = 99 * 1024;
+// The bound on a block's threads that limits each to so many registers.
+constexpr int threads_for(int registers) { return 65536 / registers / 128 * 128; }
 
+struct Card {
+  int multiprocessors;
+  int shared_bytes;  // the most for one block; a multiprocessor has a kilobyte more
+};
+
+// The shape of a launch.
+struct Grid {
   Grid(int64_t x, int64_t y, int threads, int shared_bytes = 0)
       : x(static_cast<unsigned>(x)),
         y(static_cast<unsigned>(y)),
         threads(threads),
         shared_bytes(shared_bytes) {
-    if (x > INT32_MAX || y > 65535 || threads > 1024 || shared_bytes > kMaxSharedBytes) {
+    if (x > INT32_MAX || y > 65535 || threads > 1024) {
       throw std::length_error("the problem is too large for one launch");
     }
   }

@@ -21,11 +21,13 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
-inline int multiprocessor_count() {
-  int device, count;
+inline Card this_card() {
+  int device;
+  Card card;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+  check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return card;
 }
 
 template <class... Arguments>
@@ -35,7 +37,7 @@ void launch(void (*kernel)(Arguments...), const Grid& grid, Stream stream,
   if (grid.shared_bytes > 48 * 1024) {
     // Always the same value, so that launches from several threads cannot lower it for another.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               Grid::kMaxSharedBytes));
+                               this_card().shared_bytes));
   }
   kernel<<<dim3(grid.x, grid.y), grid.threads, grid.shared_bytes, stream>>>(arguments...);
   check(cudaGetLastError());

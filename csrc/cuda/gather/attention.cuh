@@ -14,6 +14,7 @@ template <class L>
 struct Forward {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
+  static constexpr Tuning kTuning = {80, 2, true};
   // Logits may pass the peak by this much before it moves, so that rescaling is rare.
   static constexpr Real kSlack = 5;
 
@@ -21,15 +22,15 @@ struct Forward {
     return {{p.output}, {p.value_dim}, p.logsumexp, p.residue, true};
   }
 
-  template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L>& at, ForEachJob for_each_job) {
+  template <bool kPlain, class ForEachJob>
+  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const int key_head = p.group.quotient(at.head);
-    const auto queries = at.query_rows(p.query, p.dim, at.head);
-    const auto outputs = at.query_rows(p.output, p.value_dim, at.head);
-    const auto keys = at.key_rows(p.key, p.dim, key_head).hot();
-    const auto values = at.key_rows(p.value, p.value_dim, key_head).hot();
-    const auto biases = at.pairs(p.bias, at.head);
+    const auto queries = at.rows(p.query, p.dim, at.head);
+    const auto outputs = at.rows(p.output, p.value_dim, at.head);
+    const auto keys = at.rows(p.key, p.dim, key_head).hot();
+    const auto values = at.rows(p.value, p.value_dim, key_head).hot();
+    const auto biases = at.bias(p.bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto residues = at.column(p.residue, at.head);
     const Real scale = at.scale();
@@ -38,12 +39,11 @@ struct Forward {
       const OwnRow<L> query(queries, token);
       Real peak = kLowest<Real>, total = 0;
       Sum<L> output;
-      links.template for_each<L>([&](Link link, auto look_ahead) {
-        Real bias = 0;
-        if (p.bias) bias = biases.template read<kSide>(token, link, kMinusInfinity<Real>);
+      const auto read = [&](const Link& link) { return biases.template fetch<kSide>(token, link); };
+      links.template for_each<L>(read, [&](Link link, Real fetched) {
+        const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
         Gathered<L> key(keys), value(values);
-        gather<L>(link.token, key, value);
-        look_ahead();
+        gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes);
         const Real logit = link.token < 0 ? kMinusInfinity<Real> : fma(scale, score, bias);
         if (warp_any(logit - peak > kSlack)) {
@@ -67,7 +67,7 @@ struct Forward {
       if (!at.lanes.leads()) return;
       const Real log_total = logarithm(total), logsumexp = peak + log_total;
       logsumexps[token] = logsumexp;
-      if (p.residue) residues[token] = total == 0 ? 0 : (peak - logsumexp) + log_total;
+      if (at.has(p.residue)) residues[token] = total == 0 ? 0 : (peak - logsumexp) + log_total;
     });
   }
 };
@@ -89,27 +89,28 @@ template <class L>
 struct BackwardByQuery {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
+  static constexpr Tuning kTuning = {128, 4, false};
 
   static RowSums results(const Problem& p) { return {{p.d_query}, {p.dim}, p.d_scale}; }
 
-  template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L>& at, ForEachJob for_each_job) {
+  template <bool kPlain, class ForEachJob>
+  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const int key_head = p.group.quotient(at.head);
-    const auto queries = at.query_rows(p.query, p.dim, at.head);
-    const auto d_queries = at.query_rows(p.d_query, p.dim, at.head);
-    const auto outputs = at.query_rows(p.output, p.value_dim, at.head);
-    const auto d_outputs = at.query_rows(p.d_output, p.value_dim, at.head);
-    const auto keys = at.key_rows(p.key, p.dim, key_head).hot();
-    const auto values = at.key_rows(p.value, p.value_dim, key_head).hot();
-    const auto biases = at.pairs(p.bias, at.head), d_biases = at.pairs(p.d_bias, at.head);
+    const auto queries = at.rows(p.query, p.dim, at.head);
+    const auto d_queries = at.rows(p.d_query, p.dim, at.head);
+    const auto outputs = at.rows(p.output, p.value_dim, at.head);
+    const auto d_outputs = at.rows(p.d_output, p.value_dim, at.head);
+    const auto keys = at.rows(p.key, p.dim, key_head).hot();
+    const auto values = at.rows(p.value, p.value_dim, key_head).hot();
+    const auto biases = at.bias(p.bias, at.head), d_biases = at.bias(p.d_bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto row_terms = at.template column<RowTerms<Real>>(p.row_terms, at.head);
     const Real scale = at.scale();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
-      const Real residue = p.residue ? at.column(p.residue, at.head)[token] : 0;
+      const Real residue = at.has(p.residue) ? at.column(p.residue, at.head)[token] : 0;
       RowTerms<Real> terms = {logsumexps[token], dot(d_output, output, at.lanes)};
       const Real d_logsumexp = p.d_logsumexp ? at.column(p.d_logsumexp, at.head)[token] : 0;
       terms.delta -= d_logsumexp;
@@ -117,21 +118,20 @@ struct BackwardByQuery {
       Sum<L> d_query;
       ScaleShare<Real> d_scale;
       if (links.begin == 0 && own_link<L>() == 0) d_scale.excess = -d_logsumexp;
-      links.template for_each<L>([&](Link link, auto look_ahead) {
-        Real bias = 0;
-        if (p.bias) bias = biases.template read<kSide>(token, link, kMinusInfinity<Real>);
+      const auto read = [&](const Link& link) { return biases.template fetch<kSide>(token, link); };
+      links.template for_each<L>(read, [&](Link link, Real fetched) {
+        const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
         Gathered<L> key(keys), value(values);
-        gather<L>(link.token, key, value);
-        look_ahead();
+        gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes), d_weight = dot(d_output, value, at.lanes);
         const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, terms, residue);
         key.add_to(d_query, pair.d_logit);
         if (link.token >= 0) d_scale.add(pair.weight, pair.d_logit, score);
-        if (p.d_bias && job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
+        if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
       });
 
       d_query.scale(scale);
-      if (p.d_scale) {
+      if (at.has(p.d_scale)) {
         d_scale = {sum_over_links<L>(d_scale.sum), sum_over_links<L>(d_scale.excess),
                    sum_over_links<L>(d_scale.mean_score)};
       }
@@ -140,7 +140,7 @@ struct BackwardByQuery {
       d_queries.store(token, d_query);
       if (!at.lanes.leads()) return;
       row_terms[token] = terms;
-      if (p.d_scale) at.column(p.d_scale, at.head)[token] = d_scale.total();
+      if (at.has(p.d_scale)) at.column(p.d_scale, at.head)[token] = d_scale.total();
     });
   }
 };
@@ -149,19 +149,25 @@ template <class L>
 struct BackwardByKey {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kKeys;
+  static constexpr Tuning kTuning = {96, 4, false};
+
+  struct Numbers {
+    RowTerms<Real> terms;
+    Real bias, residue;
+  };
 
   static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
 
-  template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L>& at, ForEachJob for_each_job) {
+  template <bool kPlain, class ForEachJob>
+  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
-    const int first_head = at.head * p.group.value();
-    const auto keys = at.key_rows(p.key, p.dim, at.head);
-    const auto d_keys = at.key_rows(p.d_key, p.dim, at.head);
-    const auto values = at.key_rows(p.value, p.value_dim, at.head);
-    const auto d_values = at.key_rows(p.d_value, p.value_dim, at.head);
-    const auto first_queries = at.query_rows(p.query, p.dim, first_head);
-    const auto first_d_outputs = at.query_rows(p.d_output, p.value_dim, first_head);
+    const int first_head = at.head * at.group();
+    const auto keys = at.rows(p.key, p.dim, at.head);
+    const auto d_keys = at.rows(p.d_key, p.dim, at.head);
+    const auto values = at.rows(p.value, p.value_dim, at.head);
+    const auto d_values = at.rows(p.d_value, p.value_dim, at.head);
+    const auto first_queries = at.rows(p.query, p.dim, first_head);
+    const auto first_d_outputs = at.rows(p.d_output, p.value_dim, first_head);
     const auto first_terms = at.template column<RowTerms<Real>>(p.row_terms, first_head);
     const Real scale = at.scale();
 
@@ -169,24 +175,25 @@ struct BackwardByKey {
       const OwnRow<L> key(keys, token), value(values, token);
       Sum<L> d_key, d_value;
 #pragma unroll 1
-      for (int member = 0; member < p.group.value(); ++member) {
+      for (int member = 0; member < at.group(); ++member) {
         const auto queries = first_queries.shifted(member * p.dim).hot();
         const auto d_outputs = first_d_outputs.shifted(member * p.value_dim).hot();
         const auto row_terms = first_terms.shifted(member);
-        const auto biases = at.pairs(p.bias, first_head + member);
+        const auto biases = at.bias(p.bias, first_head + member);
         const auto residues = at.column(p.residue, first_head + member);
 
-        links.template for_each<L>([&](Link link, auto look_ahead) {
-          Real bias = 0, residue = 0;
-          if (p.bias) bias = biases.template read<kSide>(token, link, kMinusInfinity<Real>);
+        const auto read = [&](const Link& link) {
+          Numbers numbers = {{}, biases.template fetch<kSide>(token, link), 0};
+          if (link.token >= 0) numbers.terms = row_terms[link.token];
+          if (at.has(p.residue) && link.token >= 0) numbers.residue = residues[link.token];
+          return numbers;
+        };
+        links.template for_each<L>(read, [&](Link link, const Numbers& numbers) {
+          const Real bias = biases.number(numbers.bias, link, kMinusInfinity<Real>);
           Gathered<L> query(queries), d_output(d_outputs);
-          gather<L>(link.token, query, d_output);
-          RowTerms<Real> terms = {};
-          if (link.token >= 0) terms = row_terms[link.token];
-          if (p.residue && link.token >= 0) residue = residues[link.token];
-          look_ahead();
+          gather<L>(link.token, at.lanes, query, d_output);
           const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
-          const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, terms, residue);
+          const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, numbers.terms, numbers.residue);
           query.add_to(d_key, pair.d_logit);
           d_output.add_to(d_value, pair.weight);
         });

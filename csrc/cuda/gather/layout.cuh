@@ -13,6 +13,7 @@ struct Lanes {
   // result, and computes whole dot products.
   int slabs;
   int slab;
+  bool fill_rows;  // whether no lane has a chunk past the end of a row
 
   __device__ bool leads() const { return index == 0 && slab == 0; }
 };
@@ -35,13 +36,16 @@ struct Layout {
   // Each load of kMinLanes adjacent lanes covers adjacent columns.
   static constexpr int kChunkStride = kMinLanes * kChunkSize;
 
+  // Only the common layouts have a build for plain problems.
+  static constexpr bool kHasPlain = kPacked && !kSlabs && kMinLanes >= 4;
+
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
   static_assert(kInFlight <= kMinLanes && kInFlight <= 4, "each link in flight has a lane");
 
   // The count of lanes and slabs for rows of `dim` elements.
   static Lanes lanes(int dim) {
     const int needed = ceil_div(dim, kSize);
-    Lanes result = {kMinLanes, 0, ceil_div(needed, kMaxLanes), 0};
+    Lanes result = {kMinLanes, 0, ceil_div(needed, kMaxLanes), 0, false};
     while (result.count < smaller(needed, kMaxLanes)) result.count *= 2;
     return result;
   }
@@ -102,15 +106,15 @@ class Rows {
  public:
   using T = typename L::Element;
 
-  __device__ __forceinline__ Rows(T* array, int head, int heads, int dim, const Lanes& lanes)
+  __device__ __forceinline__ Rows(T* array, int head, int stride, int dim, const Lanes& lanes)
       : first_(reinterpret_cast<char*>(array + (head * dim + L::first_column(lanes)))),
-        stride_(heads * dim * sizeof(T)),
+        stride_(stride),
         columns_left_(dim - L::first_column(lanes)) {}
 
   // For rows that an inner loop reads.
   __device__ __forceinline__ Rows hot() const {
     Rows result = *this;
-    result.first_ = kept(first_), result.columns_left_ = kept(columns_left_);
+    result.first_ = kept(first_);
     return result;
   }
 
@@ -140,9 +144,6 @@ class Rows {
     }
     return fragment;
   }
-
-  // Whether all of this lane's chunks lie inside the row.
-  __device__ __forceinline__ bool fills_lane() const { return columns_left_ > (L::kChunks - 1) * L::kChunkStride; }
 
   __device__ __forceinline__ Fragment<L> load_unguarded(int token) const {
     Fragment<L> fragment;
@@ -190,8 +191,8 @@ class Rows {
 template <class T>
 class Column {
  public:
-  __device__ __forceinline__ Column(T* array, int head, int heads)
-      : first_(reinterpret_cast<char*>(array + head)), stride_(heads * sizeof(T)) {}
+  __device__ __forceinline__ Column(T* array, int head, int stride)
+      : first_(reinterpret_cast<char*>(array + head)), stride_(stride) {}
 
   __device__ __forceinline__ Column shifted(int heads) const {
     Column result = *this;

@@ -31,19 +31,26 @@ struct Span {
   Row row;
   int begin, size;
 
-  // Calls `body` with this lane's links until the warp's longest span has ended. Past the end of
-  // its own, a lane gets links whose slot is negative too. Once its own loads are under way, `body`
-  // must call its second argument, which reads the next link.
-  template <class L, class Body>
-  __device__ __forceinline__ void for_each(Body body) const {
-    const auto link_at = [&](int at) { return at < size ? row[begin + at] : Link{-1, -1}; };
+  // Calls `body(link, read(link))` with this lane's links until the warp's longest span has ended.
+  // Past the end of its own, a lane gets links whose slot is negative too. `read` runs a step
+  // early, and should only start loads.
+  template <class L, class Read, class Body>
+  __device__ __forceinline__ void for_each(Read read, Body body) const {
     int position = own_link<L>();
-    Link next = link_at(position);
+    decltype(row.fetch(0)) stored = {}, later = {};
+    if (position < size) stored = row.fetch(begin + position);
+    if (position + L::kInFlight < size) later = row.fetch(begin + position + L::kInFlight);
+    const auto decode = [&] { return position < size ? row.link(stored, begin + position) : Link{-1, -1}; };
+    Link next = decode();
+    auto next_numbers = read(next);
 #pragma unroll 1
     for (int left = warp_max(size); left > 0; left -= L::kInFlight) {
       const Link link = next;
-      position += L::kInFlight;
-      body(link, [&] { next = link_at(position); });
+      const auto numbers = next_numbers;
+      position += L::kInFlight, stored = later;
+      next = decode(), next_numbers = read(next);
+      if (position + L::kInFlight < size) later = row.fetch(begin + position + L::kInFlight);
+      body(link, numbers);
     }
   }
 };
@@ -68,7 +75,7 @@ struct Gathered {
 
 // Loads the rows of the links in flight from one or more arrays. Each lane brings its own token.
 template <class L, class... Arrays>
-__device__ __forceinline__ void gather(int own_token, Arrays&... arrays) {
+__device__ __forceinline__ void gather(int own_token, const Lanes& lanes, Arrays&... arrays) {
   const auto load = [&](auto load_row) {
 #pragma unroll
     for (int i = 0; i < L::kInFlight; ++i) {
@@ -80,12 +87,10 @@ __device__ __forceinline__ void gather(int own_token, Arrays&... arrays) {
       (fill(arrays), ...);
     }
   };
-#ifndef NOFAST
   // Guarding the loads takes a sixth of the forward pass's instructions.
-  if (L::kPacked && warp_all(own_token >= 0 && (arrays.rows.fills_lane() && ...))) {
+  if (L::kPacked && lanes.fill_rows && warp_all(own_token >= 0)) {
     return load([](const Rows<L>& rows, int token) { return rows.load_unguarded(token); });
   }
-#endif
   load([](const Rows<L>& rows, int token) { return rows.load(token); });
 }
 

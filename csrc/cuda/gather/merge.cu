@@ -95,7 +95,7 @@ void merge_pieces(const Problem& p, const Pieces& pieces, const RowSums& sums, S
   const int all_pieces = p.batch.size * pieces.count;
   if (all_pieces == 0 || sums.dims[0] == 0) return;
   const int heads = smaller(pieces.heads, 16);
-  const int blocks = clamp(ceil_div(4 * multiprocessor_count(), heads),
+  const int blocks = clamp(ceil_div(4 * this_card().multiprocessors, heads),
                            ceil_div(all_pieces, kThreads), all_pieces);
   with_float_type(p.dtype, [&](auto element) {
     launch(merge_kernel<decltype(element)>, Grid(blocks, heads, kThreads, kSharedBytes), stream,

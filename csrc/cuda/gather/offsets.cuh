@@ -31,12 +31,12 @@ __global__ void __launch_bounds__(kOffsetThreads)
   using Real = typename L::Real;
   const int offset = blockIdx.x % parts.offsets, strip = blockIdx.x / parts.offsets;
   const int head = strip % p.heads, entry = strip / p.heads, part = blockIdx.y;
-  const Lanes lanes = {shape.count, static_cast<int>(threadIdx.x) % shape.count, shape.slabs, 0};
-  const Place<L> at = {p, entry, head, lanes};
-  const auto queries = at.query_rows(p.query, p.dim, head);
-  const auto d_outputs = at.query_rows(p.d_output, p.value_dim, head);
-  const auto keys = at.key_rows(p.key, p.dim, p.group.quotient(head));
-  const auto values = at.key_rows(p.value, p.value_dim, p.group.quotient(head));
+  const Lanes lanes = {shape.count, static_cast<int>(threadIdx.x) % shape.count, shape.slabs, 0, false};
+  const Place<L, false> at = {p, entry, head, lanes};
+  const auto queries = at.rows(p.query, p.dim, head);
+  const auto d_outputs = at.rows(p.d_output, p.value_dim, head);
+  const auto keys = at.rows(p.key, p.dim, p.group.quotient(head));
+  const auto values = at.rows(p.value, p.value_dim, p.group.quotient(head));
   const auto row_of = window.keys_of(p.batch, entry);
 
   const int units = kOffsetThreads / lanes.count;
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kOffsetThreads)
     const int64_t wanted = first + threadIdx.x / lanes.count;
     const int query = static_cast<int>(smaller<int64_t>(wanted, p.queries - 1));
     Link link = {wanted == query ? key_at(row_of(query), offset) : -1, offset};
-    const Real bias =
-        at.pairs(p.bias, head).template read<Side::kQueries>(query, link, kMinusInfinity<Real>);
+    const auto biases = at.bias(p.bias, head);
+    const Real bias = biases.number(biases.template fetch<Side::kQueries>(query, link), link, kMinusInfinity<Real>);
     if (!warp_any(link.token >= 0)) continue;
     const Real score = dot<L>({queries, query}, OwnRow<L>(keys, link.token), lanes);
     const Real d_weight = dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);

@@ -7,30 +7,45 @@
 
 namespace jaxknn::gpu {
 
+// What serves a kernel best, as measured on an H100.
+struct Tuning {
+  int lean_registers;  // for plain problems with one chunk in each lane
+  int rounds;          // of tokens for each block, with 16-bit features
+  bool prefetches;     // whether a block sends for the queries of a later one
+};
+
 // One head's per-pair numbers in one batch entry.
 template <class T>
 class Pairs {
  public:
   using Real = RealOf<T>;
 
-  __device__ __forceinline__ Pairs(const PairOperand& operand, const Batch& batch, int entry,
-                                   int head)
-      : operand_(operand), data_(operand.at<char>(batch, entry)), head_(head) {}
+  __device__ __forceinline__ Pairs(const PairOperand& operand, char* data, int head, bool present)
+      : operand_(operand), data_(data), head_(head), present_(present) {}
 
-  // The number of a link of a token on `kSide`. A link whose number is `empty` becomes an empty
-  // slot, so that its row is never read.
+  // Starts to read the number of a link of a token on `kSide`; only `number` waits for it.
   template <Side kSide>
-  __device__ __forceinline__ Real read(int own_token, Link& link, Real empty) const {
-    if (link.token < 0) return empty;
-    const int query = kSide == Side::kQueries ? own_token : link.token;
-    const int64_t at = operand_.offset(query, link.slot, head_);
-    const Real number = is_narrow() ? widen(as<T>()[at]) : as<Real>()[at];
-    if (number == empty) link.token = -1;
-    return number;
+  __device__ __forceinline__ Real fetch(int own_token, const Link& link) const {
+    if (!present_ || link.token < 0) return 0;
+    const int64_t at = operand_.offset(kSide == Side::kQueries ? own_token : link.token, link.slot, head_);
+    if constexpr (sizeof(T) == 2) {
+      if (is_narrow()) return bit_cast<float>(uint32_t{as<T>()[at].bits});
+    }
+    return as<Real>()[at];
+  }
+
+  // A link whose number is `empty` becomes an empty slot, so that its row is never read.
+  __device__ __forceinline__ Real number(Real fetched, Link& link, Real empty) const {
+    if (!present_) return 0;
+    if constexpr (sizeof(T) == 2) {
+      if (is_narrow()) fetched = unpack(T{}, bit_cast<uint32_t>(fetched), 0);
+    }
+    if (fetched == empty) link.token = -1;
+    return fetched;
   }
 
   __device__ __forceinline__ void write(int query, const Link& link, Real number) const {
-    if (link.slot < 0) return;
+    if (!present_ || link.slot < 0) return;
     const int64_t at = operand_.offset(query, link.slot, head_);
     if (is_narrow()) {
       as<T>()[at] = narrow<T>(number);
@@ -50,36 +65,43 @@ class Pairs {
   const PairOperand& operand_;
   char* data_;
   int head_;
+  bool present_;
 };
 
 // What a thread keeps while it goes from token to token: its batch entry, head and columns.
-template <class L>
+// If kPlain, the problem is plain, and the key has as many heads as the query or it is by query.
+template <class L, bool kPlain>
 struct Place {
   const Problem& p;
   int entry;
   int head;  // on the kernel's own side
   Lanes lanes;
 
-  __device__ __forceinline__ Rows<L> query_rows(const Operand& array, int dim, int at_head) const {
-    return Rows<L>(array.at<typename L::Element>(p.batch, entry), at_head, p.heads, dim, lanes);
-  }
+  __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
+  __device__ __forceinline__ int group() const { return kPlain ? 1 : p.group.value(); }
 
-  __device__ __forceinline__ Rows<L> key_rows(const Operand& array, int dim, int at_head) const {
-    return Rows<L>(array.at<typename L::Element>(p.batch, entry), at_head, p.key_heads, dim, lanes);
+  __device__ __forceinline__ Rows<L> rows(const Operand& array, int dim, int at_head) const {
+    return Rows<L>(data<typename L::Element>(array), at_head, array.token_bytes, dim, lanes);
   }
 
   template <class T = typename L::Real>
   __device__ __forceinline__ Column<T> column(const Operand& array, int at_head) const {
-    return Column<T>(array.at<T>(p.batch, entry), at_head, p.heads);
+    return Column<T>(data<T>(array), at_head, array.token_bytes);
   }
 
-  template <class T = typename L::Element>
-  __device__ __forceinline__ Pairs<T> pairs(const PairOperand& array, int at_head) const {
-    return Pairs<T>(array, p.batch, entry, at_head);
+  __device__ __forceinline__ Pairs<typename L::Element> bias(const PairOperand& array, int at_head) const {
+    return {array, data<char>(array), at_head, has(array)};
   }
 
-  __device__ __forceinline__ typename L::Real scale() const {
-    return *p.scale.at<const typename L::Real>(p.batch, entry);
+  __device__ __forceinline__ Pairs<typename L::Real> pairs(int at_head) const {
+    return {p.pairs, data<char>(p.pairs), at_head, true};
+  }
+
+  __device__ __forceinline__ typename L::Real scale() const { return *data<typename L::Real>(p.scale); }
+
+  template <class T>
+  __device__ __forceinline__ T* data(const Operand& array) const {
+    return array.at<T, kPlain>(p.batch, entry);
   }
 };
 

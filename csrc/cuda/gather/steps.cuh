@@ -11,22 +11,22 @@ template <class L>
 struct Scores {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
+  static constexpr Tuning kTuning = {80, 2, true};
 
   static RowSums results(const Problem&) { return {}; }
 
-  template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L>& at, ForEachJob for_each_job) {
+  template <bool kPlain, class ForEachJob>
+  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
-    const auto queries = at.query_rows(p.query, p.dim, at.head);
-    const auto keys = at.key_rows(p.key, p.dim, p.group.quotient(at.head)).hot();
-    const auto scores = at.template pairs<Real>(p.pairs, at.head);
+    const auto queries = at.rows(p.query, p.dim, at.head);
+    const auto keys = at.rows(p.key, p.dim, p.group.quotient(at.head)).hot();
+    const auto scores = at.pairs(at.head);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
-      links.template for_each<L>([&](Link link, auto look_ahead) {
+      links.template for_each<L>([](const Link&) { return 0; }, [&](const Link& link, int) {
         Gathered<L> key(keys);
-        gather<L>(link.token, key);
-        look_ahead();
+        gather<L>(link.token, at.lanes, key);
         const Real score = dot(query, key, at.lanes);
         if (job.writes_pairs()) scores.write(token, link, link.token < 0 ? 0 : score);
       });
@@ -39,29 +39,30 @@ template <class L, Side kOwnSide>
 struct Aggregate {
   using Real = typename L::Real;
   static constexpr Side kSide = kOwnSide;
+  static constexpr Tuning kTuning = {80, 2, false};
   static constexpr bool kByQuery = kSide == Side::kQueries;
 
   static RowSums results(const Problem& p) { return {{kByQuery ? p.query : p.key}, {p.dim}}; }
 
-  template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L>& at, ForEachJob for_each_job) {
+  template <bool kPlain, class ForEachJob>
+  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
-    const int members = kByQuery ? 1 : p.group.value();
+    const int members = kByQuery ? 1 : at.group();
     const int first_head = at.head * members;
-    const auto queries = at.query_rows(p.query, p.dim, first_head);
-    const auto keys = at.key_rows(p.key, p.dim, kByQuery ? p.group.quotient(at.head) : at.head);
+    const auto queries = at.rows(p.query, p.dim, first_head);
+    const auto keys = at.rows(p.key, p.dim, kByQuery ? p.group.quotient(at.head) : at.head);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       Sum<L> sum;
 #pragma unroll 1
       for (int member = 0; member < members; ++member) {
-        const auto weights = at.template pairs<Real>(p.pairs, first_head + member);
+        const auto weights = at.pairs(first_head + member);
         const auto others = (kByQuery ? keys : queries.shifted(member * p.dim)).hot();
-        links.template for_each<L>([&](Link link, auto look_ahead) {
-          const Real weight = weights.template read<kSide>(token, link, 0);
-          look_ahead();
+        const auto read = [&](const Link& link) { return weights.template fetch<kSide>(token, link); };
+        links.template for_each<L>(read, [&](Link link, Real fetched) {
+          const Real weight = weights.number(fetched, link, 0);
           Gathered<L> rows(others);
-          gather<L>(link.token, rows);
+          gather<L>(link.token, at.lanes, rows);
           rows.add_to(sum, weight);
         });
       }

@@ -9,17 +9,9 @@
 
 namespace jaxknn::gpu {
 
-#ifndef MAX_THREADS
-#define MAX_THREADS 512
-#endif
-inline int knob(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
-
 // A block takes some heads of a run of consecutive tokens, so that L1 serves the rows that they
-// share. It works on `round_tokens` of them at a time. The first blocks of each run of heads take
-// pieces of long rows in place of tokens.
+// share. It works on `round_tokens` of them at a time. A second launch takes the pieces of long rows
+// in place of tokens.
 struct Tiles {
   static constexpr int kMaxThreads = 256;
 
@@ -27,26 +19,27 @@ struct Tiles {
   int tokens;
   int tile_tokens;
   int round_tokens;
-  int piece_tiles;
+  bool on_pieces;
+  bool fill_rows;
+  int tokens_ahead;  // about as many as the card works on at a time
   Divisor tile_heads;
-  Divisor token_tiles;  // those of pieces included
+  Divisor token_tiles;
   Divisor head_tiles;
   int lane_bits, lane_count;
   int slabs;
 
-  Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, int pieces)
-      : tokens(tokens), lane_bits(0), lane_count(lanes.count), slabs(lanes.slabs) {
+  Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, int rounds, bool on_pieces)
+      : tokens(tokens), on_pieces(on_pieces), fill_rows(lanes.fill_rows), lane_bits(0), lane_count(lanes.count), slabs(lanes.slabs) {
     while ((1 << lane_bits) < lane_count) ++lane_bits;
     choose_block(heads);
     head_tiles = Divisor(heads / tile_heads.value());
     round_tokens = threads / (lane_count * tile_heads.value());
     // More rounds spread the cost of setting a thread up, while there are blocks to spare.
     const int64_t strips = int64_t{p.batch.size} * head_tiles.value();
-    const int64_t spare = strips * tokens / round_tokens / (16 * multiprocessor_count());
-    const int wanted = size_of(p.dtype) == 2 ? 4 : 2;
-    tile_tokens = round_tokens * knob("PASSES", static_cast<int>(clamp<int64_t>(spare, 1, wanted)));
-    piece_tiles = ceil_div(pieces, round_tokens);
-    token_tiles = Divisor(piece_tiles + (tokens - 1) / tile_tokens + 1);
+    const int64_t spare = strips * tokens / round_tokens / (16 * this_card().multiprocessors);
+    tile_tokens = round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_pieces ? 1 : rounds));
+    tokens_ahead = 6 * this_card().multiprocessors * tile_tokens / head_tiles.value();
+    token_tiles = Divisor((tokens - 1) / tile_tokens + 1);
   }
 
  private:
@@ -64,8 +57,9 @@ struct Tiles {
   }
 };
 
-template <class Kernel, class L, class G>
-__global__ void __launch_bounds__(MAX_THREADS, 1)
+// The bound on threads is what limits the registers. The leanest builds gain from more warps.
+template <class Kernel, class L, bool kPlain, class G>
+__global__ void __launch_bounds__(threads_for(kPlain && L::kChunks == 1 ? Kernel::kTuning.lean_registers : 128), 1)
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
                   const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
   constexpr Side kSide = Kernel::kSide;
@@ -74,25 +68,33 @@ __global__ void __launch_bounds__(MAX_THREADS, 1)
   const int tile = blockIdx.x - strip * tiles.token_tiles.value();
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
-  const bool on_pieces = kRagged && tile < tiles.piece_tiles;
-  const int first = on_pieces ? tile * tiles.round_tokens : (tile - tiles.piece_tiles) * tiles.tile_tokens;
-  const int count = on_pieces ? smaller(tiles.round_tokens, pieces.count - first)
-                              : smaller(tiles.tile_tokens, tiles.tokens - first);
+  const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
+  const int first = tile * tiles.tile_tokens, count = smaller(tiles.tile_tokens, tiles.tokens - first);
 
-  const Lanes lanes = {tiles.lane_count, static_cast<int>(threadIdx.x) & (tiles.lane_count - 1),
-                       tiles.slabs, L::kSlabs ? static_cast<int>(blockIdx.y) : 0};
+  const int lane_count = L::kMinLanes == L::kMaxLanes ? L::kMinLanes : tiles.lane_count;
+  const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1),
+                       tiles.slabs, L::kSlabs ? static_cast<int>(blockIdx.y) : 0, tiles.fill_rows};
   const int unit = threadIdx.x >> tiles.lane_bits;
   const int position = tiles.tile_heads.quotient(unit);
   const int head = first_head + unit - position * tiles.tile_heads.value();
   const auto row_of = rows_by<kSide>(geometry, problem.batch, entry);
 
-  Kernel::run(Place<L>{problem, entry, head, lanes}, [&](auto work) {
+  if (Kernel::kTuning.prefetches && threadIdx.x == 0 && head == 0 && !on_pieces) {
+    const int left = tiles.tokens - first - tiles.tokens_ahead;
+    const Operand& own = problem.query;
+    if (left > 0) {
+      prefetch(advance(own.at<char, kPlain>(problem.batch, entry), first + tiles.tokens_ahead, own.token_bytes),
+               smaller(left, tiles.tile_tokens) * own.token_bytes);
+    }
+  }
+
+  Kernel::run(Place<L, kPlain>{problem, entry, head, lanes}, [&](auto work) {
 #pragma unroll 1
     for (int done = 0; done < count; done += tiles.round_tokens) {
       Job<L> job = {lanes, position < smaller(tiles.round_tokens, count - done), nullptr};
       int token = first + smaller(done + position, count - 1);
       Range links = {};
-      if constexpr (kRagged) {
+      if constexpr (kRagged && !kPlain) {
         if (on_pieces) {
           const int index = token;
           const Piece piece(pieces, geometry.ranges(kSide, problem.batch, entry), index);
@@ -123,10 +125,17 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream) {
   if constexpr (G::template kRagged<Kernel::kSide>) {
     pieces = Pieces::plan(p, sums, heads, geometry.pairs);
   }
-  const Tiles tiles(p, tokens, heads, L::lanes(larger(p.dim, p.value_dim)), pieces.count);
-  const int64_t blocks = int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
-  const Grid grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads);
-  launch(gather_kernel<Kernel, L, G>, grid, stream, p, geometry, tiles, pieces);
+  Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
+  lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.slabs * lanes.count * L::kSize;
+  const int rounds = sizeof(typename L::Element) == 2 ? Kernel::kTuning.rounds : 2;
+  const auto run = [&](auto kernel, int count, bool on_pieces) {
+    const Tiles tiles(p, count, heads, lanes, rounds, on_pieces);
+    const int64_t blocks = int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
+    launch(kernel, Grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads), stream, p, geometry, tiles, pieces);
+  };
+  const bool plain = is_plain(p) && (kByQuery || p.group.value() == 1);
+  run(plain ? gather_kernel<Kernel, L, L::kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens, false);
+  if (pieces.count > 0) run(gather_kernel<Kernel, L, false, G>, pieces.count, true);
   merge_pieces(p, pieces, sums, stream);
 }
 

@@ -5,34 +5,39 @@
 
 namespace jaxknn::gpu {
 
-// What one block works on.
-template <class T>
+// What a build of a kernel provides for. The first two are for plain problems without a mask.
+enum class Options { kNone, kBias, kAll };
+
+// The problem that a block is at.
+template <class T, Options kOptions>
 struct Assignment {
+  static constexpr bool kPlain = kOptions != Options::kAll;
+
   const Problem& p;
   const Window& window;
   const PatchPlan& plan;
   int entry, head, part;
 
-  __device__ __forceinline__ HeadRows<T> query_rows(const Operand& array, int dim, int at) const {
-    return {array.at<T>(p.batch, entry), at, p.heads, dim};
-  }
-  __device__ __forceinline__ HeadRows<T> key_rows(const Operand& array, int dim, int at) const {
-    return {array.at<T>(p.batch, entry), at, p.key_heads, dim};
+  __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
+  __device__ __forceinline__ bool biased() const { return kOptions == Options::kBias || has(p.bias); }
+  __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
+    return {array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim};
   }
   template <class Number = float>
   __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
-    return array.at<Number>(p.batch, entry)[int64_t{query} * p.heads + at];
+    char* const first = reinterpret_cast<char*>(array.at<Number, kPlain>(p.batch, entry) + at);
+    return *reinterpret_cast<Number*>(advance(first, query, array.token_bytes));
   }
-  __device__ __forceinline__ float scale() const { return *p.scale.at<const float>(p.batch, entry); }
+  __device__ __forceinline__ float scale() const { return *p.scale.at<const float, kPlain>(p.batch, entry); }
   __device__ __forceinline__ const float* bias(int at) const {
-    return p.bias ? p.bias.at<const float>(p.batch, entry) + int64_t{at} * window.offsets : nullptr;
+    return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets : nullptr;
   }
   __device__ __forceinline__ bool key_is_visible(int key) const {
-    return !window.key_mask || window.key_mask.at<const uint8_t>(p.batch, entry)[key];
+    return !has(window.key_mask) || window.key_mask.at<const uint8_t, kPlain>(p.batch, entry)[key];
   }
 
   __device__ __forceinline__ float* bias_part() const {
-    return p.d_position_bias ? plan.bias_parts.at<float>(entry, head, part) : nullptr;
+    return has(p.d_position_bias) ? plan.bias_parts.at<float>(entry, head, part) : nullptr;
   }
   __device__ __forceinline__ void clear_bias_part() const {
     for (int i = threadIdx.x; i < window.offsets; i += blockDim.x) bias_part()[i] = 0;
@@ -44,44 +49,45 @@ struct Assignment {
       shared_at<RowTail>(tail).terms.logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
     };
     return HaloSource<T, decltype(fill_tail)>{
-        key_rows(p.key, p.dim, key_head), key_rows(p.value, p.value_dim, key_head), bias(head), sums,
-        static_cast<bool>(window.key_mask), fill_tail};
+        rows(p.key, p.dim, key_head), rows(p.value, p.value_dim, key_head), biased(), bias(head), sums,
+        has(window.key_mask), fill_tail};
   }
 
   __device__ __forceinline__ auto queries_and_d_outputs(int at) const {
     const auto fill_tail = [this, at](int query, Shared tail) {
       using Terms = RowTerms<float>;
       copy_async<sizeof(Terms)>(tail, &number<Terms>(p.row_terms, query, at));
-      if (p.residue) {
+      if (biased()) {
         copy_async<4>(tail + sizeof(Terms), &number(p.residue, query, at));
-      } else {
+      } else if (!kPlain) {
         shared_at<RowTail>(tail).residue = 0;
       }
     };
     // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
     return HaloSource<T, decltype(fill_tail)>{
-        query_rows(p.query, p.dim, at), query_rows(p.d_output, p.value_dim, at), bias(at), nullptr,
-        p.bias || window.key_mask, fill_tail};
+        rows(p.query, p.dim, at), rows(p.d_output, p.value_dim, at), biased(), bias(at), nullptr,
+        biased() || has(window.key_mask), fill_tail};
   }
 };
 
-template <class T, int kDim>
+template <class T, int kDim, Options kOptions>
 struct PatchForward {
   static constexpr Side kSide = Side::kQueries;
+  static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64 ? FWD_REGS : kRowBytes <= 128 ? 128 : 168;
+  static constexpr int kRegisters = kRowBytes <= 64 ? (kPlain ? 80 : kOptions == Options::kBias ? 96 : 128) : kRowBytes <= 128 ? 128 : 168;
   // Logits may pass the peak by this much before it moves, so that rescaling is rare.
   static constexpr float kSlack = 5;
 
-  __device__ __forceinline__ static void run(const Assignment<T>& at, const Site<kSide>& site, Halo& halo) {
+  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at, const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values();
     halo.start(source);
     const float scale = at.scale();
     OwnRows<T, kDim> queries;
-    queries.take({at.query_rows(p.query, p.dim, at.head), site.token});
+    queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
     float peak[2] = {kLowest<float>, kLowest<float>}, total[2] = {};
 
@@ -118,7 +124,7 @@ struct PatchForward {
       total[h] = sum_in_quad(total[h]);
       output.scale(h, total[h] == 0 ? 0 : reciprocal(total[h]));
     }
-    output.store(at.query_rows(p.output, p.value_dim, at.head), site.token);
+    output.store(at.rows(p.output, p.value_dim, at.head), site.token);
     // The first two lanes of a quad take a row each.
     const bool second = threadIdx.x % 4 == 1;
     const int query = second ? site.token[1] : site.token[0];
@@ -126,27 +132,28 @@ struct PatchForward {
     const float own_peak = second ? peak[1] : peak[0], own_total = second ? total[1] : total[0];
     const float log_total = logarithm(own_total), logsumexp = own_peak + log_total;
     at.number(p.logsumexp, query, at.head) = logsumexp;
-    if (p.residue) {
+    if (at.biased()) {
       at.number(p.residue, query, at.head) = own_total == 0 ? 0 : (own_peak - logsumexp) + log_total;
     }
   }
 };
 
-template <class T, int kDim>
+template <class T, int kDim, Options kOptions>
 struct PatchBackwardByQuery {
   static constexpr Side kSide = Side::kQueries;
+  static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
-  static constexpr bool kSumsBias = true;
+  static constexpr bool kSumsBias = !kPlain;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
+  static constexpr int kRegisters = kRowBytes <= 64 ? (kPlain ? 96 : 168) : kRowBytes <= 128 ? (kPlain ? 128 : 168) : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T>& at, const Site<kSide>& site, Halo& halo) {
+  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at, const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values(at.bias_part());
     halo.start(source);
-    const LoadedRows<T, kDim> query_rows(at.query_rows(p.query, p.dim, at.head), site.token);
-    const LoadedRows<T, kDim> d_output_rows(at.query_rows(p.d_output, p.value_dim, at.head), site.token);
-    const LoadedRows<T, kDim> output_rows(at.query_rows(p.output, p.value_dim, at.head), site.token);
+    const LoadedRows<T, kDim> query_rows(at.rows(p.query, p.dim, at.head), site.token);
+    const LoadedRows<T, kDim> d_output_rows(at.rows(p.d_output, p.value_dim, at.head), site.token);
+    const LoadedRows<T, kDim> output_rows(at.rows(p.output, p.value_dim, at.head), site.token);
     const float scale = at.scale();
     RowTerms<float> terms[2] = {{kMinusInfinity<float>, 0}, {kMinusInfinity<float>, 0}};
     float residue[2] = {};
@@ -155,7 +162,7 @@ struct PatchBackwardByQuery {
     for (int h = 0; h < 2; ++h) {
       if (site.token[h] < 0) continue;
       terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
-      if (p.residue) residue[h] = at.number(p.residue, site.token[h], at.head);
+      if (at.biased()) residue[h] = at.number(p.residue, site.token[h], at.head);
       if (p.d_logsumexp) terms[h].delta = -at.number(p.d_logsumexp, site.token[h], at.head);
       if (threadIdx.x % 4 == 0) d_scale[h].excess = terms[h].delta;
     }
@@ -180,7 +187,7 @@ struct PatchBackwardByQuery {
             d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
           }
           d_query.add(d_logit, step.rows);
-          if (p.d_scale) {
+          if (at.has(p.d_scale)) {
 #pragma unroll
             for (int i = 0; i < Tile::kSize; ++i) {
               if (step.sees(i)) d_scale[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
@@ -201,29 +208,30 @@ struct PatchBackwardByQuery {
         });
 
     d_query.scale(0, scale), d_query.scale(1, scale);
-    d_query.store(at.query_rows(p.d_query, p.dim, at.head), site.token);
+    d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (p.d_scale) {
+      if (at.has(p.d_scale)) {
         d_scale[h] = {sum_in_quad(d_scale[h].sum), sum_in_quad(d_scale[h].excess),
                       sum_in_quad(d_scale[h].mean_score)};
       }
       if (threadIdx.x % 4 != 0 || site.token[h] < 0) continue;
       at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
-      if (p.d_scale) at.number(p.d_scale, site.token[h], at.head) = d_scale[h].total();
+      if (at.has(p.d_scale)) at.number(p.d_scale, site.token[h], at.head) = d_scale[h].total();
     }
   }
 };
 
-template <class T, int kDim>
+template <class T, int kDim, Options kOptions>
 struct PatchBackwardByKey {
   static constexpr Side kSide = Side::kKeys;
+  static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T>& at, const Site<kSide>& site, Halo& halo) {
+  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at, const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     int visible[2];
 #pragma unroll
@@ -240,8 +248,8 @@ struct PatchBackwardByKey {
       const auto source = at.queries_and_d_outputs(head);
       halo.start(source);
       if (head == first_head) {
-        keys.take({at.key_rows(p.key, p.dim, at.head), visible});
-        values.take({at.key_rows(p.value, p.value_dim, at.head), visible});
+        keys.take({at.rows(p.key, p.dim, at.head), visible});
+        values.take({at.rows(p.value, p.value_dim, at.head), visible});
       }
       halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const Step& step) {
             Tile weight = keys.template times<true>(step.rows);
@@ -249,12 +257,14 @@ struct PatchBackwardByKey {
             RowTail tails[4];
 #pragma unroll
             for (int c = 0; c < 4; ++c) {
-              tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(step.rows.columns[c] + 2 * kRowBytes)));
+              const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
+              if (kPlain) tails[c].terms = shared_at<RowTerms<float>>(tail);
+              if (!kPlain) tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
             }
 #pragma unroll
             for (int i = 0; i < Tile::kSize; ++i) {
               const RowTail& tail = tails[Tile::column(i)];
-              const float shifted = fma(scale, weight[i], step.bias[i]) - tail.terms.logsumexp - tail.residue;
+              const float shifted = fma(scale, weight[i], step.bias[i]) - tail.terms.logsumexp - (kPlain ? 0 : tail.residue);
               weight[i] = step.sees(i) ? exponential(shifted) : 0;
               d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
             }
@@ -264,8 +274,8 @@ struct PatchBackwardByKey {
     }
 
     d_key.scale(0, scale), d_key.scale(1, scale);
-    d_key.store(at.key_rows(p.d_key, p.dim, at.head), site.token);
-    d_value.store(at.key_rows(p.d_value, p.value_dim, at.head), site.token);
+    d_key.store(at.rows(p.d_key, p.dim, at.head), site.token);
+    d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token);
   }
 };
 

@@ -23,14 +23,14 @@ class StagedBias {
     return kSign * (line * plan_.axes[1].cell_pitch + column * plan_.axes[2].cell_pitch);
   }
 
-  __device__ __forceinline__ int row_part(int h, int plane) const {
-    int part = first_cell(plan_) + kSign * plane * plan_.axes[0].cell_pitch;
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      const int distance = kSign * (stage_.along[a].begin - site_.place[h][a]);
-      part += (distance - distances(a).begin) * plan_.axes[a].cell_pitch;
-    }
-    return part;
+  __device__ __forceinline__ int plane_part(int plane) const {
+    return first_cell(plan_) + kSign * plane * plan_.axes[0].cell_pitch;
+  }
+
+  // That of this lane's row h, along one axis.
+  __device__ __forceinline__ int row_part(int h, int a) const {
+    const int distance = kSign * (stage_.along[a].begin - site_.place[h][a]);
+    return (distance - distances(a).begin) * plan_.axes[a].cell_pitch;
   }
 
   // A cell's sums for one warp lie at kBiasCopies * cell plus this.

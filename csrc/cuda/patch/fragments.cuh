@@ -80,9 +80,9 @@ struct HeadRows {
   char* first;
   int stride, bytes;
 
-  __device__ __forceinline__ HeadRows(T* array, int head, int heads, int dim)
+  __device__ __forceinline__ HeadRows(T* array, int head, int stride, int dim)
       : first(reinterpret_cast<char*>(array + head * dim)),
-        stride(heads * dim * sizeof(T)),
+        stride(stride),
         bytes(dim * sizeof(T)) {}
 
   __device__ __forceinline__ char* row(int token) const { return advance(first, token, stride); }

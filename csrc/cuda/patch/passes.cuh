@@ -1,9 +1,6 @@
 // Chooses the width of the patch kernels for a problem, and launches those of a pass.
 #pragma once
 
-#ifndef FWD_REGS
-#define FWD_REGS 96
-#endif
 #include "cuda/bias_sum.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/patch/attention.cuh"
@@ -11,8 +8,8 @@
 namespace jaxknn::gpu {
 
 // The bound on threads is what limits the registers.
-template <class Kernel, class T>
-__global__ void __launch_bounds__(65536 / Kernel::kRegisters / 128 * 128, 1)
+template <class Kernel, class T, Options kOptions>
+__global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
                  const __grid_constant__ PatchPlan plan) {
   constexpr Side kSide = Kernel::kSide;
@@ -29,30 +26,35 @@ __global__ void __launch_bounds__(65536 / Kernel::kRegisters / 128 * 128, 1)
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
       const int head = plan.heads.divide(entry);
-      const Assignment<T> at = {p, window, plan, entry, head, part};
+      const Assignment<T, kOptions> at = {p, window, plan, entry, head, part};
       if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
   } while (Kernel::kSumsBias && (box += plan.parts.value()) < plan.boxes);
 }
 
-template <template <class, int> class KernelOf, class T, int kDim>
+template <template <class, int, Options> class KernelOf, class T, int kDim, Options kOptions>
 void launch_patches(const Problem& p, const Window& window, Stream stream) {
-  using Kernel = KernelOf<T, kDim>;
+  using Kernel = KernelOf<T, kDim, kOptions>;
   const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
-  const PatchPlan plan = plan_patches(
-      p, window, {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, multiprocessor_count()});
+  const PatchPlan plan = plan_patches(p, window, {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, this_card()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
-  launch(patch_kernel<Kernel, T>, Grid(blocks, 1, plan.warps * kWarpSize, plan.shared_bytes), stream,
-         p, window, plan);
+  launch(patch_kernel<Kernel, T, kOptions>, Grid(blocks, 1, plan.warps * kWarpSize, plan.shared_bytes), stream, p, window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
 }
 
-template <class T, int kDim>
+template <class T, int kDim, Options kOptions = Options::kAll>
 void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream stream) {
-  if (pass == Pass::kForward) return launch_patches<PatchForward, T, kDim>(p, window, stream);
-  launch_patches<PatchBackwardByQuery, T, kDim>(p, window, stream);
-  launch_patches<PatchBackwardByKey, T, kDim>(p, window, stream);
+  // Where the matrix products take most of the time, a plain build would gain little.
+  if constexpr (kOptions == Options::kAll && sizeof(T) == 2 && kDim <= 64) {
+    if (is_plain(p) && !window.key_mask) return launch_patch_pass<T, kDim, Options::kNone>(pass, p, window, stream);
+    if (is_plain(p, true) && !window.key_mask && pass == Pass::kForward) {
+      return launch_patches<PatchForward, T, kDim, Options::kBias>(p, window, stream);
+    }
+  }
+  if (pass == Pass::kForward) return launch_patches<PatchForward, T, kDim, kOptions>(p, window, stream);
+  launch_patches<PatchBackwardByQuery, T, kDim, kOptions>(p, window, stream);
+  launch_patches<PatchBackwardByKey, T, kDim, kOptions>(p, window, stream);
 }
 
 template <class T>

@@ -1,8 +1,6 @@
 #include "cuda/patch/plan.h"
 
 #include <array>
-#include <cstdio>
-#include <cstdlib>
 
 #include "cuda/device/grid.h"
 
@@ -11,15 +9,9 @@ namespace {
 
 using Extents = std::array<int, kAxes>;
 
-int knob(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
+constexpr int kSharedPerBlock = 1024;  // what the system takes
 
-// As on an H100. Other cards lose some speed at most.
-constexpr int kSharedPerMultiprocessor = 228 * 1024, kSharedPerBlock = 1024;
-
-int resident_warps(const PatchNeeds& needs) { return 65536 / needs.registers / 128 * 4; }
+int resident_warps(const PatchNeeds& needs) { return threads_for(needs.registers) / kWarpSize; }
 
 // What one axis looks like when cut into runs of some length.
 struct Cut {
@@ -46,21 +38,23 @@ Cut cut(const WindowAxis& axis, Side side, int length) {
 
 int resident_blocks(const PatchPlan& plan, const PatchNeeds& needs) {
   return smaller(resident_warps(needs) / plan.warps,
-                 kSharedPerMultiprocessor / (plan.shared_bytes + kSharedPerBlock));
+                 (needs.card.shared_bytes + kSharedPerBlock) / (plan.shared_bytes + kSharedPerBlock));
 }
 
 // More problems for each block save set-ups, and fewer leave less of the card idle at the end.
-int count_crews(const PatchPlan& plan, const PatchNeeds& needs) {
+int count_crews(const PatchPlan& plan, const PatchNeeds& needs, bool biased) {
   constexpr double kSetUp = 0.8;  // in units of one problem
-  constexpr int kMostProblems = 16;
-  const int64_t at_once = resident_blocks(plan, needs) * needs.multiprocessors;
+  constexpr int kMostProblems = 12;
+  const int64_t at_once = resident_blocks(plan, needs) * needs.card.multiprocessors;
   int64_t chosen = 1;
   double lowest = INFINITY;
   for (int each = 1; each <= kMostProblems; ++each) {
-    if (knob("EACH", each) != each) continue;
     const int64_t crews = ceil_div<int64_t>(plan.problems, each);
     const double waves = ceil_div(crews * plan.parts.value(), at_once);
-    const double found = waves * (kSetUp + ceil_div<int64_t>(plan.problems, crews));
+    // Blocks differ in their work, and a long one at the end leaves the card partly idle.
+    const double length = kSetUp + ceil_div<int64_t>(plan.problems, crews);
+    const bool keeps_head = crews % plan.heads.value() == 0;
+    const double found = (waves + 0.1) * length * (biased && !keeps_head ? 1.1 : 1);
     if (found < lowest) lowest = found, chosen = crews;
   }
   return static_cast<int>(chosen);
@@ -90,18 +84,11 @@ class Planner {
     PatchPlan chosen{};
     double lowest = INFINITY;
     for (int bits = 0; (1 << bits) <= kMaxPatchWarps; ++bits) {
-      if (knob("WARPS", 1 << bits) != 1 << bits) continue;
       for_each_split(bits, [&](const Extents& warps) {
-        if (knob("WARP0", warps[0]) != warps[0] || knob("WARP1", warps[1]) != warps[1]) return;
         const PatchPlan plan = lay_out(patch, warps);
         const double found = cost(plan);
         if (found < lowest) lowest = found, chosen = plan;
       });
-    }
-    if (getenv("SHOW")) {
-      printf("side %d smem %d:", (int)needs_.side, chosen.shared_bytes);
-      for (auto& x : chosen.axes) printf(" p%d b%d s%d", 1 << x.patch_bits, x.block, x.stage);
-      puts("");
     }
     return chosen;
   }
@@ -114,7 +101,6 @@ class Planner {
     Extents chosen{};
     double lowest = INFINITY;
     for_each_split(4, [&](const Extents& bits) {
-      if (knob("PATCH0", bits[0]) != bits[0] || knob("PATCH1", bits[1]) != bits[1]) return;
       double patches = 1, reach = 1;
       for (int a = 0; a < kAxes; ++a) {
         patches *= cuts_[a][bits[a]].runs, reach *= cuts_[a][bits[a]].mean_reach;
@@ -139,7 +125,7 @@ class Planner {
     const double steps = (own + larger(own, stages * busiest)) / 2 / kStepTokens;
     // Too few warps on a multiprocessor cannot hide each other's waits.
     const double crowd = resident_blocks(plan, needs_) * plan.warps;
-    return (1 + 4 / crowd) * blocks * (kRow * halo + plan.warps * (kSetUp + kStage * stages + steps));
+    return (1 + 8 / crowd) * (1 + 0.5 / resident_blocks(plan, needs_)) * blocks * (kRow * halo + plan.warps * (kSetUp + kStage * stages + steps));
   }
 
   PatchPlan lay_out(const Extents& patch, const Extents& warps) const {
@@ -160,8 +146,8 @@ class Planner {
       stage[a] = blocks.max_reach;
     }
 
-    const int resident = larger(smaller(resident_warps(needs_), knob("RESIDENT", 12)) / plan.warps, 1);
-    const int budget = smaller(kSharedPerMultiprocessor / resident - kSharedPerBlock, Grid::kMaxSharedBytes);
+    const int resident = larger(smaller(resident_warps(needs_), kWantedWarps + plan.warps - 1) / plan.warps, 1);
+    const int budget = (needs_.card.shared_bytes + kSharedPerBlock) / resident - kSharedPerBlock;
     // Cuts the outer axes first, into stages of equal size.
     const Extents halo = stage;
     for (int a = 0; a < kAxes; ++a) {
@@ -169,8 +155,8 @@ class Planner {
         stage[a] = ceil_div(halo[a], ceil_div(halo[a], stage[a]));
         if (a == kAxes - 1 && stage[a] < halo[a] && stage[a] > kStepTokens) {
           stage[a] -= stage[a] % kStepTokens;
-          if (place_stage(plan, stage, budget)) return plan;
-        } else if (place_stage(plan, stage, budget)) {
+          if (place_stage(plan, halo, stage, budget)) return plan;
+        } else if (place_stage(plan, halo, stage, budget)) {
           return plan;
         }
         --stage[a];
@@ -181,12 +167,14 @@ class Planner {
   }
 
   // Returns whether the stage fits.
-  bool place_stage(PatchPlan& plan, const Extents& stage, int budget) const {
+  bool place_stage(PatchPlan& plan, const Extents& halo, const Extents& stage, int budget) const {
     if (1.0 * stage[0] * stage[1] * stage[2] > kMaxStageRows) return false;
     const auto padded = [](int size) { return ceil_div(size, 16) * 16; };
     const int list_bytes = 4 * padded(stage[1] * stage[2]);
-    plan.cells_start = list_bytes;
-    int bytes = needs_.row_bytes, own_bytes = (p_.bias ? 2 : 1) * list_bytes, cells = 1;
+    plan.cells_start = list_bytes, plan.row_cells_start = 2 * list_bytes;
+    const int64_t sheets = int64_t{ceil_div(halo[1], stage[1])} * ceil_div(halo[2], stage[2]);
+    plan.sheets = sheets <= kMaxSheets ? static_cast<int>(sheets) : 1;
+    int bytes = needs_.row_bytes, own_bytes = p_.bias ? 2 * list_bytes + 4 * kPatchTokens : list_bytes, cells = 1;
     for (int a = kAxes - 1; a >= 0; --a) {
       PatchPlan::Axis& axis = plan.axes[a];
       // Padding keeps a list that runs on into the next line clear of bank conflicts.
@@ -199,7 +187,8 @@ class Planner {
     plan.rows_start = bytes;
     plan.warp_start = plan.rows_start + 2 * list_bytes;
     plan.warp_bytes = padded(own_bytes);
-    plan.bias_start = plan.warp_start + plan.warps * plan.warp_bytes;
+    plan.sheet_bytes = 2 * list_bytes + plan.warps * plan.warp_bytes;
+    plan.bias_start = plan.rows_start + plan.sheets * plan.sheet_bytes;
     plan.bias_sums_start = plan.bias_start + padded(4 * plan.bias_cells);
     const int sums = needs_.sums_bias ? 4 * kBiasCopies * plan.warps * cells : 0;
     plan.shared_bytes = plan.bias_sums_start + sums;
@@ -211,7 +200,8 @@ class Planner {
     return smaller(cuts_[kAxes - 1][axis.patch_bits].middle_reach, axis.stage);
   }
 
-  static constexpr int kMaxStageRows = 640;
+  static constexpr int kMaxStageRows = 640, kMaxSheets = 3;
+  static constexpr int kWantedWarps = 12;  // on each multiprocessor
 
   const Problem& p_;
   const Window& window_;
@@ -222,11 +212,10 @@ class Planner {
 }  // namespace
 
 bool suits_patches(Pass pass, const Problem& p, const Window& window) {
-  if (pass != Pass::kForward && pass != Pass::kBackward) return false;
-  if (knob("GATHER", 0)) return false;
+  if (!is_fused(pass)) return false;
   // A wider float32 row would not leave a warp the registers for its sums.
   const int widest = p.dtype == DType::kFloat64 ? 0 : p.dtype == DType::kFloat32 ? 64 : 128;
-  return larger(p.dim, p.value_dim) <= widest && rows_are_aligned(p) && window.slots > 1 &&
+  return larger(p.dim, p.value_dim) <= widest && rows_are_aligned(p) &&
          int64_t{p.batch.size} * p.heads <= INT32_MAX / 2;
 }
 
@@ -236,8 +225,7 @@ PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds&
   if (needs.sums_bias) plan.bias_parts = BiasParts(p, window.offsets, plan.boxes);
   plan.parts = Divisor(needs.sums_bias ? plan.bias_parts.count : plan.boxes);
   plan.problems = p.batch.size * plan.heads.value();
-  plan.crews = Divisor(count_crews(plan, needs));
-  if (getenv("SHOW")) printf("  crews %d of %d, resident %d\n", plan.crews.value(), (int)plan.problems, resident_blocks(plan, needs));
+  plan.crews = Divisor(count_crews(plan, needs, static_cast<bool>(p.bias)));
   return plan;
 }
 

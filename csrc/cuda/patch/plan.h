@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/bias_parts.h"
+#include "cuda/device/grid.h"
 #include "cuda/patch/patch.h"
 
 namespace jaxknn::gpu {
@@ -18,7 +19,7 @@ struct PatchNeeds {
   int row_bytes;  // of one token in a stage: an odd multiple of 16
   int registers;
   bool sums_bias;
-  int multiprocessors;
+  Card card;
 };
 
 struct PatchPlan {
@@ -44,8 +45,10 @@ struct PatchPlan {
   Divisor heads;
   BiasParts bias_parts;
 
-  // The stage comes first, then its rows' list. Each warp has a list, its cells, and masks.
-  int rows_start, warp_start, warp_bytes, cells_start;
+  // The stage comes first, then room for some sheets: the list of rows, and for each warp its list,
+  // its cells and masks.
+  int sheets, sheet_bytes;
+  int rows_start, warp_start, warp_bytes, cells_start, row_cells_start;
   int bias_start, bias_sums_start, bias_cells;
   int shared_bytes;
 };

@@ -1,7 +1,7 @@
 // The lists that describe a stage's *sheet*: its extent along the last two axes.
 //
 // They hold for every plane along the first axis, for every head and for every batch entry, so a
-// block makes them once if its halo is one sheet wide.
+// block makes them once if it has room for all its sheets.
 #pragma once
 
 #include "cuda/patch/bias.cuh"
@@ -21,8 +21,27 @@ class Sheet {
                                    const Site<kSide>& site)
       : window_(window), plan_(plan), site_(site) {}
 
-  // A barrier must follow.
-  __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias, bool biased) {
+  // Turns to the lists in a slot of shared memory.
+  __device__ __forceinline__ void select(int slot, const Box& stage) {
+    const Box box = site_.reach.within(stage);
+    start_ = shared_start() + slot * plan_.sheet_bytes;
+    rows_ = stage.along[1].size() * stage.along[2].size();
+    const uint32_t count = box.along[1].size() * box.along[2].size();
+    steps_ = shuffle(ceil_div<uint32_t>(count, kStepTokens), 0);  // shows that all lanes agree
+  }
+
+  __device__ __forceinline__ int row_cell(int row) const {
+    return shared_at<int>(own_list() + plan_.row_cells_start + 4 * row);
+  }
+
+  // Fills the selected slot. A barrier must follow.
+  __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias, bool biased) const {
+    if (biased && threadIdx.x % 4 == 0) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        shared_at<int>(own_list() + plan_.row_cells_start + threadIdx.x % kWarpSize + 32 * h) = bias.row_part(h, 1) + bias.row_part(h, 2);
+      }
+    }
     list_rows(stage);
     list_steps(stage, bias, biased);
   }
@@ -31,7 +50,7 @@ class Sheet {
   template <int kLanes, class Body>
   __device__ __forceinline__ void for_each_row(Body body) const {
     constexpr int kUnroll = kLanes == 1 ? 1 : 4;
-    const Shared first = shared_start() + plan_.rows_start, end = first + rows_ * sizeof(SheetRow);
+    const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SheetRow);
     const int stride = blockDim.x / kLanes * sizeof(SheetRow);
 #pragma unroll 1
     for (Shared at = first + threadIdx.x / kLanes * sizeof(SheetRow); at < end; at += kUnroll * stride) {
@@ -54,7 +73,7 @@ class Sheet {
     const Shared dots_half = kept(plane + lane / 8 % 2 * 16), sums_half = kept(plane + lane / 16 * 16);
     const Shared dots = kept(own_list() + (lane / 16 * 8 + lane % 8) * 4 + 2);
     const Shared sums = kept(own_list() + lane % 16 * 4 + 2), first = kept(own_list() + lane % 4 * 8);
-    const int end = shuffle(steps_, 0) * 4 * kStepTokens;  // shows the compiler that all lanes agree
+    const int end = steps_ * 4 * kStepTokens;
 #pragma unroll 1
     for (int at = 0; at < end; at += 4 * kStepTokens) {
       const Shared columns = first + at;
@@ -84,16 +103,15 @@ class Sheet {
   static constexpr int kRowBits = kPatchTokens;
 
   __device__ __forceinline__ Shared own_list() const {
-    return shared_start() + plan_.warp_start + threadIdx.x / kWarpSize * plan_.warp_bytes;
+    return start_ + plan_.warp_start + threadIdx.x / kWarpSize * plan_.warp_bytes;
   }
 
   __device__ __forceinline__ int offset_of(int line, int column) const {
     return line * plan_.axes[1].pitch + column * plan_.axes[2].pitch;
   }
 
-  __device__ __forceinline__ void list_rows(const Box& stage) {
+  __device__ __forceinline__ void list_rows(const Box& stage) const {
     const SmallDivisor width(stage.along[2].size());
-    rows_ = stage.along[1].size() * stage.along[2].size();
 #pragma unroll 1
     for (int i = threadIdx.x; i < rows_; i += blockDim.x) {
       int line = i;
@@ -101,17 +119,16 @@ class Sheet {
       const auto part = [&](int a, int at) {
         return window_.token_part(opposite(kSide), site_.in, a, stage.along[a].begin + at);
       };
-      shared_at<SheetRow>(shared_start() + plan_.rows_start + i * sizeof(SheetRow)) = {
+      shared_at<SheetRow>(start_ + plan_.rows_start + i * sizeof(SheetRow)) = {
           part(1, line) + part(2, column), offset_of(line, column)};
     }
   }
 
   // Lists the tokens that this warp meets, and pads the last step with repeats that meet no row.
   __device__ __forceinline__ void list_steps(const Box& stage, const StagedBias<kSide>& bias,
-                                             bool biased) {
+                                             bool biased) const {
     const Box box = site_.reach.within(stage);
     const int lane = threadIdx.x % kWarpSize, count = box.along[1].size() * box.along[2].size();
-    steps_ = (count + kStepTokens - 1u) / kStepTokens;
     const auto mask_at = [&](int a, int i) -> uint16_t& {
       return shared_at<uint16_t>(own_list() + plan_.axes[a].masks + 2 * i);
     };
@@ -138,6 +155,7 @@ class Sheet {
   const Window& window_;
   const PatchPlan& plan_;
   const Site<kSide>& site_;
+  Shared start_;
   int rows_, steps_;
 };
 

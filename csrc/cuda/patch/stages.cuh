@@ -23,7 +23,8 @@ struct StageRow {
 template <class T, class FillTail>
 struct HaloSource {
   HeadRows<T> first, second;
-  const float* bias;   // one head's, or null
+  bool biased;
+  const float* bias;   // one head's
   float* bias_part;    // where the block sums the bias's gradient, or null
   bool hides;          // whether a token may be hidden
   FillTail fill_tail;  // (token, the tail's address); by query, only if tokens may be hidden
@@ -60,11 +61,19 @@ class Stages {
   // Sends for the first stage. `finish` must follow, and then another pass may start.
   template <class Source>
   __device__ __forceinline__ void start(const Source& source) {
-    if (!listed_) sheet_.list(stage_, bias(), source.bias);
-    listed_ = true;
+    // Sheets past the last slot share it.
+    const int slot = smaller(number_, plan_.sheets - 1);
+    if (number_ != selected_) sheet_.select(slot, stage_);
+    if (slot == listed_ || (slot == plan_.sheets - 1 && number_ != in_last_slot_)) {
+      sheet_.list(stage_, bias(), source.biased);
+      listed_ = larger(listed_, slot + 1);
+      if (slot == plan_.sheets - 1) in_last_slot_ = number_;
+    }
+    selected_ = number_;
     sync_block();
     for_each_plane([&](int first_token, Shared plane) { load(source, first_token, plane); });
-    if (source.bias) bias().load(source.bias);
+    if (source.biased && source.bias != staged_bias_) bias().load(source.bias);
+    staged_bias_ = source.bias;
   }
 
   // Calls `body` on every step of the halo. This lane's row h meets nothing unless `wanted[h]`.
@@ -74,7 +83,7 @@ class Stages {
     for (;;) {
       wait_for_copies();
       const bool some_hidden = source.hides ? clear_hidden() : (sync_block(), false);
-      walk(wanted, source.bias, some_hidden, body);
+      walk(wanted, source.biased, some_hidden, body);
       if (source.bias_part) {
         sync_block();
         bias().flush(source.bias_part);
@@ -97,11 +106,11 @@ class Stages {
     for (int a = 0; a < kAxes; ++a) {
       const Interval &all = site_.halo.along[a], old = stage_.along[a];
       if (old.size() == all.size()) continue;
-      if (a > 0) listed_ = false;
+      staged_bias_ = nullptr;
       stage_.along[a] = stage_from(a, old.end < all.end ? old.end : all.begin);
-      if (old.end < all.end) return true;
+      if (old.end < all.end) return number_ += a > 0, true;
     }
-    return false;
+    return number_ = 0, false;
   }
 
   __device__ __forceinline__ Shared plane_at(int place) const {
@@ -112,7 +121,7 @@ class Stages {
   __device__ __forceinline__ void for_each_plane(Body body) const {
 #pragma unroll 1
     for (int place = stage_.along[0].begin; place < stage_.along[0].end; ++place) {
-      body(window_.token_part(opposite(kSide), site_.in, 0, place), plane_at(place));
+      body(window_.flat ? 0 : window_.token_part(opposite(kSide), site_.in, 0, place), plane_at(place));
     }
   }
 
@@ -176,7 +185,9 @@ class Stages {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         step.row_bits[h] = kept(wanted[h] ? meeting & 1u << (lane / 4 + 8 * h) : 0);
-        if (biased) step.row_cells[h] = bias().row_part(h, place - stage_.along[0].begin);
+        if (!biased) continue;
+        step.row_cells[h] = sheet_.row_cell(lane / 4 + 8 * h) + bias().plane_part(place - stage_.along[0].begin);
+        if (!window_.flat) step.row_cells[h] += bias().row_part(h, 0);
       }
       const Shared plane = kept(plane_at(place));
       sheet_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
@@ -201,7 +212,10 @@ class Stages {
   const Site<kSide>& site_;
   Sheet<kSide> sheet_;
   Box stage_;
-  bool listed_ = false;
+  int number_ = 0;  // of the stage's sheet
+  int selected_ = -1, in_last_slot_ = -1;
+  int listed_ = 0;  // slots that hold lists
+  const float* staged_bias_ = nullptr;
 };
 
 }  // namespace jaxknn::gpu

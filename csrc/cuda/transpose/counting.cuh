@@ -111,7 +111,7 @@ inline bool suits_counting(const Transposition& t) {
 inline void transpose_by_counting(const Transposition& t, Stream stream) {
   const int buckets = t.keys + 1;
   const int parts = larger(ceil_div(buckets, Counting::kMaxBlockKeys),
-                           smaller(multiprocessor_count() / t.tables, 32));
+                           smaller(this_card().multiprocessors / t.tables, 32));
   const int warps = smaller(t.pairs / 256 + 1, 32);
   Counting plan;
   plan.block_keys = ceil_div(buckets, parts);
