@@ -29,9 +29,9 @@ struct alignas(2 * sizeof(Real)) RowTerms {
 // A row's share of the scale's gradient.
 template <class Real>
 struct ScaleShare {
-  Real sum = 0;         // of d_logit * score
-  Real excess = 0;      // the sum of d_logit, less d_logsumexp: 0 but for rounding
-  Real mean_score = 0;  // under the weights
+  Real sum = {};         // of d_logit * score
+  Real excess = {};      // the sum of d_logit, less d_logsumexp: 0 but for rounding
+  Real mean_score = {};  // under the weights
 
   JAXKNN_PORTABLE void add(Real weight, Real d_logit, Real score) {
     sum += d_logit * score, excess += d_logit, mean_score += weight * score;

@@ -4,6 +4,8 @@
 // dim + value_dim numbers, which each run finds and leaves zeroed.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/links.h"
 
 namespace jaxknn::cpu {
@@ -32,6 +34,30 @@ struct Attention {
       store<M::kWidth>(result + i,
                        scale * load<M::kWidth>(scores + i) + load<M::kWidth>(links.number + i));
     }
+  }
+
+  int64_t row_of(int token, int head) const { return int64_t{token} * p.heads + head; }
+
+  void save_total(int token, int head, Real peak, Real total) const {
+    const int64_t at = row_of(token, head);
+    const Real log_total = std::log(total);
+    logsumexp[at] = peak + log_total;
+    if (p.residue) residue[at] = total == 0 ? 0 : (peak - logsumexp[at]) + log_total;
+  }
+
+  struct RowStart {
+    RowTerms<Real> terms;
+    Real residue, d_logsumexp;
+  };
+
+  // Also saves the terms for the pass by key.
+  RowStart start_backward(int token, int head) const {
+    const int64_t at = row_of(token, head);
+    const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, entry)[at] : 0;
+    const Real delta = M::dot(d_output.row(token, head), output.row(token, head), p.value_dim);
+    const RowTerms<Real> terms = {logsumexp[at], delta - d_logsumexp};
+    p.row_terms.at<RowTerms<Real>>(entry)[at] = terms;
+    return {terms, p.residue ? residue[at] : 0, d_logsumexp};
   }
 
   const Problem& p;
@@ -67,16 +93,12 @@ struct Forward {
       for (int i = 0; i < links.count; ++i) peak = larger(peak, weight[i]);
       M::exponentiate(weight, peak, links.count);
       const Real decay = total == 0 ? 0 : std::exp(old_peak - peak);
-      total *= decay;
-      for (int i = 0; i < links.count; ++i) total += weight[i];
+      total = decay * total + std::accumulate(weight, weight + links.count, Real{0});
       links.point(a.value, key_head, rows);
       M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
     });
     M::flush(a.output.row(token, head), total == 0 ? 0 : 1 / total, sums, a.p.value_dim);
-    const int64_t at = int64_t{token} * a.p.heads + head;
-    const Real log_total = std::log(total);
-    a.logsumexp[at] = peak + log_total;
-    if (a.p.residue) a.residue[at] = total == 0 ? 0 : (peak - a.logsumexp[at]) + log_total;
+    a.save_total(token, head, peak, total);
   }
 
   template <class Visit>
@@ -95,7 +117,6 @@ struct BackwardByQuery {
   const Attention<M> a;
   const Features<T> d_query;
   const Pairs<T> d_bias;
-  Real* bias_sums = nullptr;  // for a position bias: this task's part, [heads, offsets]
 
   BackwardByQuery(const Problem& p, int entry)
       : a(p, entry), d_query(p, p.d_query, entry, kSide, p.dim), d_bias(p, p.d_bias, entry) {}
@@ -104,15 +125,11 @@ struct BackwardByQuery {
   void run(const Row& row, int token, int head, Real* sums) const {
     const Problem& p = a.p;
     const int key_head = p.group.quotient(head);
-    const int64_t at = int64_t{token} * p.heads + head;
     const T* d_output = a.d_output.row(token, head);
-    RowTerms<Real> terms = {a.logsumexp[at], M::dot(d_output, a.output.row(token, head), p.value_dim)};
-    const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, a.entry)[at] : 0;
-    terms.delta -= d_logsumexp;
-    const Real residue = p.residue ? a.residue[at] : 0;
+    const auto start = a.start_backward(token, head);
 
     if (d_bias) d_bias.clear(token, row.size, head);
-    ScaleShare<Real> d_scale = {0, -d_logsumexp, 0};
+    ScaleShare<Real> d_scale = {0, -start.d_logsumexp, 0};
     for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
       const T* rows[kBlock];
       Real score[kBlock], weight[kBlock], d_logit[kBlock];
@@ -122,23 +139,19 @@ struct BackwardByQuery {
       M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
       a.logits(links, score, weight);
       for (int i = 0; i < links.count; i += M::kWidth) {
-        const auto shifted = load<M::kWidth>(weight + i) - terms.logsumexp - residue;
+        const auto shifted = load<M::kWidth>(weight + i) - start.terms.logsumexp - start.residue;
         const auto weights = exponential<M::kWidth, Real>(shifted);
         store<M::kWidth>(weight + i, weights);
-        store<M::kWidth>(d_logit + i, weights * (load<M::kWidth>(d_logit + i) - terms.delta));
+        store<M::kWidth>(d_logit + i, weights * (load<M::kWidth>(d_logit + i) - start.terms.delta));
       }
       M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
       for (int i = 0; p.d_scale && i < links.count; ++i) d_scale.add(weight[i], d_logit[i], score[i]);
-      for (int i = 0; bias_sums && i < links.count; ++i) {
-        bias_sums[p.bias.offset(token, links.slot[i], head)] += d_logit[i];
-      }
       for (int i = 0; d_bias && i < links.count; ++i) {
         d_bias.store(token, links.slot[i], head, d_logit[i]);
       }
     });
     M::flush(d_query.row(token, head), a.scale, sums, p.dim);
-    p.row_terms.at<RowTerms<Real>>(a.entry)[at] = terms;
-    if (p.d_scale) p.d_scale.at<Real>(a.entry)[at] = d_scale.total();
+    if (p.d_scale) p.d_scale.at<Real>(a.entry)[a.row_of(token, head)] = d_scale.total();
   }
 
   template <class Visit>
@@ -178,7 +191,7 @@ struct BackwardByKey {
         for (int first = 0; first < links.count; first += M::kWidth) {
           typename M::V logsumexp, delta, residue = {};
           for (int i = 0; i < M::kWidth; ++i) {
-            const int64_t at = int64_t{links.token[first + i]} * p.heads + head;
+            const int64_t at = a.row_of(links.token[first + i], head);
             logsumexp[i] = row_terms[at].logsumexp;
             delta[i] = row_terms[at].delta;
             if (p.residue) residue[i] = a.residue[at];

@@ -14,6 +14,8 @@ struct Backend {
   void transpose(const Transposition& transposition) const;
 };
 
+void attend_in_patches(Pass pass, const Problem& problem, const Window& window, const Workers& workers);
+
 // The widest vectors that the kernels use on this processor.
 int vector_bytes();
 

@@ -1,24 +1,9 @@
 #include "cpu/gather.h"
 
-#include <atomic>
-
 #include "cpu/backend.h"
 #include "cpu/targets.h"
 
 namespace jaxknn::cpu {
-namespace {
-
-std::atomic<int> vector_bytes_limit{1 << 10};
-
-template <class Body>
-auto with_target(Body body) {
-#ifdef __x86_64__
-  if (Avx2::supported() && Avx2::kVectorBytes <= vector_bytes_limit) return body(Avx2{});
-#endif
-  return body(Baseline{});
-}
-
-}  // namespace
 
 int vector_bytes() {
   return with_target([](auto target) { return target.kVectorBytes; });
@@ -27,6 +12,9 @@ int vector_bytes() {
 void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
 
 void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry) const {
+  if (problem.batch.size == 0) return;
+  const Window* window = std::get_if<Window>(&geometry);
+  if (window && is_fused(pass)) return attend_in_patches(pass, problem, *window, workers);
   with_target([&](auto target) {
     with_float_type(problem.dtype, [&](auto element) {
       const auto run = [&](const auto& kind) {

@@ -1,10 +1,8 @@
 // Shares the tokens of a problem out among threads, and runs the kernels of a pass on them.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
-#include "common/bias_parts.h"
 #include "cpu/attention.h"
 #include "cpu/rows.h"
 #include "cpu/steps.h"
@@ -27,16 +25,15 @@ void prefetch(const Kernel& kernel, const Row& row) {
   }
 }
 
-// Tokens [begin, end), counted through the whole batch. `prepare` gets each kernel first.
-template <class Kernel, class G, class Prepare>
-void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end, Prepare prepare) {
+// Tokens [begin, end), counted through the whole batch.
+template <class Kernel, class G>
+void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end) {
   constexpr Side kSide = Kernel::kSide;
   const int tokens = kSide == Side::kQueries ? p.queries : p.keys;
   const int heads = kSide == Side::kQueries ? p.heads : p.key_heads;
   std::vector<typename Kernel::Real> sums(p.dim + p.value_dim);
   for (int entry = static_cast<int>(begin / tokens); int64_t{entry} * tokens < end; ++entry) {
-    Kernel kernel(p, entry);
-    prepare(kernel);
+    const Kernel kernel(p, entry);
     const auto row_of = rows_by<kSide>(geometry, p.batch, entry);
     const int64_t offset = int64_t{entry} * tokens;
     const int last = static_cast<int>(smaller<int64_t>(end - offset, tokens));
@@ -48,65 +45,32 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end,
   }
 }
 
-inline int tokens_per_task(const Problem& p) { return ceil_div(1 << 14, p.heads * larger(p.dim, 16)); }
-
 // `Target::run` compiles a function, and all that it calls, for one instruction set.
 template <class Target, class Kernel, class G>
 void run_kernel(const Problem& p, const G& geometry, const Workers& workers) {
+  constexpr int kFeaturesPerTask = 1 << 14;
   const int64_t tokens =
       int64_t{p.batch.size} * (Kernel::kSide == Side::kQueries ? p.queries : p.keys);
-  const int64_t per_task = tokens_per_task(p);
+  const int64_t per_task = ceil_div(kFeaturesPerTask, p.heads * larger(p.dim, 16));
   workers.run(ceil_div(tokens, per_task), [&](int64_t task) {
-    const int64_t end = smaller((task + 1) * per_task, tokens);
-    Target::run([&] { run_tokens<Kernel>(p, geometry, task * per_task, end, [](Kernel&) {}); });
+    Target::run([&] {
+      run_tokens<Kernel>(p, geometry, task * per_task, smaller((task + 1) * per_task, tokens));
+    });
   });
-}
-
-// The pass by query for a position bias's gradient: each task sums a part of its own.
-template <class Target, class Kernel>
-void run_with_bias_parts(const Problem& p, const Window& window, const Workers& workers) {
-  using Real = typename Kernel::Real;
-  const int parts = BiasParts(p, window.offsets, (p.queries - 1) / tokens_per_task(p) + 1).count;
-  const int64_t size = int64_t{p.heads} * window.offsets;
-  Real* const sums = reinterpret_cast<Real*>(p.workspace.data);
-  workers.run(int64_t{p.batch.size} * parts, [&](int64_t task) {
-    const auto bound = [&](int64_t at) { return at / parts * p.queries + at % parts * p.queries / parts; };
-    std::fill_n(sums + task * size, size, 0);
-    const auto prepare = [&](Kernel& kernel) { kernel.bias_sums = sums + task * size; };
-    Target::run([&] { run_tokens<Kernel>(p, window, bound(task), bound(task + 1), prepare); });
-  });
-  workers.run(p.batch.size, [&](int64_t entry) {
-    std::vector<double> total(size);
-    for (int64_t task = entry * parts; task < (entry + 1) * parts; ++task) {
-      for (int64_t i = 0; i < size; ++i) total[i] += sums[task * size + i];
-    }
-    std::copy(total.begin(), total.end(), p.d_position_bias.at<Real>(static_cast<int>(entry)));
-  });
-}
-
-template <class Target, class Kernel, class G>
-void run_by_query(const Problem& p, const G& geometry, const Workers& workers) {
-  if constexpr (std::is_same_v<G, Window>) {
-    if (p.d_position_bias) return run_with_bias_parts<Target, Kernel>(p, geometry, workers);
-  }
-  run_kernel<Target, Kernel>(p, geometry, workers);
 }
 
 template <class Target, class T, class G>
 void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& workers) {
   using M = RowMath<T, Target::kVectorBytes>;
-  switch (pass) {
-    case Pass::kForward:
-      return run_kernel<Target, Forward<M>>(p, geometry, workers);
-    case Pass::kBackward:
-      run_by_query<Target, BackwardByQuery<M>>(p, geometry, workers);
-      return run_kernel<Target, BackwardByKey<M>>(p, geometry, workers);
-    case Pass::kScores:
-      return run_kernel<Target, Scores<M>>(p, geometry, workers);
-    case Pass::kAggregate:
-      return run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
-    case Pass::kAggregateToKeys:
-      return run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
+  if (pass == Pass::kScores) run_kernel<Target, Scores<M>>(p, geometry, workers);
+  if (pass == Pass::kAggregate) run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
+  if (pass == Pass::kAggregateToKeys) run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
+  // A window's fused passes run on patches.
+  if constexpr (!std::is_same_v<G, Window>) {
+    if (pass == Pass::kForward) run_kernel<Target, Forward<M>>(p, geometry, workers);
+    if (pass != Pass::kBackward) return;
+    run_kernel<Target, BackwardByQuery<M>>(p, geometry, workers);
+    run_kernel<Target, BackwardByKey<M>>(p, geometry, workers);
   }
 }
 

@@ -48,15 +48,17 @@ struct RowMath {
     const auto columns = [&](auto width, auto vectors) {
       constexpr int kLanes = width, kVectors = vectors;
       for (; column + kLanes * kVectors <= dim; column += kLanes * kVectors) {
-        Vector<Real, kLanes> part[kVectors];
-        for (int v = 0; v < kVectors; ++v) part[v] = decay * load<kLanes>(sum + column + v * kLanes);
+        Vector<Real, kLanes> part[kVectors] = {};
         for (int i = 0; i < count; ++i) {
 #pragma GCC unroll 4
           for (int v = 0; v < kVectors; ++v) {
             part[v] += weights[i] * load<kLanes>(rows[i] + column + v * kLanes);
           }
         }
-        for (int v = 0; v < kVectors; ++v) store<kLanes>(sum + column + v * kLanes, part[v]);
+        for (int v = 0; v < kVectors; ++v) {
+          Real* const at = sum + column + v * kLanes;
+          store<kLanes>(at, decay * load<kLanes>(at) + part[v]);
+        }
       }
     };
     columns(Constant<kWidth>(), Constant<4>());

@@ -7,6 +7,8 @@
 
 #include "common/numeric.h"
 
+#define JAXKNN_UNROLL_ALL _Pragma("GCC unroll 16")
+
 namespace jaxknn::cpu {
 
 template <class T, int kCount>

@@ -4,6 +4,8 @@
 // with -mavx2 would let the linker pick a wide copy of a shared inline function for narrow callers.
 #pragma once
 
+#include <atomic>
+
 namespace jaxknn::cpu {
 
 // SSE2 on x86-64, NEON on Arm.
@@ -28,5 +30,15 @@ struct Avx2 {
   }
 };
 #endif
+
+inline std::atomic<int> vector_bytes_limit{1 << 10};
+
+template <class Body>
+auto with_target(Body body) {
+#ifdef __x86_64__
+  if (Avx2::supported() && Avx2::kVectorBytes <= vector_bytes_limit) return body(Avx2{});
+#endif
+  return body(Baseline{});
+}
 
 }  // namespace jaxknn::cpu

@@ -132,18 +132,6 @@ __device__ __forceinline__ float reciprocal(float x) {
 }
 __device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
 
-// A copy in a register of its own. Without it, the compiler rearranges a loaded vector for the
-// tensor cores at every use, not once. Blocks are one-dimensional, which it cannot know.
-__device__ __forceinline__ uint32_t copy(uint32_t word) { return word ^ threadIdx.y; }
-
-// Starts to bring some bytes into L2, where the card has an instruction for that.
-__device__ __forceinline__ void prefetch(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  const uint64_t first = reinterpret_cast<uint64_t>(address) & ~uint64_t{15};
-  if (bytes >= 16) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes & ~15));
-#endif
-}
-
 // base + index * stride, in one instruction. The compiler's own form takes up to five.
 __device__ __forceinline__ char* advance(char* base, uint32_t index, uint32_t stride) {
   char* result;

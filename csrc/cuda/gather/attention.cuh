@@ -2,6 +2,7 @@
 //
 // A kernel's `run` sets up its thread and hands `for_each_job` the work for one (token, head).
 // `results` names what it sums over a row, for the rows that are done in pieces.
+// `kLeanRegisters` is what served best on an H100, for plain problems with a chunk in each lane.
 #pragma once
 
 #include "cuda/gather/dots.cuh"
@@ -14,7 +15,7 @@ template <class L>
 struct Forward {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr Tuning kTuning = {80, 2, true};
+  static constexpr int kLeanRegisters = 80;
   // Logits may pass the peak by this much before it moves, so that rescaling is rare.
   static constexpr Real kSlack = 5;
 
@@ -89,7 +90,7 @@ template <class L>
 struct BackwardByQuery {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr Tuning kTuning = {128, 4, false};
+  static constexpr int kLeanRegisters = 96;
 
   static RowSums results(const Problem& p) { return {{p.d_query}, {p.dim}, p.d_scale}; }
 
@@ -149,7 +150,7 @@ template <class L>
 struct BackwardByKey {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kKeys;
-  static constexpr Tuning kTuning = {96, 4, false};
+  static constexpr int kLeanRegisters = 128;
 
   struct Numbers {
     RowTerms<Real> terms;
@@ -176,8 +177,8 @@ struct BackwardByKey {
       Sum<L> d_key, d_value;
 #pragma unroll 1
       for (int member = 0; member < at.group(); ++member) {
-        const auto queries = first_queries.shifted(member * p.dim).hot();
-        const auto d_outputs = first_d_outputs.shifted(member * p.value_dim).hot();
+        const auto queries = first_queries.hot(member * p.dim);
+        const auto d_outputs = first_d_outputs.hot(member * p.value_dim);
         const auto row_terms = first_terms.shifted(member);
         const auto biases = at.bias(p.bias, first_head + member);
         const auto residues = at.column(p.residue, first_head + member);

@@ -30,7 +30,6 @@ struct Layout {
   static constexpr int kChunks = kChunkCount;
   static constexpr int kMinLanes = kFewestLanes, kMaxLanes = kMostLanes;
   static constexpr int kInFlight = kRowsInFlight;
-  static constexpr bool kTensorCores = kPacked && sizeof(T) == 2 && kMinLanes >= 4 && !kSlabs;
   static constexpr int kChunkSize = kPacked ? 16 / sizeof(T) : 1;
   static constexpr int kSize = kChunks * kChunkSize;
   // Each load of kMinLanes adjacent lanes covers adjacent columns.
@@ -111,36 +110,20 @@ class Rows {
         stride_(stride),
         columns_left_(dim - L::first_column(lanes)) {}
 
-  // For rows that an inner loop reads.
-  __device__ __forceinline__ Rows hot() const {
+  // For rows that an inner loop reads: the same columns, of this head or a later one.
+  __device__ __forceinline__ Rows hot(int elements_later = 0) const {
     Rows result = *this;
-    result.first_ = kept(first_);
+    result.first_ = kept(first_ + elements_later * sizeof(T));
     return result;
-  }
-
-  // The same columns of a later head.
-  __device__ __forceinline__ Rows shifted(int elements) const {
-    Rows result = *this;
-    result.first_ = advance(first_, elements, sizeof(T));
-    return result;
-  }
-
-  __device__ __forceinline__ T* address(int token) const {
-    return reinterpret_cast<T*>(advance(first_, token, stride_));
   }
 
   // Zeros stand in for a negative token and for columns past the end: neither is read.
   __device__ __forceinline__ Fragment<L> load(int token, int column_shift = 0) const {
-    const T* row = address(token) + column_shift;
     Fragment<L> fragment = {};
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
-      if (token < 0 || c * L::kChunkStride + column_shift >= columns_left_) continue;
-      if constexpr (L::kPacked) {
-        fragment.chunk[c] = load_words(row + c * L::kChunkStride);
-      } else {
-        fragment.chunk[c] = row[c * L::kChunkStride];
-      }
+      const T* chunk = address(token, c) + column_shift;
+      if (token >= 0 && c * L::kChunkStride + column_shift < columns_left_) fragment.chunk[c] = read(chunk);
     }
     return fragment;
   }
@@ -148,13 +131,7 @@ class Rows {
   __device__ __forceinline__ Fragment<L> load_unguarded(int token) const {
     Fragment<L> fragment;
 #pragma unroll
-    for (int c = 0; c < L::kChunks; ++c) {
-      if constexpr (L::kPacked) {
-        fragment.chunk[c] = load_words(address(token) + c * L::kChunkStride);
-      } else {
-        fragment.chunk[c] = address(token)[c * L::kChunkStride];
-      }
-    }
+    for (int c = 0; c < L::kChunks; ++c) fragment.chunk[c] = read(address(token, c));
     return fragment;
   }
 
@@ -162,7 +139,6 @@ class Rows {
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
       if (c * L::kChunkStride >= columns_left_) continue;
-      T* chunk = address(token) + c * L::kChunkStride;
       const auto* element = sum.element + c * L::kChunkSize;
       if constexpr (L::kPacked) {
         Words words;
@@ -174,14 +150,26 @@ class Rows {
             words.word[w] = bit_cast<uint32_t>(element[w]);
           }
         }
-        store_words(chunk, words);
+        store_words(address(token, c), words);
       } else {
-        *chunk = narrow<T>(*element);
+        *address(token, c) = narrow<T>(*element);
       }
     }
   }
 
  private:
+  __device__ __forceinline__ T* address(int token, int c) const {
+    return reinterpret_cast<T*>(advance(first_, token, stride_)) + c * L::kChunkStride;
+  }
+
+  __device__ __forceinline__ static auto read(const T* chunk) {
+    if constexpr (L::kPacked) {
+      return load_words(chunk);
+    } else {
+      return *chunk;
+    }
+  }
+
   char* first_;
   int stride_;
   int columns_left_;

@@ -7,13 +7,6 @@
 
 namespace jaxknn::gpu {
 
-// What serves a kernel best, as measured on an H100.
-struct Tuning {
-  int lean_registers;  // for plain problems with one chunk in each lane
-  int rounds;          // of tokens for each block, with 16-bit features
-  bool prefetches;     // whether a block sends for the queries of a later one
-};
-
 // One head's per-pair numbers in one batch entry.
 template <class T>
 class Pairs {

@@ -11,7 +11,7 @@ template <class L>
 struct Scores {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr Tuning kTuning = {80, 2, true};
+  static constexpr int kLeanRegisters = 80;
 
   static RowSums results(const Problem&) { return {}; }
 
@@ -39,7 +39,7 @@ template <class L, Side kOwnSide>
 struct Aggregate {
   using Real = typename L::Real;
   static constexpr Side kSide = kOwnSide;
-  static constexpr Tuning kTuning = {80, 2, false};
+  static constexpr int kLeanRegisters = 80;
   static constexpr bool kByQuery = kSide == Side::kQueries;
 
   static RowSums results(const Problem& p) { return {{kByQuery ? p.query : p.key}, {p.dim}}; }
@@ -57,7 +57,7 @@ struct Aggregate {
 #pragma unroll 1
       for (int member = 0; member < members; ++member) {
         const auto weights = at.pairs(first_head + member);
-        const auto others = (kByQuery ? keys : queries.shifted(member * p.dim)).hot();
+        const auto others = (kByQuery ? keys : queries).hot(member * p.dim);
         const auto read = [&](const Link& link) { return weights.template fetch<kSide>(token, link); };
         links.template for_each<L>(read, [&](Link link, Real fetched) {
           const Real weight = weights.number(fetched, link, 0);

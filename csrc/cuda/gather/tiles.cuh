@@ -21,7 +21,6 @@ struct Tiles {
   int round_tokens;
   bool on_pieces;
   bool fill_rows;
-  int tokens_ahead;  // about as many as the card works on at a time
   Divisor tile_heads;
   Divisor token_tiles;
   Divisor head_tiles;
@@ -36,9 +35,8 @@ struct Tiles {
     round_tokens = threads / (lane_count * tile_heads.value());
     // More rounds spread the cost of setting a thread up, while there are blocks to spare.
     const int64_t strips = int64_t{p.batch.size} * head_tiles.value();
-    const int64_t spare = strips * tokens / round_tokens / (16 * this_card().multiprocessors);
+    const int64_t spare = strips * tokens / round_tokens / (32 * this_card().multiprocessors);
     tile_tokens = round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_pieces ? 1 : rounds));
-    tokens_ahead = 6 * this_card().multiprocessors * tile_tokens / head_tiles.value();
     token_tiles = Divisor((tokens - 1) / tile_tokens + 1);
   }
 
@@ -59,7 +57,7 @@ struct Tiles {
 
 // The bound on threads is what limits the registers. The leanest builds gain from more warps.
 template <class Kernel, class L, bool kPlain, class G>
-__global__ void __launch_bounds__(threads_for(kPlain && L::kChunks == 1 ? Kernel::kTuning.lean_registers : 128), 1)
+__global__ void __launch_bounds__(threads_for(kPlain && L::kChunks == 1 ? Kernel::kLeanRegisters : 128), 1)
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
                   const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
   constexpr Side kSide = Kernel::kSide;
@@ -78,15 +76,6 @@ __global__ void __launch_bounds__(threads_for(kPlain && L::kChunks == 1 ? Kernel
   const int position = tiles.tile_heads.quotient(unit);
   const int head = first_head + unit - position * tiles.tile_heads.value();
   const auto row_of = rows_by<kSide>(geometry, problem.batch, entry);
-
-  if (Kernel::kTuning.prefetches && threadIdx.x == 0 && head == 0 && !on_pieces) {
-    const int left = tiles.tokens - first - tiles.tokens_ahead;
-    const Operand& own = problem.query;
-    if (left > 0) {
-      prefetch(advance(own.at<char, kPlain>(problem.batch, entry), first + tiles.tokens_ahead, own.token_bytes),
-               smaller(left, tiles.tile_tokens) * own.token_bytes);
-    }
-  }
 
   Kernel::run(Place<L, kPlain>{problem, entry, head, lanes}, [&](auto work) {
 #pragma unroll 1
@@ -127,7 +116,7 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream) {
   }
   Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.slabs * lanes.count * L::kSize;
-  const int rounds = sizeof(typename L::Element) == 2 ? Kernel::kTuning.rounds : 2;
+  const int rounds = sizeof(typename L::Element) == 2 ? 4 : 2;
   const auto run = [&](auto kernel, int count, bool on_pieces) {
     const Tiles tiles(p, count, heads, lanes, rounds, on_pieces);
     const int64_t blocks = int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();

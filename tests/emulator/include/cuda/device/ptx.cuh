@@ -82,13 +82,6 @@ inline Words& words_at(const void* address) {
 
 inline Words load_words(const void* address) { return words_at(address); }
 inline void store_words(void* address, const Words& words) { words_at(address) = words; }
-// The sanitizer checks the range.
-inline void prefetch(const void* address, int bytes) {
-  const auto* first = static_cast<const volatile char*>(address);
-  if (bytes > 0) first[0] + first[bytes - 1];
-}
-
-inline uint32_t copy(uint32_t word) { return word; }
 
 using Shared = uint32_t;
 

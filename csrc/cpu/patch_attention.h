@@ -1,0 +1,209 @@
+// Fused attention over a window, a patch at a time. A kernel is built for one batch entry.
+#pragma once
+
+#include <algorithm>
+
+#include "common/bias_parts.h"
+#include "cpu/attention.h"
+#include "cpu/patches.h"
+#include "cpu/rows.h"
+#include "cpu/workers.h"
+
+namespace jaxknn::cpu {
+
+template <class M, Side kOwnSide>
+struct PatchKernel : Attention<M> {
+  using Real = typename M::Real;
+  using V = typename M::V;
+  static constexpr Side kSide = kOwnSide;
+  static constexpr bool kByQuery = kSide == Side::kQueries;
+
+  PatchKernel(const Problem& p, const Window& window, int entry)
+      : Attention<M>(p, entry),
+        offsets(window.offsets),
+        mask(window.key_mask.at<const uint8_t>(p.batch, entry)),
+        first(kByQuery ? this->key : this->query),
+        second(kByQuery ? this->value : this->d_output),
+        own_first(p.dim * M::kWidth),
+        own_second(p.value_dim * M::kWidth),
+        first_sums(own_first),
+        second_sums(own_second) {}
+
+  const Real* bias_of(int head) const {
+    const Problem& p = this->p;
+    return p.bias ? p.bias.at<const Real>(p.batch, this->entry) + int64_t{head} * offsets : nullptr;
+  }
+  bool is_visible(int key) const { return !mask || mask[key]; }
+
+  // One expression for every pass, so that all of them round alike.
+  V logits(V scores, V bias) const {
+    return bias == kMinusInfinity<Real> ? bias : this->scale * scores + bias;
+  }
+  static V exp(V x) { return exponential<M::kWidth, Real>(x); }
+
+  const int offsets;
+  const uint8_t* const mask;
+  // The first are as wide as the key, and the second as the value.
+  MetRows<M> first, second;
+  std::vector<Real> own_first, own_second, first_sums, second_sums;
+  Real* bias_sums = nullptr;  // this task's part of the bias's gradient, [heads, offsets]
+};
+
+template <class M>
+struct PatchForward : PatchKernel<M, Side::kQueries> {
+  using Real = typename M::Real;
+  using V = typename M::V;
+  using PatchKernel<M, Side::kQueries>::PatchKernel;
+
+  void run(const Patch<M, Side::kQueries>& patch, int head) {
+    auto& k = *this;
+    patch.read(k.query, head, k.own_first.data());
+    V peak = kLowest<Real> + V{}, total = {};
+    patch.for_each_met(k.bias_of(head), [&](int key) { return k.is_visible(key); }, [&](const Met<M>& met) {
+      V x[kBlock], top = peak, sum = {};
+      k.first.point(met, k.p.group.quotient(head)), k.second.point(met, k.p.group.quotient(head));
+      k.first.dots(k.own_first.data(), x);
+      for (int i = 0; i < met.count; ++i) x[i] = k.logits(x[i], met.bias[i]), top = x[i] > top ? x[i] : top;
+      for (int i = 0; i < met.count; ++i) sum += x[i] = k.exp(x[i] - top);
+      const V decay = k.exp(peak - top);
+      total = decay * total + sum, peak = top;
+      k.second.accumulate(k.second_sums.data(), decay, x);
+    });
+    patch.flush(k.output, head, total == 0 ? V{} : 1 / total, k.second_sums.data());
+    for (int lane = 0; lane < M::kWidth; ++lane) {
+      if (patch.token[lane] >= 0) k.save_total(patch.token[lane], head, peak[lane], total[lane]);
+    }
+  }
+};
+
+template <class M>
+struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  using V = typename M::V;
+  using PatchKernel<M, Side::kQueries>::PatchKernel;
+
+  void run(Patch<M, Side::kQueries> patch, int head) {
+    auto& k = *this;
+    const Problem& p = k.p;
+    patch.read(k.query, head, k.own_first.data());
+    patch.read(k.d_output, head, k.own_second.data());
+    V logsumexp = {}, residue = {}, delta = {};
+    ScaleShare<V> d_scale = {{}, {}, {}};
+    for (int lane = 0; lane < M::kWidth; ++lane) {
+      if (patch.token[lane] < 0) continue;
+      const auto row = k.start_backward(patch.token[lane], head);
+      logsumexp[lane] = row.terms.logsumexp, delta[lane] = row.terms.delta;
+      residue[lane] = row.residue, d_scale.excess[lane] = -row.d_logsumexp;
+    }
+    patch.for_each_met(k.bias_of(head), [&](int key) { return k.is_visible(key); }, [&](const Met<M>& met) {
+      V score[kBlock], d_logit[kBlock];
+      k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
+      k.first.dots(k.own_first.data(), score);
+      k.second.dots(k.own_second.data(), d_logit);
+      for (int i = 0; i < met.count; ++i) {
+        const auto seen = met.bias[i] != kMinusInfinity<Real>;
+        const V weight = seen ? k.exp(k.logits(score[i], met.bias[i]) - logsumexp - residue) : V{};
+        d_logit[i] = seen ? weight * (d_logit[i] - delta) : V{};
+        if (p.d_scale) d_scale.add(weight, d_logit[i], seen ? score[i] : V{});
+        if (!k.bias_sums) continue;
+        Real* const sums = k.bias_sums + int64_t{head} * k.offsets;
+        JAXKNN_UNROLL_ALL
+        for (int lane = 0; lane < M::kWidth; ++lane) {
+          if (seen[lane]) sums[met.offset[i] + patch.offset[lane]] += d_logit[i][lane];
+        }
+      }
+      k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
+    });
+    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.scale + V{}, k.first_sums.data());
+    for (int lane = 0; p.d_scale && lane < M::kWidth; ++lane) {
+      if (patch.token[lane] < 0) continue;
+      p.d_scale.at<Real>(k.entry)[k.row_of(patch.token[lane], head)] = d_scale.total()[lane];
+    }
+  }
+};
+
+template <class M>
+struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
+  using Real = typename M::Real;
+  using V = typename M::V;
+  using PatchKernel<M, Side::kKeys>::PatchKernel;
+
+  void run(Patch<M, Side::kKeys> patch, int key_head) {
+    auto& k = *this;
+    const Problem& p = k.p;
+    const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(k.entry);
+    for (int lane = 0; lane < M::kWidth; ++lane) {
+      if (patch.token[lane] >= 0 && !k.is_visible(patch.token[lane])) patch.hide(lane);
+    }
+    patch.read(k.key, key_head, k.own_first.data());
+    patch.read(k.value, key_head, k.own_second.data());
+    for (int head = key_head * p.group.value(); head < (key_head + 1) * p.group.value(); ++head) {
+      // A query that sees no key may hold anything.
+      const auto has_keys = [&](int query) {
+        return row_terms[k.row_of(query, head)].logsumexp != kMinusInfinity<Real>;
+      };
+      patch.for_each_met(k.bias_of(head), has_keys, [&](const Met<M>& met) {
+        V weight[kBlock], d_logit[kBlock];
+        k.first.point(met, head), k.second.point(met, head);
+        k.first.dots(k.own_first.data(), weight);
+        k.second.dots(k.own_second.data(), d_logit);
+        for (int i = 0; i < met.count; ++i) {
+          const int64_t row = k.row_of(met.token[i], head);
+          const V shifted = k.logits(weight[i], met.bias[i]) - row_terms[row].logsumexp;
+          const auto seen = met.bias[i] != kMinusInfinity<Real>;
+          weight[i] = seen ? k.exp(shifted - (p.residue ? k.residue[row] : 0)) : V{};
+          d_logit[i] = seen ? weight[i] * (d_logit[i] - row_terms[row].delta) : V{};
+        }
+        k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
+        k.second.accumulate(k.second_sums.data(), 1 + V{}, weight);
+      });
+    }
+    patch.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, key_head, k.scale + V{}, k.first_sums.data());
+    patch.flush({p, p.d_value, k.entry, Side::kKeys, p.value_dim}, key_head, 1 + V{}, k.second_sums.data());
+  }
+};
+
+// Each task takes a part of one batch entry's patches, and sums its own part of a bias's gradient.
+template <class Target, template <class> class KernelOf, class M>
+void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias, const Workers& workers) {
+  using Kernel = KernelOf<M>;
+  using Real = typename M::Real;
+  const Patching patching(window, Kernel::kSide, M::kWidth);
+  const int heads = Kernel::kByQuery ? p.heads : p.key_heads;
+  const double work = 1.0 * p.queries * window.slots * p.heads * p.dim / (1 << 19);
+  int parts = static_cast<int>(clamp<double>(work, 1, patching.count()));
+  if (sums_bias) parts = BiasParts(p, window.offsets, smaller(parts, 256)).count;
+  const int64_t size = int64_t{p.heads} * window.offsets;
+  Real* const sums = reinterpret_cast<Real*>(p.workspace.data);
+
+  workers.run(int64_t{p.batch.size} * parts, [&](int64_t task) {
+    Target::run([&] {
+      Kernel kernel(p, window, static_cast<int>(task / parts));
+      if (sums_bias) std::fill_n(kernel.bias_sums = sums + task * size, size, 0);
+      const auto bound = [&](int64_t part) { return static_cast<int>(part * patching.count() / parts); };
+      for (int box = bound(task % parts), end = bound(task % parts + 1); box < end; ++box) {
+        const Patch<M, Kernel::kSide> patch(window, patching, box);
+        for (int head = 0; head < heads; ++head) kernel.run(patch, head);
+      }
+    });
+  });
+  if (!sums_bias) return;
+  workers.run(p.batch.size, [&](int64_t entry) {
+    std::vector<double> total(size);
+    for (int64_t task = entry * parts; task < (entry + 1) * parts; ++task) {
+      for (int64_t i = 0; i < size; ++i) total[i] += sums[task * size + i];
+    }
+    std::copy(total.begin(), total.end(), p.d_position_bias.at<Real>(static_cast<int>(entry)));
+  });
+}
+
+template <class Target, class T>
+void run_patch_pass(Pass pass, const Problem& p, const Window& window, const Workers& workers) {
+  using M = RowMath<T, Target::kVectorBytes>;
+  if (pass == Pass::kForward) return run_patch_kernel<Target, PatchForward, M>(p, window, false, workers);
+  run_patch_kernel<Target, PatchBackwardByQuery, M>(p, window, static_cast<bool>(p.d_position_bias), workers);
+  run_patch_kernel<Target, PatchBackwardByKey, M>(p, window, false, workers);
+}
+
+}  // namespace jaxknn::cpu
