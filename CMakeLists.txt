@@ -28,7 +28,7 @@ foreach(header api.h c_api.h ffi.h)
                  COPYONLY)
 endforeach()
 
-add_library(common STATIC csrc/ffi/decode.cc)
+add_library(common STATIC csrc/ffi/decode.cc csrc/ffi/decode_search.cc)
 target_include_directories(common PUBLIC csrc)
 target_include_directories(common SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}/include")
 target_compile_options(common PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
@@ -44,6 +44,9 @@ endfunction()
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cc)
 add_library(cpu_kernels STATIC ${CPU_SOURCES})
 target_link_libraries(cpu_kernels PUBLIC common)
+# The search leaves its vectors to the compiler, and must round exactly as it is written.
+set_source_files_properties(csrc/cpu/search.cc PROPERTIES COMPILE_OPTIONS
+                            "-ftree-vectorize;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
 add_module(_cpu csrc/ffi/cpu_module.cc cpu_kernels)
 
 include(cmake/FindNvcc.cmake)

@@ -3,9 +3,9 @@
 import argparse
 from fnmatch import fnmatch
 
-from benchmarks import grids, measure, report, tables
+from benchmarks import edges, grids, measure, report, search, tables
 
-CASES = [*tables.CASES, *grids.CASES]
+CASES = [*tables.CASES, *grids.CASES, *edges.CASES, *search.CASES]
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ class Workload:
     pairs: int  # (query, key, head) triples
     stored_slots: int = 0  # those of an index table or edge list
     differentiable: bool = True
+    scipy: Callable[[], Any] | None = None  # on a CPU, it stands in for the plain forms
     fused: bool = True  # whether the bound on temporary memory applies
 
 

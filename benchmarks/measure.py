@@ -28,8 +28,8 @@ def milliseconds(function: Callable[..., Any], *arguments: Any) -> float:
 
         timer = profiler.Cupti(finalize=False).measure(function, iterations=5)
         return float(np.median(timer(*arguments)[1]))
-    times = []
-    for _ in range(6):
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 12 and sum(times) < 1000):
         start = time.perf_counter()
         jax.block_until_ready(function(*arguments))
         times.append(1e3 * (time.perf_counter() - start))
@@ -113,4 +113,6 @@ def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
     if times:
         found["plain_ms"] = [min(column) for column in zip(*times.values(), strict=True)]
         found["plain_temporary_bytes"] = temporary[min(times, key=lambda name: times[name][-1])]
+    elif with_plain and work.scipy and not on_gpu():
+        found["plain_ms"] = [milliseconds(work.scipy)]
     return found

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 from matplotlib.colors import LightSource
 from matplotlib.figure import Figure
-from scipy.spatial import cKDTree
 from tqdm import trange
 
 import jaxknn
@@ -18,7 +17,7 @@ from examples import motorcycle
 NOISE = 0.004  # metres along each point's ray, and the network's unit of length
 NEIGHBORS, LAYERS, HEADS, DIM = 24, 3, 4, 8
 WIDTH = HEADS * DIM
-CPU_CROP = ((170, 300), (320, 500))  # the engine, as the first and last (row, column)
+CPU_CROP = ((185, 320), (315, 480))  # the engine, as the first and last (row, column)
 
 
 class Cloud(NamedTuple):
@@ -27,7 +26,8 @@ class Cloud(NamedTuple):
     geometry: jax.Array  # [points, neighbors, 4]: where each neighbor lies
 
 
-def describe(points: jax.Array, indices: jax.Array) -> Cloud:
+def describe(points: jax.Array) -> Cloud:
+    indices = jaxknn.knn(points, NEIGHBORS).indices
     ranges = jnp.linalg.norm(points, axis=-1)
     along = ranges[indices] - ranges[:, None]
     across = jnp.square(points[indices] - points[:, None]).sum(-1) - along**2
@@ -97,7 +97,7 @@ def draw(path: str, pixels: np.ndarray, panels: dict[str, Any], held_out: np.nda
 
 def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--picture", default="denoised.png")
     options = parser.parse_args(arguments)
 
@@ -109,11 +109,13 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     truth = np.linalg.norm(points, axis=-1) / NOISE
     noisy = truth + np.random.default_rng(0).standard_normal(len(points), np.float32)
     points = points / NOISE * (noisy / truth)[:, None]
+    # Attention is fastest when near points are near in memory too.
+    order = np.asarray(jax.jit(jaxknn.morton_order)(points))
+    points, pixels, truth, noisy = points[order], pixels[order], truth[order], noisy[order]
     left, right = np.quantile(pixels[:, 1], [0.55, 0.8])
     held_out = (pixels[:, 1] >= left) & (pixels[:, 1] < right)
 
-    indices = cKDTree(points).query(points, NEIGHBORS, workers=-1)[1]
-    cloud = jax.jit(describe)(points, indices)
+    cloud = jax.jit(describe)(points)
     layers = train(cloud, jnp.asarray(truth), jnp.asarray(~held_out), options.steps)
     estimates = {
         "noisy": noisy,

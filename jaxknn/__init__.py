@@ -3,10 +3,13 @@
 from importlib.metadata import version as _version
 
 from jaxknn import compat
+from jaxknn._edge_attention import edge_attention
+from jaxknn._edges import Edges
 from jaxknn._knn_attention import knn_attention
 from jaxknn._merge import merge_attention
 from jaxknn._native import backend, export_checks
 from jaxknn._neighborhood_attention import neighborhood_attention
+from jaxknn._search import Neighbors, RadiusNeighbors, farthest_point_sample, knn, morton_order, radius_neighbors
 from jaxknn._steps import aggregate, scores, softmax
 from jaxknn._table import Table
 from jaxknn._window import Window
@@ -14,6 +17,7 @@ from jaxknn._window import Window
 __version__ = _version("jaxknn")
 
 __all__ = [
+    "Edges", "Neighbors", "RadiusNeighbors", "edge_attention", "farthest_point_sample", "knn", "morton_order", "radius_neighbors",
     "Table",
     "Window",
     "aggregate",

@@ -16,7 +16,7 @@ import jax
 from jax.interpreters import ad
 
 from jaxknn import _sharding
-from jaxknn._geometry import Pattern, pieces_workspace
+from jaxknn._geometry import Pattern, by_query_workspace, pieces_workspace
 from jaxknn._operands import KEY_HEADS, Arrays, real_dtype
 from jaxknn._primitive import Call, Operation, Results
 
@@ -38,11 +38,13 @@ _SCORES = Operation(
     "scores",
     _scores_results,
     lambda pattern, x: {"pairs": pattern.reference().scores(x["query"], x["key"])},
+    by_query_workspace,
 )
 _AGGREGATE = Operation(
     "aggregate",
     _aggregate_results,
     lambda pattern, x: {"query": pattern.reference().aggregate(x["pairs"], x["key"])},
+    by_query_workspace,
 )
 _TO_KEYS = Operation(
     "aggregate_to_keys",
@@ -51,6 +53,7 @@ _TO_KEYS = Operation(
         "key": pattern.reference().aggregate_to_keys(x["pairs"], x["query"], key_heads)
     },
     pieces_workspace,
+    by_key=True,
 )
 
 

@@ -27,44 +27,44 @@ def implementation(choice: Any, *further: str) -> None:
         raise ValueError(f"implementation is {choice!r}; expected one of {allowed}.")
 
 
-def _array(name: str, value: Any) -> Any:
+def array(name: str, value: Any) -> Any:
     """A JAX or NumPy array, with the dtype that it came with."""
     if isinstance(value, jax.Array | np.ndarray):
         return value
     try:
-        array = np.asarray(value)
+        found = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array; got a {type(value).__name__}.") from error
-    if array.dtype.kind in "OSU":
+    if found.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers; got {value!r:.80}.")
-    return array
+    return found
 
 
 def floats(name: str, value: Any) -> jax.Array:
-    array = _array(name, value)
-    if array.dtype not in _FLOATS:
+    given = array(name, value)
+    if given.dtype not in _FLOATS:
         raise TypeError(
-            f"{name} has dtype {array.dtype}; expected float32, bfloat16, float16 or float64."
+            f"{name} has dtype {given.dtype}; expected float32, bfloat16, float16 or float64."
         )
-    return jnp.asarray(array)
+    return jnp.asarray(given)
 
 
 def booleans(name: str, value: Any) -> jax.Array:
-    array = _array(name, value)
-    if array.dtype != bool:
-        raise TypeError(f"{name} has dtype {array.dtype}; expected booleans.")
-    return jnp.asarray(array)
+    given = array(name, value)
+    if given.dtype != bool:
+        raise TypeError(f"{name} has dtype {given.dtype}; expected booleans.")
+    return jnp.asarray(given)
 
 
 def indices(name: str, value: Any) -> jax.Array:
     """As int32, in which an index that does not fit is negative and never wraps into range."""
-    array = _array(name, value)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {array.dtype}; expected integers.")
-    if array.dtype.itemsize > 4:
-        xp = np if isinstance(array, np.ndarray) else jnp
-        array = xp.where((array >= 0) & (array <= MAX_COUNT), array.astype(np.int32), -1)
-    return jnp.asarray(array.astype(np.int32))
+    given = array(name, value)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {given.dtype}; expected integers.")
+    if given.dtype.itemsize > 4:
+        xp = np if isinstance(given, np.ndarray) else jnp
+        given = xp.where((given >= 0) & (given <= MAX_COUNT), given.astype(np.int32), -1)
+    return jnp.asarray(given.astype(np.int32))
 
 
 def within_limit(what: str, count: Any, limit: int = MAX_COUNT) -> None:
@@ -131,12 +131,12 @@ def key_and_value(key: Named, value: Named, token_axes: int = 1) -> None:
 
 def pairs(given: Named, axes: Shape, source: tuple[str, Shape]) -> None:
     """A per-pair array must have `axes`, which come from `source`, and then heads."""
-    name, array = given
-    if array.shape[-1 - len(axes) : -1] != axes:
+    name, x = given
+    if x.shape[-1 - len(axes) : -1] != axes:
         rule = f"{name} must be [..., {', '.join(map(str, axes))}, heads]."
-        if array.shape[-len(axes) :] == axes:
+        if x.shape[-len(axes) :] == axes:
             rule += f" Add a heads axis with {name}[..., None]."
-        raise mismatch((name, array.shape), source, rule)
+        raise mismatch((name, x.shape), source, rule)
 
 
 def batch(shapes: Mapping[str, tuple[Shape, int]]) -> None:
@@ -158,25 +158,26 @@ def scale(value: Any, query: jax.Array) -> jax.Array:
         if jax.export.is_symbolic_dim(dim):
             return jnp.asarray(dim, dtype) ** -0.5
         value = dim**-0.5
-    array = _array("scale", value)
-    if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
-        raise TypeError(f"scale has dtype {array.dtype}; expected a real number.")
-    if array.shape != ():
+    given = array("scale", value)
+    if not (jnp.issubdtype(given.dtype, jnp.floating) or jnp.issubdtype(given.dtype, jnp.integer)):
+        raise TypeError(f"scale has dtype {given.dtype}; expected a real number.")
+    if given.shape != ():
         raise ValueError(
-            f"scale has shape {array.shape}; expected a scalar, shape (). "
+            f"scale has shape {given.shape}; expected a scalar, shape (). "
             "For a scale per head, multiply the query by it."
         )
-    return jnp.asarray(array, dtype)
+    return jnp.asarray(given, dtype)
 
 
-def bias(value: Any, pairs: Shape, dtype: Any) -> jax.Array:
-    """A bias for `[queries, slots, heads]`, stored like the features or like their sums."""
-    array = floats("bias", value)
-    own = array.shape[-len(pairs) :]
-    if len(own) < len(pairs) or any(n not in (1, m) for n, m in zip(own, pairs, strict=True)):
-        remedy = " Add a heads axis with bias[..., None]." if array.shape[-2:] == pairs[:2] else ""
+def bias(value: Any, axes: Mapping[str, int], dtype: Any) -> jax.Array:
+    """A bias for the named axes of a per-pair array, stored like the features or like their sums."""
+    given, lengths = floats("bias", value), tuple(axes.values())
+    own = given.shape[-len(axes) :]
+    if len(own) < len(axes) or any(n not in (1, m) for n, m in zip(own, lengths, strict=True)):
+        lacks_heads = given.shape[1 - len(axes) :] == lengths[:-1]
         raise ValueError(
-            f"bias has shape {array.shape}; expected [..., queries, slots, heads], which is "
-            f"{pairs} here, with all three axes present and each that length or 1.{remedy}"
+            f"bias has shape {given.shape}; expected [..., {', '.join(axes)}], which is {lengths} "
+            "here, with all of those axes present and each that length or 1."
+            + " Add a heads axis with bias[..., None]." * lacks_heads
         )
-    return array if array.dtype == dtype else array.astype(real_dtype(dtype))
+    return given if given.dtype == dtype else given.astype(real_dtype(dtype))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxknn import _bilinear, _sharding
-from jaxknn._geometry import Pattern, pieces_workspace
+from jaxknn._geometry import Pattern, by_query_workspace, pieces_workspace
 from jaxknn._operands import Arrays, Buffers, batch_shape, real_dtype, with_equal_rank
 from jaxknn._primitive import Operation, Results
-from jaxknn.reference import WindowNeighbors
+from jaxknn.reference import EdgeNeighbors, WindowNeighbors
 
 Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
 _BIASES = {"bias", "position_bias"}
@@ -28,7 +28,28 @@ def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
     return others | {"bias": window.pair_bias(x["position_bias"])}
 
 
-def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array) -> Outputs:
+def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outputs:
+    """Weights and log-sum-exp. XLA's own fusion serves all but edges, where it would add atomically."""
+    neighbors = pattern.reference()
+    if not isinstance(neighbors, EdgeNeighbors):
+        return neighbors.softmax(logits)
+    ones = jnp.ones((pattern.geometry.num_keys, 1, 1), logits.dtype)
+
+    def logsumexp(logits: jax.Array) -> jax.Array:
+        shape = (*pattern.geometry.query_axes(pattern.arrays), logits.shape[-1], 1)
+        query, scale = jnp.zeros(shape, logits.dtype), jnp.ones((), logits.dtype)
+        inputs = {"query": query, "key": ones, "value": ones, "scale": scale, "bias": logits}
+        return _FORWARD(pattern, inputs)["logsumexp"]
+
+    return neighbors.softmax_by(
+        logits,
+        logsumexp if may_fuse else neighbors.peak,
+        lambda terms: _bilinear.aggregate(pattern, terms, ones)[..., 0],
+        lambda rows: _bilinear.scores(pattern, rows[..., None], ones),
+    )
+
+
+def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Outputs:
     """`scale` broadcasts against the per-pair shape."""
     x = _with_pair_bias(pattern, x)
     logits = _bilinear.scores(pattern, x["query"], x["key"])
@@ -38,7 +59,7 @@ def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array) -> Outputs:
         logits = scale * jnp.where(bias == -jnp.inf, 0, logits) + bias
     else:
         logits = scale * logits
-    weights, logsumexp = pattern.reference().softmax(logits)
+    weights, logsumexp = softmax(pattern, logits, may_fuse)
     return _bilinear.aggregate(pattern, weights, x["value"]), logsumexp
 
 
@@ -110,9 +131,9 @@ def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     return {"row_terms": terms, "workspace": sums}
 
 
-_FORWARD = Operation("attention_forward", _forward_results, _forward_definition)
+_FORWARD = Operation("attention_forward", _forward_results, _forward_definition, by_query_workspace)
 _BACKWARD = Operation(
-    "attention_backward", _backward_results, _backward_definition, _backward_workspace
+    "attention_backward", _backward_results, _backward_definition, _backward_workspace, by_key=True
 )
 _FORWARD.derive_jvp_from_definition()
 _BACKWARD.derive_jvp_from_definition()
@@ -171,7 +192,7 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> O
     if implementation == "reference":
         output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, inputs))
     elif implementation == "steps":
-        output, logsumexp = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None])
+        output, logsumexp = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
     else:
         return _fused(pattern, inputs)
     # The log-sum-exp does not depend on the values, which may have batch axes of their own.

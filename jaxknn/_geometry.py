@@ -88,3 +88,8 @@ def pieces_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffe
         return {}
     pairs = math.prod(batch_shape(operands)) * math.prod(pattern.pair_shape())
     return {"workspace": jax.ShapeDtypeStruct((jax.core.min_dim(2 * pairs, 2**22),), "int32")}
+
+
+def by_query_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
+    """The same for kernels that go by query, where only edges have long rows."""
+    return pieces_workspace(platform, pattern, operands) if "query_offsets" in operands else {}

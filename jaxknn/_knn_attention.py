@@ -74,7 +74,9 @@ def knn_attention(
     _checks.key_and_value(("key", key), ("value", inputs["value"]))
     pattern = _table.as_pattern("indices", indices, implementation == "kernel", query, ("key", key))
     if bias is not None:
-        inputs["bias"] = _checks.bias(bias, (*pattern.pair_shape(), query.shape[-2]), query.dtype)
+        queries, slots = pattern.pair_shape()
+        axes = {"queries": queries, "slots": slots, "heads": query.shape[-2]}
+        inputs["bias"] = _checks.bias(bias, axes, query.dtype)
     shapes = {name: (x.shape, 3) for name, x in inputs.items()}
     _checks.batch(shapes | _table.batch_shapes("indices", pattern))
     inputs["scale"] = _checks.scale(scale, query)

@@ -20,6 +20,9 @@ OPERATIONS = (
     "scores",
     "aggregate",
     "aggregate_to_keys",
+    "neighbors",
+    "sample",
+    "order",
 )
 
 

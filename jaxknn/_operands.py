@@ -31,7 +31,17 @@ _AXES: dict[str, tuple[str, ...]] = {
     "key_mask": ("keys",),
     "indices": ("queries", "slots"),
     "key_offsets": ("key_bounds",),
-    "key_order": ("pairs",),
+    "query_offsets": ("query_bounds",),
+    **dict.fromkeys(["key_order", "query_order", "senders", "receivers"], ("pairs",)),
+    **dict.fromkeys(["sorted_senders", "sorted_receivers"], ("pairs",)),
+    "points": ("points", "axes"),
+    "queries": ("queries", "axes"),
+    "box": ("axes",),
+    "radius": (),
+    **dict.fromkeys(["segment_ids", "order"], ("points",)),
+    **dict.fromkeys(["query_segment_ids", "counts"], ("queries",)),
+    **dict.fromkeys(["distances", "neighbors"], ("queries", "slots")),
+    **dict.fromkeys(["sample_segment_ids", "samples", "run_starts"], ("samples",)),
 }
 _AXES |= {f"d_{name}": axes for name, axes in _AXES.items()}
 _AXES["d_scale"] = _QUERY_ROWS  # each row's share

@@ -49,6 +49,7 @@ class Operation:
       definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
       workspace: `(platform, pattern, operands) -> {name: ShapeDtypeStruct}`, the kernel's scratch buffers.
+      by_key: whether the kernel gathers by key.
     """
 
     def __init__(
@@ -57,10 +58,12 @@ class Operation:
         results: Callable[..., Results],
         definition: Callable[..., Arrays],
         workspace: Callable[[str, Pattern, Arrays], Buffers] = lambda *_: {},
+        by_key: bool = False,
     ) -> None:
         self._name = name
+        self._unread = set() if by_key else {"key_offsets", "key_order", "sorted_receivers"}
         self._results = results
-        self._definition = definition
+        self.definition = definition
         self._workspace = workspace
 
         self.primitive = primitive = Primitive(f"jaxknn_{name}")
@@ -121,7 +124,7 @@ class Operation:
 
     def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
         operands = call.named(values)
-        results = self._definition(call.pattern(operands), operands, **dict(call.options))
+        results = self.definition(call.pattern(operands), operands, **dict(call.options))
         return [
             jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
             for name, x in self._result_types(call, operands).items()
@@ -156,11 +159,13 @@ class Operation:
         def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
             local = dataclasses.replace(call, options=tuple(options.items()))
             types = self._result_types(local, shard)
+            # Leaving out what a kernel does not read lets XLA drop the sorts that made it.
+            read = {name: x for name, x in shard.items() if name not in self._unread}
             results = _native.call(
                 self._name,
                 call.geometry.describe(),
                 len(batch_shape(shard)),
-                shard,
+                read,
                 types | self._workspace(platform, local.pattern(shard), shard),
             )
             return {name: results[name] for name in types}

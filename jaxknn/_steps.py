@@ -1,6 +1,7 @@
 """Attention in three steps, for dropout, vector attention and anything else in between.
 
-With a `Window`, `queries` and `keys` in the shapes below stand for the grid's axes.
+With a `Window`, `queries` and `keys` in the shapes below stand for the grid's axes. With
+`Edges`, `queries, slots` stands for one axis of edges, in the caller's order.
 """
 
 from types import ModuleType
@@ -9,14 +10,15 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxknn import _bilinear, _checks, _grid, _table
+from jaxknn import _bilinear, _checks, _edges, _fused, _grid, _table
 from jaxknn._checks import Implementation
+from jaxknn._edges import Edges
 from jaxknn._geometry import Pattern
 from jaxknn._operands import Named, real_dtype
 from jaxknn._table import Table
 from jaxknn._window import Window
 
-Neighborhood = ArrayLike | Table | Window | tuple[int, ...]
+Neighborhood = ArrayLike | Table | Edges | Window | tuple[int, ...]
 
 
 def _kind(neighborhood: Any) -> tuple[ModuleType, int]:
@@ -24,7 +26,7 @@ def _kind(neighborhood: Any) -> tuple[ModuleType, int]:
     is_size = isinstance(neighborhood, tuple) and all(jax.numpy.ndim(x) == 0 for x in neighborhood)
     if is_size or isinstance(neighborhood, Window):
         return _grid, len(_grid.as_window(neighborhood).size)
-    return _table, 1
+    return _edges if isinstance(neighborhood, Edges) else _table, 1
 
 
 def _pattern(
@@ -57,7 +59,7 @@ def scores(
     Args:
       query: `[..., queries, heads, dim]`.
       key: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
-      neighborhood: a `Table` or its indices, or a `Window` or its size as a tuple.
+      neighborhood: a `Table` or its indices, an `Edges`, or a `Window` or its size as a tuple.
       implementation: `"kernel"`, `"reference"`, or `None` for the kernels wherever there are any.
 
     Returns:
@@ -75,7 +77,7 @@ def scores(
 
 
 def softmax(
-    logits: ArrayLike, neighborhood: Table | Window | tuple[int, ...], *, implementation: Implementation = None
+    logits: ArrayLike, neighborhood: Table | Edges | Window | tuple[int, ...], *, implementation: Implementation = None
 ) -> jax.Array:
     """The softmax over each query's slots.
 
@@ -83,7 +85,7 @@ def softmax(
       logits: `[..., queries, slots, heads]`. A logit of `-inf` empties its slot.
       neighborhood: as for `scores`, but plain indices are refused, since padding such as scipy's (the
         number of points) cannot be seen without the number of keys.
-      implementation: as for `scores`. Nothing is gathered here, so XLA's own fusion serves all.
+      implementation: as for `scores`.
 
     Returns:
       Weights of the logits' shape and dtype: 0 in empty slots, and in a query that has no others.
@@ -92,7 +94,9 @@ def softmax(
     logits = _checks.floats("logits", logits)
     pattern = _pattern(neighborhood, implementation, pairs=("logits", logits))
     wide = pattern.flat_pairs(logits).astype(real_dtype(logits.dtype))
-    return pattern.user_pairs(pattern.reference().softmax(wide)[0]).astype(logits.dtype)
+    is_plain = implementation == "reference"
+    weights, _ = pattern.reference().softmax(wide) if is_plain else _fused.softmax(pattern, wide)
+    return pattern.user_pairs(weights).astype(logits.dtype)
 
 
 def aggregate(
@@ -108,7 +112,7 @@ def aggregate(
       weights: `[..., queries, slots, heads]`. Those of empty slots are ignored, and a weight of
         exactly 0 hides its value, even a NaN.
       value: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
-      neighborhood: a `Table` or its indices, or a `Window` or its size as a tuple.
+      neighborhood: a `Table` or its indices, an `Edges`, or a `Window` or its size as a tuple.
       implementation: as for `scores`.
 
     Returns:

@@ -68,6 +68,12 @@ def _transpose_workspace(platform: str, _: Pattern, x: Arrays) -> Buffers:
 _TRANSPOSE = Operation("transpose", _transpose_results, _transpose_definition, _transpose_workspace)
 
 
+def sort_by_key(indices: jax.Array, num_keys: int) -> tuple[jax.Array, jax.Array]:
+    """Each key's range in the stable order of a table's slots by key, and that order."""
+    arrays = _TableGeometry(num_keys).transposed({"indices": indices}, strict=False)
+    return arrays["key_offsets"], arrays["key_order"]
+
+
 def _checked_indices(name: str, value: Any) -> jax.Array:
     indices = _checks.indices(name, value)
     if indices.ndim < 2:

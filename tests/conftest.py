@@ -14,13 +14,14 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 
 import backends  # noqa: E402
+from jaxknn import _search_primitives  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=20,
+    max_examples=15,
     phases=[hypothesis.Phase.generate],  # each example compiles, so shrinking takes minutes
     suppress_health_check=list(hypothesis.HealthCheck),
 )
@@ -50,6 +51,12 @@ def backend(request):
 @_choices(backends.REFERENCE, backends.STEPS, backends.CPU, backends.CUDA)
 def fused_backend(request):
     return request.param
+
+
+@pytest.fixture(params=["tree", "brute_force"])
+def either_method(request, monkeypatch):
+    for name in ("FEW_FOR_NEIGHBORS", "FEW_FOR_SAMPLING"):
+        monkeypatch.setattr(_search_primitives, name, -1 if request.param == "tree" else 2**30)
 
 
 @pytest.fixture

@@ -76,6 +76,26 @@ def attend_in(window):
     return attend
 
 
+def edge_problem(
+    dtype="float32", queries=19, keys=13, edges=70, heads=2, key_heads=None, dim=16, value_dim=None,
+    bias=True, hubs=False, batch=(), seed=0,
+):
+    """The float inputs of `edge_attention` by name, and `[..., (senders, receivers), edges]`."""
+    inputs, _ = table_problem(dtype, queries, keys, 1, heads, key_heads, dim, value_dim)
+    shapes = {name: x.shape for name, x in inputs.items() if x.ndim} | ({"bias": (edges, heads)} if bias else {})
+    inputs |= {name: normal((seed, i), batch + shape, dtype) for i, (name, shape) in enumerate(shapes.items())}
+    ends = [random_indices((*batch, edges), count, (seed, i)) for i, count in enumerate((keys, queries))]
+    if hubs:
+        ends[0][..., ::2], ends[1][..., :700], ends[1][..., -129:] = 4, 7, queries - 1
+    return inputs, np.stack(ends, -2)
+
+
+def attend_edges(inputs, ends, implementation=None):
+    counts = inputs["key"].shape[-3], inputs["query"].shape[-3]
+    edges = jaxknn.Edges(ends[..., 0, :], ends[..., 1, :], counts)
+    return jaxknn.edge_attention(**inputs, edges=edges, return_logsumexp=True, implementation=implementation)
+
+
 def with_gradients(function):
     """Turns `function(inputs, ...)` into one that gives its results and the inputs' gradients."""
 

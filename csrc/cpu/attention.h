@@ -128,7 +128,7 @@ struct BackwardByQuery {
     const T* d_output = a.d_output.row(token, head);
     const auto start = a.start_backward(token, head);
 
-    if (d_bias) d_bias.clear(token, row.size, head);
+    if (d_bias) d_bias.clear(token, row, head);
     ScaleShare<Real> d_scale = {0, -start.d_logsumexp, 0};
     for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
       const T* rows[kBlock];

@@ -1,5 +1,6 @@
 #include "cpu/gather.h"
 
+#include "common/empty_edges.h"
 #include "cpu/backend.h"
 #include "cpu/targets.h"
 
@@ -13,6 +14,11 @@ void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
 
 void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry) const {
   if (problem.batch.size == 0) return;
+  const Edges* edges = std::get_if<Edges>(&geometry);
+  if (const PairOperand* results = pair_results(pass, problem); edges && results) {
+    const ClearEmptyEdges clear(problem, *edges, *results);
+    for (int entry = 0; entry < problem.batch.size; ++entry) clear(entry, 0, 1);
+  }
   const Window* window = std::get_if<Window>(&geometry);
   if (window && is_fused(pass)) return attend_in_patches(pass, problem, *window, workers);
   with_target([&](auto target) {

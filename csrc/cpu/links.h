@@ -50,8 +50,11 @@ class Pairs {
     }
   }
 
-  void clear(int query, int slots, int head) const {
-    for (int slot = 0; slot < slots; ++slot) store(query, slot, head, 0);
+  template <class Row>
+  void clear(int query, const Row& row, int head) const {
+    for (int position = 0; position < row.size; ++position) {
+      if (const int slot = link_at(row, position).slot; slot >= 0) store(query, slot, head, 0);
+    }
   }
 
  private:

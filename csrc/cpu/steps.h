@@ -32,7 +32,7 @@ struct Scores {
 
   template <class Row>
   void run(const Row& row, int token, int head, Real*) const {
-    s.pairs.clear(token, row.size, head);
+    s.pairs.clear(token, row, head);
     for_each_links<M, kSide>(row, token, head, Pairs<T>(s.p, {}, 0), 0, [&](const auto& links) {
       const T* rows[kBlock];
       Real score[kBlock];

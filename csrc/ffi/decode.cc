@@ -63,6 +63,19 @@ Table decode_table(const Reader& in, const Problem& p, bool transposed) {
   return table;
 }
 
+Edges decode_edges(const Reader& in, const Problem& p, bool by_key) {
+  Edges edges{};
+  edges.pairs = in.extent("receivers", 0);
+  const auto sorted = [&](const std::string& side, const char* others, int tokens) {
+    return Edges::Sorted{in.operand(side + "_offsets", DType::kInt32, {tokens + 1}, kMayShare),
+                         in.operand(side + "_order", DType::kInt32, {edges.pairs}, kMayShare),
+                         in.operand(others, DType::kInt32, {edges.pairs}, kMayShare), tokens};
+  };
+  edges.by[0] = sorted("query", "sorted_senders", p.queries);
+  edges.by[1] = by_key ? sorted("key", "sorted_receivers", p.keys) : Edges::Sorted{{}, {}, {}, p.keys};
+  return edges;
+}
+
 // From "window" and, for each axis, its queries, keys, size, dilation, stride, causal and periodic.
 Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
   Window window{};
@@ -136,8 +149,10 @@ AttentionTask decode_attention(const Call& call) {
 
   Geometry geometry;
   Reader::Shape pairs = {p.queries, 0, p.heads};
-  if (kind == "table") {
-    const bool by_key = pass == Pass::kBackward || pass == Pass::kAggregateToKeys;
+  const bool by_key = pass == Pass::kBackward || pass == Pass::kAggregateToKeys;
+  if (kind == "edges") {
+    pairs = {1, geometry.emplace<Edges>(decode_edges(in, p, by_key)).pairs, p.heads};
+  } else if (kind == "table") {
     pairs[1] = geometry.emplace<Table>(decode_table(in, p, by_key)).slots.value();
   } else {
     require(kind == "window", kind, "is not a geometry");

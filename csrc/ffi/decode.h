@@ -4,6 +4,7 @@
 #include "common/problem.h"
 #include "ffi/call.h"
 #include "geometry/geometry.h"
+#include "search/search.h"
 
 namespace jaxknn {
 
@@ -15,11 +16,15 @@ struct AttentionTask {
 
 AttentionTask decode_attention(const Call& call);
 Transposition decode_transposition(const Call& call);
+Search decode_search(const Call& call);
 
 // Runs a call on a backend: cpu::Backend or gpu::Backend.
 template <class Backend>
 void dispatch(const Call& call, const Backend& backend) {
   if (call.operation == "transpose") return backend.transpose(decode_transposition(call));
+  for (const char* name : {"neighbors", "sample", "order"}) {
+    if (call.operation == name) return backend.search(decode_search(call));
+  }
   const AttentionTask task = decode_attention(call);
   backend.attend(task.pass, task.problem, task.geometry);
 }

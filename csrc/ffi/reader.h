@@ -51,6 +51,11 @@ class Reader {
     return call_.buffers.at(name);
   }
 
+  // Whether the whole batch has one such array, or none.
+  bool is_shared(const std::string& name) const {
+    return !has(name) || Shape(buffer(name).shape.begin(), buffer(name).shape.begin() + rank_) == Shape(rank_, 1);
+  }
+
   // The length of an axis, counted from the first one after the batch.
   int extent(const std::string& name, size_t axis) const {
     const Shape& shape = buffer(name).shape;

@@ -8,12 +8,13 @@
 
 #include <variant>
 
+#include "geometry/edges.h"
 #include "geometry/table.h"
 #include "geometry/window.h"
 
 namespace jaxknn {
 
-using Geometry = std::variant<Table, Window>;
+using Geometry = std::variant<Table, Window, Edges>;
 
 // The function from a token on the given side to its row.
 template <Side kSide, class G>

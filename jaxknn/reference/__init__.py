@@ -4,8 +4,9 @@ It is the tests' oracle and the path for platforms without kernels. It is not pu
 with `implementation="reference"`.
 """
 
+from jaxknn.reference.edges import EdgeNeighbors
 from jaxknn.reference.neighbors import Neighbors, softmax
 from jaxknn.reference.table import TableNeighbors
 from jaxknn.reference.window import Axis, WindowNeighbors
 
-__all__ = ["Axis", "Neighbors", "TableNeighbors", "WindowNeighbors", "softmax"]
+__all__ = ["Axis", "EdgeNeighbors", "Neighbors", "TableNeighbors", "WindowNeighbors", "softmax"]

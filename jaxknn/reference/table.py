@@ -16,11 +16,11 @@ def _with_rank(x: jax.Array, rank: int) -> jax.Array:
     return jax.lax.expand_dims(x, range(rank - x.ndim))
 
 
-def _times(a: jax.Array, b: jax.Array) -> jax.Array:
+def times(a: jax.Array, b: jax.Array) -> jax.Array:
     return _with_rank(a, b.ndim) * _with_rank(b, a.ndim)
 
 
-def _keep(mask: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
+def keep(mask: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
     return jnp.where(_with_rank(mask, x.ndim), _with_rank(x, mask.ndim), otherwise)
 
 
@@ -30,7 +30,7 @@ class TableNeighbors:
     num_keys: int
 
     @property
-    def _filled(self) -> jax.Array:
+    def filled(self) -> jax.Array:
         """`[..., queries, slots, 1]`."""
         return ((self.indices >= 0) & (self.indices < self.num_keys))[..., None]
 
@@ -38,42 +38,52 @@ class TableNeighbors:
     def _flat_keys(self) -> jax.Array:
         """`[..., queries * slots]`, with `num_keys` in empty slots."""
         *batch, queries, slots = self.indices.shape
-        keys = jnp.where(self._filled[..., 0], self.indices, self.num_keys)
+        keys = jnp.where(self.filled[..., 0], self.indices, self.num_keys)
         return keys.reshape(*batch, queries * slots)
 
-    def _gather(self, rows: jax.Array, heads: int) -> jax.Array:
-        """`[..., queries, slots, heads, dim]`, with zeros in empty slots."""
+    # Four moves between rows of tokens and rows of pairs, `[..., queries, slots, heads, dim]`.
+
+    def from_keys(self, rows: jax.Array, heads: int) -> jax.Array:
+        """With zeros in empty slots."""
         rows = jnp.repeat(_widen(rows), heads // rows.shape[-2], axis=-2)
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 3) + [(0, 1), (0, 0), (0, 0)])
         keys = self._flat_keys[..., None, None]
         found = jnp.take_along_axis(_with_rank(rows, keys.ndim), _with_rank(keys, rows.ndim), -3)
         return found.reshape(*found.shape[:-3], *self.indices.shape[-2:], *found.shape[-2:])
 
-    def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        products = _times(_widen(query)[..., None, :, :], self._gather(key, query.shape[-2]))
-        return _keep(self._filled, products.sum(-1))
-
-    def softmax(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return softmax(_keep(self._filled, logits, -jnp.inf), axis=-2)
-
-    def _weigh(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
-        weights = _keep(self._filled, weights)[..., None]
-        counts = _with_rank(weights != 0, rows.ndim) | _with_rank(jnp.isfinite(rows), weights.ndim)
-        return _times(weights, _keep(counts, rows))
-
-    def aggregate(self, weights: jax.Array, value: jax.Array) -> jax.Array:
-        terms = self._weigh(weights, self._gather(value, weights.shape[-1]))
-        return terms.sum(-3).astype(value.dtype)
-
-    def aggregate_to_keys(self, weights: jax.Array, rows: jax.Array, key_heads: int) -> jax.Array:
-        terms = self._weigh(weights, _widen(rows)[..., None, :, :])
+    def to_keys(self, terms: jax.Array, key_heads: int) -> jax.Array:
         *batch, _, _, heads, dim = terms.shape
         keys = jnp.zeros_like(terms, shape=(*batch, self.num_keys, key_heads, dim))
-        _, scatter = jax.vjp(lambda keys: self._gather(keys, heads), keys)
-        return scatter(terms)[0].astype(rows.dtype)
+        return jax.vjp(lambda keys: self.from_keys(keys, heads), keys)[1](terms)[0]
+
+    def from_queries(self, rows: jax.Array) -> jax.Array:
+        return _widen(rows)[..., None, :, :]
+
+    def to_queries(self, terms: jax.Array) -> jax.Array:
+        return terms.sum(-3)
 
     def to_pairs(self, rows: jax.Array) -> jax.Array:
-        return rows[..., None, :]
+        return self.from_queries(rows[..., None])[..., 0]
+
+    def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        products = times(self.from_queries(query), self.from_keys(key, query.shape[-2]))
+        return keep(self.filled, products.sum(-1))
+
+    def softmax(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return softmax(keep(self.filled, logits, -jnp.inf), axis=-2)
+
+    def _weigh(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
+        weights = keep(self.filled, weights)[..., None]
+        counts = _with_rank(weights != 0, rows.ndim) | _with_rank(jnp.isfinite(rows), weights.ndim)
+        return times(weights, keep(counts, rows))
+
+    def aggregate(self, weights: jax.Array, value: jax.Array) -> jax.Array:
+        terms = self._weigh(weights, self.from_keys(value, weights.shape[-1]))
+        return self.to_queries(terms).astype(value.dtype)
+
+    def aggregate_to_keys(self, weights: jax.Array, rows: jax.Array, key_heads: int) -> jax.Array:
+        terms = self._weigh(weights, self.from_queries(rows))
+        return self.to_keys(terms, key_heads).astype(rows.dtype)
 
     def attention(
         self,
@@ -84,15 +94,14 @@ class TableNeighbors:
         bias: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         heads = query.shape[-2]
-        seen = self._filled if bias is None else self._filled & (bias != -jnp.inf)
-        queries = _keep(seen[..., None], _widen(query)[..., None, :, :])
-        keys = _keep(seen[..., None], self._gather(key, heads))
-        values = _keep(seen[..., None], self._gather(value, heads))
+        seen = (self.filled if bias is None else self.filled & (bias != -jnp.inf))[..., None]
+        queries = keep(seen, self.from_queries(query))
+        keys, values = (keep(seen, self.from_keys(x, heads)) for x in (key, value))
         logits = scale[..., None, None, None] * (queries * keys).sum(-1)
         if bias is not None:
             logits += bias.astype(logits.dtype)
         weights, logsumexp = self.softmax(logits)
-        return (weights[..., None] * values).sum(-3).astype(value.dtype), logsumexp
+        return self.to_queries(weights[..., None] * values).astype(value.dtype), logsumexp
 
     def by_key(self) -> tuple[jax.Array, jax.Array]:
         """Each key's range in the stable order of the flattened slots by key, and that order."""

@@ -68,8 +68,8 @@ class WindowNeighbors(TableNeighbors):
         super().__init__(indices, math.prod(axis.keys for axis in axes))
 
     @property
-    def _filled(self) -> jax.Array:
-        return jnp.ones((*self.indices.shape, 1), bool) if self._is_full else super()._filled
+    def filled(self) -> jax.Array:
+        return jnp.ones((*self.indices.shape, 1), bool) if self._is_full else super().filled
 
     def pair_bias(self, position_bias: jax.Array) -> jax.Array:
         """From `[..., heads, offsets]` to `[..., queries, slots, heads]`."""

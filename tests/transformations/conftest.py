@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import pytest
 
-from helpers import attend, attend_in, grid_problem, normal, random_indices, table_problem
+from helpers import attend, attend_edges, attend_in, edge_problem, grid_problem, normal, random_indices, table_problem
 from jaxknn import Window
 
 
@@ -37,7 +37,13 @@ def _window(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
     return inputs, mask
 
 
-KINDS = {"table": Kind(attend, _table), "window": Kind(attend_in(_WINDOW), _window)}
+def _edges(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
+    inputs, ends = edge_problem(dtype, 3, 4, 7, heads, key_heads, 2, 3, batch=batch, seed=seed)
+    ends[..., :3] = [0, 1, 2]  # every receiver has an edge
+    return inputs, ends
+
+
+KINDS = {"edges": Kind(attend_edges, _edges), "table": Kind(attend, _table), "window": Kind(attend_in(_WINDOW), _window)}
 
 
 @pytest.fixture(params=KINDS)

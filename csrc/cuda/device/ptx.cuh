@@ -29,10 +29,13 @@ __device__ __forceinline__ T shuffle_xor(T value, int mask) {
 }
 
 __device__ __forceinline__ int warp_max(int value) { return __reduce_max_sync(kAllLanes, value); }
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) { return __reduce_min_sync(kAllLanes, value); }
 __device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 __device__ __forceinline__ bool warp_all(bool value) { return __all_sync(kAllLanes, value); }
 __device__ __forceinline__ bool warp_any(bool value) { return __any_sync(kAllLanes, value); }
+
+__device__ __forceinline__ uint32_t warp_ballot(bool value) { return __ballot_sync(kAllLanes, value); }
 
 // The lanes that hold the same value as this one.
 __device__ __forceinline__ uint32_t warp_match(int value) {
@@ -40,6 +43,7 @@ __device__ __forceinline__ uint32_t warp_match(int value) {
 }
 
 __device__ __forceinline__ int count_bits(uint32_t bits) { return __popc(bits); }
+__device__ __forceinline__ int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
 __device__ __forceinline__ bool block_any(bool value) { return __syncthreads_or(value); }

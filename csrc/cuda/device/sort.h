@@ -1,4 +1,4 @@
-// The library sort. The emulator in tests/ has its own definition.
+// The library sorts. The emulator in tests/ has its own definitions.
 #pragma once
 
 #include <cstdint>
@@ -21,5 +21,9 @@ struct Sort {
 
   void run(Stream stream) const;
 };
+
+// By the items' own order, for the records of search/morton.h. The scratch must hold them all again.
+template <class Item>
+void sort_items(Item* items, int count, const Workspace& scratch, Stream stream);
 
 }  // namespace jaxknn::gpu

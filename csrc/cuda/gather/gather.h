@@ -8,4 +8,6 @@ namespace jaxknn::gpu {
 template <class T>
 void run_gather(Pass pass, const Problem& problem, const Geometry& geometry, Stream stream);
 
+void clear_empty_edges(Pass pass, const Problem& problem, const Edges& edges, Stream stream);
+
 }  // namespace jaxknn::gpu

@@ -46,7 +46,7 @@ struct Pieces {
     Pieces pieces{Divisor(INT32_MAX), 0, heads, sums.record_size()};
     const int64_t real_bytes = larger(size_of(p.dtype), 4);
     const int64_t bytes = sizeof(PieceLead) + real_bytes * heads * pieces.record_size;
-    const int64_t room = p.workspace.bytes / larger(p.batch.size, 1) / bytes;
+    const int64_t room = p.workspace.bytes / p.batch.size / bytes;
     if (room < 2 || pairs <= kMinLength) return pieces;
     const int64_t length = larger<int64_t>(ceil_div<int64_t>(pairs, room), kMinLength);
     pieces.length = Divisor(static_cast<int>(length));

@@ -36,6 +36,16 @@ inline int warp_max(int value) {
   return *std::max_element(values.begin(), values.end());
 }
 
+inline uint32_t warp_min(uint32_t value) {
+  const auto values = from_all_lanes("min", value);
+  return *std::min_element(values.begin(), values.end());
+}
+
+inline uint32_t warp_ballot(bool value) {
+  const auto values = from_all_lanes("ballot", uint32_t{value} << threadIdx.x % 32);
+  return std::accumulate(values.begin(), values.end(), 0u);
+}
+
 inline int warp_sum(int value) {
   const auto values = from_all_lanes("sum", value);
   return std::accumulate(values.begin(), values.end(), 0);
@@ -52,6 +62,7 @@ inline uint32_t warp_match(int value) {
 }
 
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
 inline void sync_warp() { emulator::exchange("sync", "", 0); }
 inline void sync_block() { emulator::block_barrier(); }
 inline bool block_any(bool value) {

@@ -1,0 +1,72 @@
+// Farthest point sampling of one cloud on the CPU.
+#pragma once
+
+#include "search/sampling.h"
+
+namespace jaxknn::cpu {
+
+// `step(last)` gives the farthest point, once all know of the last sample.
+template <class Real, class Step>
+void take_samples(const Search& s, int entry, const SampleRun& run, Step step) {
+  Farthest<Real> last;
+  bool more = run.segment != kNoSegment;
+  for (int i = run.begin; i < run.end; ++i) {
+    if (more) last = step(last), more = last.squared >= 0;
+    s.found.at<int>(entry)[i] = more ? last.index : -1;
+  }
+}
+
+template <class Real, class Item>
+Farthest<Real> farthest_in(int begin, int end, Item item) {
+  Farthest<Real> best;
+  for (int i = begin; i < end; ++i) {
+    const Farthest<Real> found = item(i);
+    if (found.beats(best)) best = found;
+  }
+  return best;
+}
+
+template <class Real>
+void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>& cloud, const SampleState<Real>& state) {
+  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+    return farthest_in<Real>(0, cloud.pitch / kFan, [&](int leaf) {
+      const int first = leaf * kFan;
+      Real squared[kFan] = {};
+      for (int a = 0; a < cloud.axes; ++a) {
+        const Real own = cloud.axis(a)[last.position], *others = cloud.axis(a) + first;
+        for (int i = 0; i < kFan; ++i) squared[i] = add_square(squared[i], own - others[i]);
+      }
+      return farthest_in<Real>(first, first + kFan, [&](int position) {
+        if (cloud.segments[position] != run.segment) return Farthest<Real>{};
+        return state.update(cloud, position, squared[position - first], last);
+      });
+    });
+  });
+}
+
+// Skips the leaves, and their parents, that a sample is too far from to change.
+template <class Real, int kDim>
+void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, kDim>& tree, const SampleState<Real>& state) {
+  const int begin = tree.cloud.first_from(run.segment), end = tree.cloud.first_from(run.segment + 1);
+  const int first_leaf = begin / kFan, end_leaf = ceil_div(end, kFan);
+  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+    if (begin >= end) return Farthest<Real>{};
+    const Query<Real, kDim> at(tree.cloud, last.position, Space<Real>());
+    const auto refresh = [&](int level, Farthest<Real>* bests, int first, int past, auto redo) {
+      return farthest_in<Real>(first, past, [&](int i) {
+        if (is_touched(tree, level, i, bests[i].squared, at, last)) bests[i] = redo(i * kFan, (i + 1) * kFan);
+        return bests[i];
+      });
+    };
+    const auto redo_leaf = [&](int first, int past) {
+      return farthest_in<Real>(larger(first, begin), smaller(past, end), [&](int position) {
+        return state.update(tree.cloud, position, at.template squared_to<false>(tree.cloud, position), last);
+      });
+    };
+    return refresh(1, state.nodes, first_leaf / kFan, ceil_div(end_leaf, kFan), [&](int first, int past) {
+      return refresh(0, state.leaves, larger(first, first_leaf), smaller(past, end_leaf), redo_leaf);
+    });
+  });
+}
+
+}  // namespace jaxknn::cpu

@@ -1,0 +1,19 @@
+#include "common/empty_edges.h"
+
+#include "cuda/device/launch.cuh"
+#include "cuda/gather/gather.h"
+
+namespace jaxknn::gpu {
+
+__global__ void clear_edges_kernel(const __grid_constant__ ClearEmptyEdges clear) {
+  clear(blockIdx.x, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
+}
+
+void clear_empty_edges(Pass pass, const Problem& p, const Edges& edges, Stream stream) {
+  const PairOperand* results = pair_results(pass, p);
+  if (!results) return;
+  const Grid grid(p.batch.size, smaller(edges.pairs / 1024 + 1, 512), 256);
+  launch(clear_edges_kernel, grid, stream, ClearEmptyEdges(p, edges, *results));
+}
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,104 @@
+// Neighbors by brute force. A warp keeps a tile of queries by points in registers, and selects
+// from it at once, so no distance reaches memory.
+#pragma once
+
+#include "cuda/search/selection.cuh"
+
+namespace jaxknn::gpu {
+
+// Adjacent numbers that one instruction loads.
+template <class T, int kCount>
+struct alignas(smaller<int>(kCount * sizeof(T), 16)) Adjacent {
+  T at[kCount];
+
+  __device__ __forceinline__ static Adjacent from(const T* first) {
+    return *reinterpret_cast<const Adjacent*>(first);
+  }
+};
+
+inline constexpr int kLanePoints = 4;
+
+template <bool kPeriodic, class Real, int kQueries>
+__device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_point, const Cloud<Real>& queries,
+                                         int first_query, const Space<Real>& space,
+                                         Real (&squared)[kQueries][kLanePoints]) {
+  const Real *point = points.axis(0) + first_point, *query = queries.axis(0) + first_query;
+  constexpr int kUnroll = kPeriodic ? 1 : 4;
+#pragma unroll kUnroll
+  for (int a = 0; a < points.axes; ++a, point += points.pitch, query += queries.pitch) {
+    const auto others = Adjacent<Real, kLanePoints>::from(point);
+    const auto own = Adjacent<Real, kQueries>::from(query);
+    const Real period = kPeriodic ? space.period(a) : 0;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+#pragma unroll
+      for (int i = 0; i < kLanePoints; ++i) {
+        squared[q][i] = add_axis<kPeriodic>(squared[q][i], own.at[q], others.at[i], period);
+      }
+    }
+  }
+}
+
+template <class Real, int kQueries, class Selection>
+__global__ void __launch_bounds__(128)
+    scan_kernel(const __grid_constant__ Search s, const __grid_constant__ Cloud<Real> clouds,
+                const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
+  int entry = blockIdx.x;
+  const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  const int first = (blocks.divide(entry) * (blockDim.x / kWarpSize) + warp) * kQueries;
+  if (first >= s.query_count) return;
+  const Cloud<Real> points = clouds[s.cloud_of(entry)];
+  const Cloud<Real> queries = all_queries[s.has_queries ? entry : s.cloud_of(entry)];
+  const Space<Real> space(s, entry);
+  const Real limit = squared_limit<Real>(s, entry);
+  const auto own_segments = Adjacent<uint32_t, kQueries>::from(queries.segments + first);
+  const auto answer = [&](int q) { return Answer<Real>{s, entry, static_cast<uint32_t>(first + q)}; };
+
+  Selection selections[kQueries];
+  int within[kQueries] = {};
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) {
+    selections[q].start(s.width, shared_memory<Candidate<Real>>() + (warp * kQueries + q) * s.width);
+  }
+#pragma unroll 1
+  for (int tile = 0; tile < points.pitch; tile += kLanePoints * kWarpSize) {
+    const int wanted = tile + kLanePoints * lane_index(), own = smaller(wanted, points.pitch - kLanePoints);
+    const auto segments = Adjacent<uint32_t, kLanePoints>::from(points.segments + own);
+    uint32_t matches = 0;  // a bit for each pair that shares a segment
+#pragma unroll
+    for (int i = 0; i < kQueries * kLanePoints; ++i) {
+      const uint32_t segment = segments.at[i % kLanePoints];
+      matches |= uint32_t{segment != kNoSegment && segment == own_segments.at[i / kLanePoints]} << i;
+    }
+    if (wanted != own) matches = 0;
+    if (!warp_any(matches != 0)) continue;
+
+    Real squared[kQueries][kLanePoints] = {};
+    if (space.box) {
+      add_axes<true>(points, own, queries, first, space, squared);
+    } else {
+      add_axes<false>(points, own, queries, first, space, squared);
+    }
+    // The points move up through the registers, so that the selection's code is there once a query.
+#pragma unroll 1
+    for (uint32_t index = own; index < own + static_cast<uint32_t>(kLanePoints); ++index, matches >>= 1) {
+#pragma unroll
+      for (int q = 0; q < kQueries; ++q) {
+        const bool counts = (matches >> q * kLanePoints & 1) && squared[q][0] <= limit;
+        within[q] += counts;
+        selections[q].offer(counts && !answer(q).excludes(index) ? Candidate<Real>{squared[q][0], index} : Candidate<Real>{});
+#pragma unroll
+        for (int i = 1; i < kLanePoints; ++i) squared[q][i - 1] = squared[q][i];
+      }
+    }
+  }
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) {
+    if (first + q >= s.query_count) break;
+    selections[q].write(answer(q));
+    const int total = warp_sum(within[q]);
+    if (lane_index() == 0) answer(q).write_count(total);
+  }
+}
+
+}  // namespace jaxknn::gpu

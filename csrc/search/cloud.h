@@ -1,0 +1,113 @@
+// Prepared points in the workspace, an axis after another, for a warp or a vector to read at once.
+#pragma once
+
+#include <stdexcept>
+
+#include "search/morton.h"
+
+namespace jaxknn {
+
+// The points of a leaf, and the children of a node.
+inline constexpr int kFan = 32;
+
+// Hands out parts of the workspace. jaxknn/_search_primitives.py says how large that is.
+class Arena {
+ public:
+  explicit Arena(const Workspace& workspace) : left_(workspace) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const int64_t bytes = ceil_div<int64_t>(count * sizeof(T), 256) * 256;
+    if (bytes > left_.bytes) throw std::invalid_argument("the workspace is too small");
+    left_.data += bytes, left_.bytes -= bytes;
+    return reinterpret_cast<T*>(left_.data - bytes);
+  }
+
+  const Workspace& left() const { return left_; }
+
+ private:
+  Workspace left_;
+};
+
+template <class Real>
+struct Cloud {
+  int count = 0;
+  int pitch = 0;  // the count, padded with invalid points to whole leaves
+  int axes = 0;
+  Real* coordinates = nullptr;   // [clouds, axes, pitch]
+  uint32_t* segments = nullptr;  // [clouds, pitch]
+  uint32_t* indices = nullptr;   // the same, if the points are sorted
+
+  Cloud() = default;
+  Cloud(Arena& arena, int clouds, int count, int axes, bool sorted)
+      : count(count), pitch(ceil_div(count, kFan) * kFan), axes(axes) {
+    coordinates = arena.take<Real>(int64_t{clouds} * axes * pitch);
+    segments = arena.take<uint32_t>(int64_t{clouds} * pitch);
+    if (sorted) indices = arena.take<uint32_t>(int64_t{clouds} * pitch);
+  }
+
+  // One of the batch's clouds.
+  JAXKNN_PORTABLE Cloud operator[](int cloud) const {
+    Cloud one = *this;
+    const int64_t before = int64_t{cloud} * pitch;
+    one.coordinates += before * axes, one.segments += before;
+    if (indices) one.indices += before;
+    return one;
+  }
+
+  JAXKNN_PORTABLE Real* axis(int a) const { return coordinates + int64_t{a} * pitch; }
+  JAXKNN_PORTABLE uint32_t index(int position) const { return indices ? indices[position] : position; }
+
+  // Each of these two fills one position of one cloud, padding included.
+  JAXKNN_PORTABLE void copy(const Search& s, bool of_queries, int entry, int position) const {
+    const Operand &points = of_queries ? s.queries : s.points, &ids = of_queries ? s.query_segment_ids : s.segment_ids;
+    for (int a = position < count ? s.dim : 0; a < axes; ++a) axis(a)[position] = 0;
+    segments[position] = kNoSegment;
+    if (position >= count) return;
+    segments[position] = Space<Real>(s, entry).prepare(
+        points.at<const Real>(s.batch, entry) + int64_t{position} * s.dim,
+        ids ? ids.at<const int>(s.batch, entry)[position] : 0, [&](int a, Real x) { axis(a)[position] = x; });
+  }
+
+  template <int kDim>
+  JAXKNN_PORTABLE void spread(const Record<Real, kDim>* sorted, int position) const {
+    const auto record = position < count ? sorted[position] : Record<Real, kDim>{{}, 0, kNoSegment, -1};
+    JAXKNN_UNROLL
+    for (int a = 0; a < kDim; ++a) axis(a)[position] = record.coordinates[a];
+    segments[position] = record.segment, indices[position] = record.index;
+  }
+
+  JAXKNN_PORTABLE Real squared_between(int first, int second) const {
+    Real sum = 0;
+    for (int a = 0; a < axes; ++a) sum = add_square(sum, axis(a)[first] - axis(a)[second]);
+    return sum;
+  }
+
+  // For sorted points: the first position whose segment is not below `segment`.
+  JAXKNN_PORTABLE int first_from(uint32_t segment) const {
+    int low = 0;
+    for (int high = count; low < high;) {
+      const int middle = low + (high - low) / 2;
+      if (segments[middle] < segment) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};
+
+// Calls `body` with a value of the coordinates' type and a constant: the axes of a tree's points.
+// Only the order of points is asked for in more, and goes by their first eight.
+template <class Body>
+void with_point_type(const Search& s, Body body) {
+  const auto with_real = [&](auto real) {
+    if (s.dim <= 3) return body(real, std::integral_constant<int, 3>());
+    body(real, std::integral_constant<int, 8>());
+  };
+  if (s.dtype == DType::kFloat64) return with_real(double{});
+  with_real(float{});
+}
+
+}  // namespace jaxknn

@@ -1,0 +1,59 @@
+// The Morton order of floating-point coordinates themselves, as if they were written out in fixed
+// point. It needs no bounding box, so no outlier or cluster can coarsen it.
+#pragma once
+
+#include "search/space.h"
+
+namespace jaxknn {
+
+// The place of the highest binary digit in which two finite numbers differ; -1 if they are equal.
+template <class Real>
+JAXKNN_PORTABLE int highest_difference(Real a, Real b) {
+  using Bits = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
+  constexpr int kBits = 8 * sizeof(Real), kMantissa = sizeof(Real) == 8 ? 52 : 23;
+  const Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
+  if (x == y) return -1;
+#ifdef __CUDA_ARCH__
+  const int top = sizeof(Real) == 8 ? 63 - __clzll(x ^ y) : 31 - __clz(x ^ y);
+#else
+  const int top = 63 - __builtin_clzll(x ^ y);
+#endif
+  if (top == kBits - 1) return INT32_MAX;
+  const int exponent = static_cast<int>(larger<Bits>(x << 1, y << 1) >> (kMantissa + 1));
+  return larger(exponent, 1) + smaller(top, kMantissa);
+}
+
+// A point while it is being sorted. Axes past its own are 0.
+template <class Real, int kDim>
+struct Record {
+  Real coordinates[kDim];
+  int cloud;
+  uint32_t segment;
+  int index;
+
+  JAXKNN_PORTABLE static Record of(const Search& s, int cloud, int index) {
+    Record record = {{}, cloud, 0, index};
+    const Real* point = s.points.at<const Real>(s.batch, cloud) + int64_t{index} * s.dim;
+    const int segment = s.segment_ids ? s.segment_ids.at<const int>(s.batch, cloud)[index] : 0;
+    record.segment = Space<Real>(s, cloud).prepare(point, segment, [&](int axis, Real x) {
+      if (axis < kDim) record.coordinates[axis] = x;
+    });
+    return record;
+  }
+
+  JAXKNN_PORTABLE bool operator<(const Record& other) const {
+    if (cloud != other.cloud) return cloud < other.cloud;
+    if (segment != other.segment) return segment < other.segment;
+    int highest = -1;
+    bool less = index < other.index;
+    JAXKNN_UNROLL
+    for (int axis = 0; axis < kDim; ++axis) {
+      const int place = highest_difference(coordinates[axis], other.coordinates[axis]);
+      less = place > highest ? coordinates[axis] < other.coordinates[axis] : less;
+      highest = larger(highest, place);
+    }
+    return less;
+  }
+};
+
+}  // namespace jaxknn

@@ -1,0 +1,38 @@
+// What a search kernel is asked to do, after decoding and validation.
+#pragma once
+
+#include "common/numeric.h"
+#include "common/operand.h"
+
+namespace jaxknn {
+
+struct Search {
+  enum class Task { kNeighbors, kSample, kOrder };
+  static constexpr int kMaxNeighbors = 2048;  // as in jaxknn/_search_checks.py
+
+  Task task;
+  DType dtype;  // float32 or float64
+  bool use_tree, cosine, exclude_self;
+  bool has_queries;
+  int point_count, query_count, dim;
+  int width;   // neighbors for each query, or samples
+  int clouds;  // 1 if the whole batch shares its points, else the batch's size
+
+  Operand points, segment_ids;         // [points, dim], [points]
+  Operand queries, query_segment_ids;  // the same for the queries
+  Operand box, radius;                 // [dim], []
+  // The samples' segments in rising order, and where each run of equal ones starts: [width + 1],
+  // padded with `width`. Both are absent if there are no segments.
+  Operand sample_segment_ids, run_starts;
+
+  Operand found;      // indices: [queries, width], [width] or [points]
+  Operand distances;  // [queries, width]
+  Operand counts;     // [queries], with a radius
+
+  Workspace workspace;
+  Batch batch;
+
+  JAXKNN_PORTABLE int cloud_of(int entry) const { return clouds == 1 ? 0 : entry; }
+};
+
+}  // namespace jaxknn

@@ -1,0 +1,110 @@
+// Distances and their order. The CPU and the GPU round every step here alike.
+#pragma once
+
+#include "search/search.h"
+
+namespace jaxknn {
+
+template <class Real>
+inline constexpr Real kInfinity = static_cast<Real>(INFINITY);
+
+inline constexpr uint32_t kNoSegment = ~0u;  // that of an invalid point, which sorts last
+inline constexpr uint32_t kNoIndex = ~0u;
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Candidate {
+  Real squared = kInfinity<Real>;
+  uint32_t index = kNoIndex;
+
+  JAXKNN_PORTABLE bool operator<(const Candidate& other) const {
+    return (squared < other.squared) | ((squared == other.squared) & (index < other.index));
+  }
+};
+
+// For sampling. A point that is taken or invalid has a negative distance.
+template <class Real>
+struct alignas(16) Farthest {
+  Real squared = -1;
+  uint32_t index = kNoIndex;
+  int position = 0;  // in its Cloud
+
+  JAXKNN_PORTABLE bool beats(const Farthest& other) const {
+    return (squared > other.squared) | ((squared == other.squared) & (index < other.index));
+  }
+};
+
+// The shorter of a way along an axis and the way round it. `period` may be infinite.
+template <class Real>
+JAXKNN_PORTABLE Real shorter_way(Real direct, Real round) {
+  return round < direct ? round : direct;
+}
+
+template <class Real>
+JAXKNN_PORTABLE Real add_square(Real sum, Real side) {
+  return std::fma(side, side, sum);
+}
+
+// Adds one axis to a squared distance. In a periodic space, both coordinates lie in [0, period].
+template <bool kPeriodic, class Real>
+JAXKNN_PORTABLE Real add_axis(Real sum, Real a, Real b, Real period) {
+  if (!kPeriodic) return add_square(sum, a - b);
+  const Real direct = std::fabs(a - b);
+  return add_square(sum, shorter_way(direct, period - direct));
+}
+
+// The space of one batch entry.
+template <class Real>
+struct Space {
+  const Real* box = nullptr;
+  int dim = 0;
+  bool cosine = false;
+
+  Space() = default;
+  JAXKNN_PORTABLE Space(const Search& s, int entry)
+      : box(s.box ? s.box.at<const Real>(s.batch, entry) : nullptr), dim(s.dim), cosine(s.cosine) {}
+
+  JAXKNN_PORTABLE Real period(int axis) const { return box && axis < dim ? box[axis] : kInfinity<Real>; }
+
+  // Half the squared distance between unit vectors is one minus their cosine.
+  JAXKNN_PORTABLE Real distance(Real squared) const { return cosine ? squared / 2 : std::sqrt(squared); }
+
+  // Gives `write(axis, coordinate)` a point as the kernels hold it: wrapped into the box, or of
+  // unit length, or zeros if it is invalid. Returns its segment.
+  template <class Write>
+  JAXKNN_PORTABLE uint32_t prepare(const Real* point, int segment, Write write) const {
+    bool valid = segment >= 0;
+    Real largest = 0, squared = 0;
+    for (int axis = 0; axis < dim; ++axis) {
+      valid &= std::fabs(point[axis]) < kInfinity<Real> && period(axis) > 0;
+      largest = larger(largest, std::fabs(point[axis]));
+    }
+    valid &= !cosine || largest > 0;
+    for (int axis = 0; cosine && valid && axis < dim; ++axis) squared = add_square(squared, point[axis] / largest);
+    const Real length = std::sqrt(squared);
+    for (int axis = 0; axis < dim; ++axis) {
+      Real x = valid ? point[axis] : 0;
+      if (valid && cosine) x = x / largest / length;
+      if (valid && period(axis) < kInfinity<Real>) {
+        x = std::fmod(x, period(axis));
+        if (x < 0) x += period(axis);
+      }
+      write(axis, x == 0 ? 0 : x);
+    }
+    return valid ? segment : kNoSegment;
+  }
+};
+
+// The largest squared distance whose rounded root is within an entry's radius; negative if none is.
+template <class Real>
+JAXKNN_PORTABLE Real squared_limit(const Search& s, int entry) {
+  if (!s.radius) return kInfinity<Real>;
+  using Bits = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
+  const Real radius = *s.radius.at<const Real>(s.batch, entry);
+  if (!(radius >= 0)) return -1;
+  Bits bits = bit_cast<Bits>(radius * radius);
+  while (std::sqrt(bit_cast<Real>(bits)) > radius) --bits;
+  while (bit_cast<Real>(bits) < kInfinity<Real> && std::sqrt(bit_cast<Real>(bits + 1)) <= radius) ++bits;
+  return bit_cast<Real>(bits);
+}
+
+}  // namespace jaxknn

@@ -1,0 +1,127 @@
+// The steps of every search task, over a device's loops, sort and kernels.
+#pragma once
+
+#include "search/sampling.h"
+
+namespace jaxknn {
+
+// Each of these does item `i` of one cloud.
+template <class Real>
+struct CopyPoints {
+  Search s;
+  Cloud<Real> clouds;
+  bool of_queries;
+  JAXKNN_PORTABLE void operator()(int cloud, int i) const { clouds[cloud].copy(s, of_queries, cloud, i); }
+};
+
+template <class Real, int kDim>
+struct MakeRecords {
+  Search s;
+  Record<Real, kDim>* records;
+  JAXKNN_PORTABLE void operator()(int cloud, int i) const {
+    records[int64_t{cloud} * s.point_count + i] = Record<Real, kDim>::of(s, cloud, i);
+  }
+};
+
+template <class Real, int kDim>
+struct SpreadRecords {
+  Cloud<Real> clouds;
+  const Record<Real, kDim>* records;
+  JAXKNN_PORTABLE void operator()(int cloud, int i) const {
+    clouds[cloud].spread(records + int64_t{cloud} * clouds.count, i);
+  }
+};
+
+template <class Real, int kDim>
+struct BuildLevel {
+  Tree<Real, kDim> trees;
+  int below, start;
+  JAXKNN_PORTABLE void operator()(int cloud, int i) const { trees[cloud].build(start == 0, below, start, i); }
+};
+
+template <class Real, int kDim>
+struct WriteOrder {
+  Search s;
+  const Record<Real, kDim>* records;
+  JAXKNN_PORTABLE void operator()(int entry, int i) const {
+    s.found.at<int>(entry)[i] = records[int64_t{s.cloud_of(entry)} * s.point_count + i].index;
+  }
+};
+
+// The arena is a copy: what the sort takes is free again once the records have been read.
+template <class Real, int kDim, class Device>
+const Record<Real, kDim>* sorted_records(const Search& s, Arena arena, const Device& device) {
+  auto* records = arena.take<Record<Real, kDim>>(int64_t{s.clouds} * s.point_count);
+  device.for_each(s.clouds, s.point_count, MakeRecords<Real, kDim>{s, records});
+  device.sort(records, s.clouds, s.point_count, arena.left());
+  return records;
+}
+
+template <class Real, int kDim, class Device>
+Tree<Real, kDim> build_trees(const Search& s, Arena& arena, const Device& device) {
+  const Tree<Real, kDim> trees(arena, s.clouds, s.point_count);
+  const auto* records = sorted_records<Real, kDim>(s, arena, device);
+  device.for_each(s.clouds, trees.cloud.pitch, SpreadRecords<Real, kDim>{trees.cloud, records});
+  for (int level = 0; level < trees.levels; ++level) {
+    const int start = trees.starts[level];
+    device.for_each(s.clouds, trees.starts[level + 1] - start,
+                    BuildLevel<Real, kDim>{trees, trees.starts[larger(level - 1, 0)], start});
+  }
+  return trees;
+}
+
+template <class Real, class Device>
+Cloud<Real> copy_points(const Search& s, bool of_queries, int axes, Arena& arena, const Device& device) {
+  const int count = of_queries ? s.batch.size : s.clouds;
+  const Cloud<Real> clouds(arena, count, of_queries ? s.query_count : s.point_count, axes, false);
+  device.for_each(count, clouds.pitch, CopyPoints<Real>{s, clouds, of_queries});
+  return clouds;
+}
+
+template <class Device>
+void run_search(const Search& s, const Device& device) {
+  if (s.batch.size == 0) return;
+  with_point_type(s, [&](auto real, auto axes) {
+    using Real = decltype(real);
+    constexpr int kDim = decltype(axes)::value;
+    Arena arena(s.workspace);
+    if (s.task == Search::Task::kOrder) {
+      const auto* records = sorted_records<Real, kDim>(s, arena, device);
+      return device.for_each(s.batch.size, s.point_count, WriteOrder<Real, kDim>{s, records});
+    }
+    // `points` is the trees, or the clouds themselves for brute force.
+    const auto finish = [&](const auto& points, const Cloud<Real>& clouds) {
+      if (s.task == Search::Task::kSample) return device.sample(s, points, SampleState<Real>(arena, s, clouds.pitch));
+      device.neighbors(s, points, s.has_queries ? copy_points<Real>(s, true, clouds.axes, arena, device) : clouds);
+    };
+    if (s.use_tree) {
+      const auto trees = build_trees<Real, kDim>(s, arena, device);
+      return finish(trees, trees.cloud);
+    }
+    const auto clouds = copy_points<Real>(s, false, s.dim, arena, device);
+    finish(clouds, clouds);
+  });
+}
+
+// Where one query's results go.
+template <class Real>
+struct Answer {
+  const Search& s;
+  int entry;
+  uint32_t query;
+
+  JAXKNN_PORTABLE void write(int rank, const Candidate<Real>& neighbor) const {
+    const int64_t at = int64_t{query} * s.width + rank;
+    s.found.at<uint32_t>(entry)[at] = neighbor.index;
+    s.distances.at<Real>(entry)[at] = Space<Real>(s, entry).distance(neighbor.squared);
+  }
+
+  // `within` counts the query itself, if it is one of the points and finds anything at all.
+  JAXKNN_PORTABLE void write_count(int within) const {
+    if (s.counts) s.counts.at<int>(entry)[query] = larger(within - s.exclude_self, 0);
+  }
+
+  JAXKNN_PORTABLE bool excludes(uint32_t index) const { return s.exclude_self && index == query; }
+};
+
+}  // namespace jaxknn

@@ -1,0 +1,167 @@
+"""Exact neighbor search, sampling and ordering."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxknn import _checks, _search_checks, _search_primitives
+from jaxknn._checks import Implementation
+from jaxknn._operands import Arrays
+
+
+class Neighbors(NamedTuple):
+    distances: jax.Array
+    indices: jax.Array
+
+
+class RadiusNeighbors(NamedTuple):
+    distances: jax.Array
+    indices: jax.Array
+    counts: jax.Array
+
+
+def _find(
+    x: Arrays, width: tuple[str, Any], exclude_self: bool, box: Any, cosine: bool, implementation: Implementation
+) -> Arrays:
+    _checks.implementation(implementation)
+    k = _checks.count(*width)
+    _checks.within_limit(width[0], k, _search_checks.MAX_NEIGHBORS)
+    if exclude_self and "queries" in x:
+        raise ValueError("exclude_self goes by index, so it cannot be used with queries. Leave queries out.")
+    if box is not None:
+        x = x | {"box": _search_checks.length("box", box, x["points"], per_axis=True)}
+    _search_checks.batch(x)
+    tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_NEIGHBORS)
+    return _search_primitives.neighbors(x, k, tree, cosine, bool(exclude_self), implementation)
+
+
+def knn(
+    points: ArrayLike,
+    k: int,
+    *,
+    queries: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    query_segment_ids: ArrayLike | None = None,
+    exclude_self: bool = False,
+    box: Any = None,
+    metric: Literal["euclidean", "cosine"] = "euclidean",
+    implementation: Implementation = None,
+) -> Neighbors:
+    """The `k` nearest points to each query, exactly: nearest first, and ties to the lower index.
+
+    A point with a NaN or infinite coordinate, or a negative segment, has no neighbors and is nobody's.
+
+    Args:
+      points: `[..., n, dim]`, floats or integers. Leading batch axes broadcast.
+      k: at most 2,048. It may exceed the number of points.
+      queries: `[..., m, dim]`; by default the points.
+      segment_ids: integers, `[..., n]`, in any order. Neighbors share a segment.
+      query_segment_ids: `[..., m]`; with `queries`, give both segment arguments or neither.
+      exclude_self: whether to leave out each point's own index. A duplicate still counts.
+      box: a number or `[dim]`, which makes space periodic; `inf` leaves an axis open. Points may
+        lie outside it. It may be traced, and has a gradient.
+      metric: `"euclidean"`, or `"cosine"` for one minus the cosine, to which zero vectors are invalid.
+      implementation: `"kernel"`, `"reference"`, or `None` for the kernels wherever there are any.
+
+    Returns:
+      `distances` (float32, or float64 for float64) and `indices` (int32), both `[..., m, k]`, with
+      `inf` and -1 where neighbors are missing. Distances are differentiable, with gradient 0 at 0.
+    """
+    if metric not in ("euclidean", "cosine"):
+        raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'.")
+    if metric == "cosine" and box is not None:
+        raise ValueError("box is given with metric='cosine'; only Euclidean space can be periodic.")
+    x = _search_checks.clouds(points, segment_ids, queries, query_segment_ids)
+    found = _find(x, ("k", k), exclude_self, box, metric == "cosine", implementation)
+    return Neighbors(found["distances"], found["neighbors"])
+
+
+def radius_neighbors(
+    points: ArrayLike,
+    radius: ArrayLike,
+    max_neighbors: int,
+    *,
+    queries: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    query_segment_ids: ArrayLike | None = None,
+    exclude_self: bool = False,
+    box: Any = None,
+    implementation: Implementation = None,
+) -> RadiusNeighbors:
+    """The nearest `max_neighbors` points whose distance is at most `radius`, and how many there are.
+
+    Args:
+      points: as for `knn`, like the keywords.
+      radius: a number, which may be traced. It must not exceed half the box.
+      max_neighbors: at most 2,048.
+
+    Returns:
+      `distances` and `indices` as from `knn`, and `counts`, `[..., m]`: the true number in range,
+      so that `counts > max_neighbors` shows an overflow.
+    """
+    x = _search_checks.clouds(points, segment_ids, queries, query_segment_ids)
+    x["radius"] = _search_checks.length("radius", radius, x["points"], per_axis=False)
+    found = _find(x, ("max_neighbors", max_neighbors), exclude_self, box, False, implementation)
+    reach, sides = _search_checks.known(radius), None if box is None else _search_checks.known(box)
+    if reach is not None and sides is not None and reach > sides.min() / 2:
+        raise ValueError(
+            f"radius is {radius}, more than half the box's shortest side, {sides.min():g}. Only "
+            "the nearest image of a point is found; repeat the points to fill a larger box."
+        )
+    return RadiusNeighbors(found["distances"], found["neighbors"], found["counts"])
+
+
+def farthest_point_sample(
+    points: ArrayLike,
+    num_samples: int,
+    *,
+    segment_ids: ArrayLike | None = None,
+    sample_segment_ids: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Samples a cloud's first valid point, and then always the one farthest from all samples.
+
+    Args:
+      points: as for `knn`.
+      num_samples: for all segments together.
+      segment_ids: `[..., n]`, as for `knn`.
+      sample_segment_ids: `[..., num_samples]`, in any order: the cloud that each sample is from.
+        Give both segment arguments or neither.
+      implementation: as for `knn`.
+
+    Returns:
+      Indices, `[..., num_samples]`. None repeats, ties go to the lower one, and -1 pads a cloud
+      that has run out of points.
+    """
+    _checks.implementation(implementation)
+    count = _checks.count("num_samples", num_samples)
+    _search_checks.both_or_neither(segment_ids=segment_ids, sample_segment_ids=sample_segment_ids)
+    x = _search_checks.clouds(points, segment_ids)
+    if sample_segment_ids is not None:
+        ids = _search_checks.segment_ids("sample_segment_ids", sample_segment_ids, count, "num_samples")
+        x["sample_segment_ids"] = ids
+    _search_checks.batch(x)
+    tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_SAMPLING)
+    return _search_primitives.sample(x, count, tree, implementation)
+
+
+def morton_order(
+    points: ArrayLike, *, segment_ids: ArrayLike | None = None, implementation: Implementation = None
+) -> jax.Array:
+    """A permutation that keeps near points near, in which `knn_attention` runs several times faster.
+
+    It follows a Z-shaped curve through the first eight axes. The reference's curve is not the kernels'.
+
+    Args:
+      points: as for `knn`.
+      segment_ids: `[..., n]`. The permutation groups points by segment first.
+      implementation: as for `knn`.
+
+    Returns:
+      Indices, `[..., n]`, with those of invalid points last.
+    """
+    _checks.implementation(implementation)
+    x = _search_checks.clouds(points, segment_ids)
+    _search_checks.batch(x)
+    return _search_primitives.order(x, implementation)

@@ -1,0 +1,174 @@
+"""The search operations on checked arrays, and the derivatives of distances."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+
+from jaxknn import _sharding
+from jaxknn._geometry import Geometry, Pattern
+from jaxknn._operands import Arrays, Buffers, batch_shape, with_equal_rank
+from jaxknn._primitive import Operation, Results
+from jaxknn.reference import search as reference
+
+_TREE_AXES = 8
+# Up to so many points, looking at them all takes no longer than sorting them.
+FEW_FOR_NEIGHBORS, FEW_FOR_SAMPLING = 512, 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    """Stands where attention has its geometry."""
+
+    width: int
+    tree: bool
+    cosine: bool = False
+    exclude_self: bool = False
+    sorts: bool = False  # without a tree
+
+    def describe(self) -> str:
+        return " ".join(name for name in ("tree", "cosine", "exclude_self") if getattr(self, name))
+
+    def own_arrays(self, operands: Arrays) -> Arrays:
+        return {}
+
+
+def _options(pattern: Pattern) -> _Options:
+    return cast(_Options, pattern.geometry)
+
+
+def _workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
+    """At least what csrc/search takes, and linear in the points, queries and samples."""
+    *_, count, dim = x["points"].shape
+    real, batch = x["points"].dtype.itemsize, math.prod(batch_shape(x))
+    shared = batch_shape({name: x[name] for name in ("points", "segment_ids", "box") if name in x})
+    clouds = 1 if math.prod(shared) == 1 else batch
+    sorts = _options(pattern).tree or _options(pattern).sorts
+    if sorts:
+        dim = 3 if dim <= 3 else _TREE_AXES
+    row = dim * real + 16
+    # A tree has its points, the records that are sorted, the sort's copy, and its nodes.
+    size = clouds * row * (count * 13 // 4 + 512 * _options(pattern).tree if sorts else count + 32)
+    if "queries" in x:
+        size += batch * (x["queries"].shape[-2] + 32) * row
+    return {"workspace": jax.ShapeDtypeStruct((size // 4 + 2048,), jnp.int32)}
+
+
+def _sampling_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
+    count, runs = x["points"].shape[-2], _options(pattern).width if "run_starts" in x else 1
+    state = (count + 32) * (x["points"].dtype.itemsize + 1) + 32 * runs
+    words = _workspace(platform, pattern, x)["workspace"].size + math.prod(batch_shape(x)) * (state // 4 + 1)
+    return {"workspace": jax.ShapeDtypeStruct((words,), jnp.int32)}
+
+
+def _each_cloud(function: Callable[[Arrays], Arrays], x: Arrays) -> Arrays:
+    """Maps a function of one cloud over the batch axes, which broadcast."""
+    batch = batch_shape(x)
+    for _ in batch:
+        function = jax.vmap(function)
+    return function({k: jnp.broadcast_to(v, batch + v.shape[len(batch) :]) for k, v in x.items()})
+
+
+def _neighbors_results(pattern: Pattern, x: Arrays) -> Results:
+    shape = x.get("queries", x["points"]).shape[-2], _options(pattern).width
+    results: Results = {"distances": (shape, x["points"].dtype), "neighbors": (shape, jnp.int32)}
+    return results | ({"counts": (shape[:1], jnp.int32)} if "radius" in x else {})
+
+
+def _neighbors_definition(pattern: Pattern, x: Arrays) -> Arrays:
+    given = _options(pattern)
+    return _each_cloud(lambda x: reference.neighbors(x, given.width, given.cosine, given.exclude_self), x)
+
+
+def _sample_definition(pattern: Pattern, x: Arrays) -> Arrays:
+    return _each_cloud(lambda x: {"samples": reference.sample(x, _options(pattern).width)}, x)
+
+
+def _order_definition(pattern: Pattern, x: Arrays) -> Arrays:
+    return _each_cloud(lambda x: {"order": reference.order(x)}, x)
+
+
+_NEIGHBORS = Operation("neighbors", _neighbors_results, _neighbors_definition, _workspace)
+_SAMPLE = Operation(
+    "sample",
+    lambda pattern, x: {"samples": ((_options(pattern).width,), jnp.int32)},
+    _sample_definition,
+    _sampling_workspace,
+)
+_ORDER = Operation(
+    "order",
+    lambda pattern, x: {"order": (x["points"].shape[-2:-1], jnp.int32)},
+    _order_definition,
+    _workspace,
+)
+
+
+def _run(operation: Operation, x: Arrays, options: _Options, implementation: str | None) -> Arrays:
+    pattern = Pattern({}, cast(Geometry, options), implementation == "kernel")
+    x = _sharding.vary_alike(with_equal_rank(jax.lax.stop_gradient(x)))
+    return operation.definition(pattern, x) if implementation == "reference" else operation(pattern, x)
+
+
+def uses_tree(points: jax.Array, few: int) -> bool:
+    count, dim = points.shape[-2:]
+    # The tree's advantage shrinks with each axis.
+    return dim <= _TREE_AXES and (jax.export.is_symbolic_dim(count) or count > few << max(dim - 4, 0))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(cosine: bool, distances: jax.Array, indices: jax.Array, x: Arrays) -> jax.Array:
+    return distances
+
+
+@_differentiable.defjvp
+def _distances_jvp(cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    distances, indices, x = primals
+
+    def recompute(x: Arrays) -> jax.Array:
+        # Empty slots become a pair of harmless points, whose distance depends on nothing.
+        found = (distances < jnp.inf)[..., None]
+        rows = indices.reshape(*indices.shape[:-2], math.prod(indices.shape[-2:]), 1)
+        others = jnp.take_along_axis(x["points"], jnp.maximum(rows, 0), -2)
+        others = jnp.where(found, others.reshape(*indices.shape, others.shape[-1]), 1)
+        own = jnp.where(found, x.get("queries", x["points"])[..., None, :], 1)
+        box = x["box"][..., None, None, :] if "box" in x else None
+        return reference.distance(own, others, box, cosine)
+
+    if x["points"].shape[-2] == 0:
+        return distances, jnp.zeros_like(distances)
+    return _differentiable(cosine, *primals), jax.jvp(recompute, (x,), (tangents[2],))[1]
+
+
+@functools.partial(jax.jit, static_argnums=range(1, 6))
+def neighbors(x: Arrays, k: int, tree: bool, cosine: bool, exclude_self: bool, implementation: str | None) -> Arrays:
+    found = _run(_NEIGHBORS, x, _Options(k, tree, cosine, exclude_self), implementation)
+    x = _sharding.vary_alike(with_equal_rank(x))
+    varied = {name: x[name] for name in ("points", "queries", "box") if name in x}
+    return found | {"distances": _differentiable(cosine, found["distances"], found["neighbors"], varied)}
+
+
+def _sample_runs(x: Arrays) -> Arrays:
+    """The kernels take each cloud's samples in one run."""
+    ids = x["sample_segment_ids"]
+    order = jnp.argsort(ids, stable=True)
+    ids, places = ids[order], jnp.arange(len(ids) + 1, dtype=jnp.int32)
+    starts = jnp.concatenate([jnp.ones(1, bool), ids[1:] != ids[:-1], jnp.ones(1, bool)])
+    return {"sample_segment_ids": ids, "run_starts": jnp.sort(jnp.where(starts, places, len(ids))), "samples": jnp.argsort(order)}
+
+
+@functools.partial(jax.jit, static_argnums=range(1, 4))
+def sample(x: Arrays, count: int, tree: bool, implementation: str | None) -> jax.Array:
+    if "sample_segment_ids" not in x or implementation == "reference" or count == 0:
+        return _run(_SAMPLE, x, _Options(count, tree), implementation)["samples"]
+    runs = _each_cloud(_sample_runs, {"sample_segment_ids": with_equal_rank(x)["sample_segment_ids"]})
+    places = runs.pop("samples")
+    return jnp.take_along_axis(_run(_SAMPLE, x | runs, _Options(count, tree), implementation)["samples"], places, -1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def order(x: Arrays, implementation: str | None) -> jax.Array:
+    return _run(_ORDER, x, _Options(0, tree=False, sorts=True), implementation)["order"]

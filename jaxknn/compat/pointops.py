@@ -1,0 +1,122 @@
+"""The interface of Pointcept's `pointops`. `offset` holds each cloud's running end."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxknn import _checks, _edges, _search, _steps
+from jaxknn._checks import Implementation
+from jaxknn._edges import Edges
+from jaxknn._operands import real_dtype
+from jaxknn.compat._arguments import shaped
+
+__all__ = ["aggregation", "attention_fusion_step", "attention_relation_step", "farthest_point_sampling", "knn_query"]
+
+
+def attention_relation_step(
+    query: ArrayLike, key: ArrayLike, weight: ArrayLike, index_target: ArrayLike, index_refer: ArrayLike, *, implementation: Implementation = None
+) -> jax.Array:
+    """`[m, g]`: the sum over `c` of `query[target[m], g, c] * key[refer[m], g, c] * weight[c]`."""
+    query, key, weight, receivers, senders = shaped(
+        query=(query, "n, g, c"), key=(key, "keys, g, c"), weight=(weight, "c"),
+        index_target=(index_target, "int m"), index_refer=(index_refer, "int m"),
+    )
+    real = real_dtype(query.dtype)
+    weighted = (query.astype(real) * weight.astype(real)[None, None]).astype(query.dtype)
+    return _steps.scores(weighted, key, Edges(senders, receivers, (len(key), len(query))), implementation=implementation)
+
+
+def attention_fusion_step(
+    weight: ArrayLike, value: ArrayLike, index_target: ArrayLike, index_refer: ArrayLike, *, implementation: Implementation = None
+) -> jax.Array:
+    """Like `value`, `[n, g, c]`: `weight[m, g] * value[refer[m], g]`, summed into row `target[m]`."""
+    weight, value, receivers, senders = shaped(
+        weight=(weight, "m, g"), value=(value, "n, g, c"),
+        index_target=(index_target, "int m"), index_refer=(index_refer, "int m"),
+    )
+    return _steps.aggregate(weight, value, Edges(senders, receivers, len(value)), implementation=implementation)
+
+
+def aggregation(
+    input: ArrayLike, position: ArrayLike, weight: ArrayLike, idx: ArrayLike, *, implementation: Implementation = None
+) -> jax.Array:
+    """`[n, c]`: the sum over `j` of `(input[idx[n, j], c] + position[n, j, c]) * weight[n, j, c % w_c]`.
+
+    A slot whose index is out of range adds nothing.
+    """
+    rows, position, weight, idx = shaped(
+        input=(input, "points, c"), position=(position, "n, k, c"), weight=(weight, "n, k, w_c"), idx=(idx, "int n, k")
+    )
+    channels, heads = rows.shape[-1], weight.shape[-1]
+    if heads == 0:
+        raise ValueError(f"weight has shape {weight.shape}; w_c must be at least 1.")
+
+    def by_head(x: jax.Array) -> jax.Array:
+        """`[..., c // w_c, w_c]`."""
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -channels % heads)])
+        return x.reshape(*x.shape[:-1], x.shape[-1] // heads, heads)
+
+    gathered = _steps.aggregate(weight, by_head(rows).mT, idx, implementation=implementation).mT
+    filled = ((idx >= 0) & (idx < len(rows)))[..., None]
+    real = real_dtype(rows.dtype)
+    terms = by_head(jnp.where(filled, position, 0)).astype(real) * jnp.where(filled, weight, 0).astype(real)[:, :, None]
+    total = gathered.astype(real) + terms.sum(1)
+    return total.reshape(len(total), total.shape[1] * heads)[:, :channels].astype(rows.dtype)
+
+
+def _segments(name: str, offset: Any, count: int, what: str) -> jax.Array:
+    """Each point's cloud; -1 past the last."""
+    ends = _edges.checked_offsets(name, offset, count, what)
+    if ends.ndim != 1:
+        raise ValueError(f"{name} has shape {ends.shape}; expected [clouds].")
+    clouds = _edges.owners(ends, count)
+    return jnp.where(clouds < len(ends), clouds, -1)
+
+
+def _count(name: str, points: Any) -> int:
+    shape = _checks.array(name, points).shape
+    if len(shape) != 2:
+        raise ValueError(f"{name} has shape {shape}; expected [n, 3].")
+    return shape[0]
+
+
+def _same_clouds(offset: Any, new_offset: Any) -> None:
+    if np.shape(offset) != np.shape(new_offset):
+        rule = "their numbers of clouds must be equal."
+        raise _checks.mismatch(("offset", np.shape(offset)), ("new_offset", np.shape(new_offset)), rule)
+
+
+def knn_query(
+    nsample: int, xyz: ArrayLike, offset: ArrayLike, new_xyz: ArrayLike | None = None, new_offset: ArrayLike | None = None, *, implementation: Implementation = None
+) -> tuple[jax.Array, jax.Array]:
+    """`(idx, dist)`, both `[m, nsample]`: each new point's nearest in its own cloud, padded with -1 and 1e5."""
+    if (new_xyz is None) != (new_offset is None):
+        raise ValueError("Give both new_xyz and new_offset, or neither.")
+    options: dict[str, Any] = {"segment_ids": _segments("offset", offset, _count("xyz", xyz), "points")}
+    if new_xyz is not None:
+        ids = _segments("new_offset", new_offset, _count("new_xyz", new_xyz), "new points")
+        _same_clouds(offset, new_offset)
+        options |= {"queries": new_xyz, "query_segment_ids": ids}
+    found = _search.knn(xyz, _checks.count("nsample", nsample), **options, implementation=implementation)
+    return found.indices, jnp.where(found.indices < 0, 1e5, found.distances)
+
+
+def farthest_point_sampling(
+    xyz: ArrayLike, offset: ArrayLike, new_offset: ArrayLike, num_samples: int | None = None, *, implementation: Implementation = None
+) -> jax.Array:
+    """The indices of each cloud's samples, whose running ends are `new_offset`.
+
+    `num_samples`, the result's length, is needed only where `new_offset` is traced.
+    """
+    if num_samples is None:
+        if isinstance(new_offset, jax.core.Tracer):
+            raise ValueError("new_offset is traced, so the result's length is unknown. Pass num_samples.")
+        num_samples = int(np.max(np.asarray(new_offset), initial=0))
+    count = _checks.count("num_samples", num_samples)
+    ids = _segments("offset", offset, _count("xyz", xyz), "points")
+    sample_ids = _segments("new_offset", new_offset, count, "samples")
+    _same_clouds(offset, new_offset)
+    return _search.farthest_point_sample(xyz, count, segment_ids=ids, sample_segment_ids=sample_ids, implementation=implementation)
