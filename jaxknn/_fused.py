@@ -25,7 +25,8 @@ def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
         return x
     others = {name: array for name, array in x.items() if name != "position_bias"}
     window = cast(WindowNeighbors, pattern.reference())
-    return others | {"bias": window.pair_bias(x["position_bias"])}
+    with _sharding.on_mesh_of(x["position_bias"]):
+        return others | {"bias": window.pair_bias(x["position_bias"])}
 
 
 def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outputs:

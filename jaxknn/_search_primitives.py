@@ -48,13 +48,12 @@ def _workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     shared = batch_shape({name: x[name] for name in ("points", "segment_ids", "box") if name in x})
     clouds = 1 if math.prod(shared) == 1 else batch
     sorts = _options(pattern).tree or _options(pattern).sorts
-    if sorts:
-        dim = 3 if dim <= 3 else _TREE_AXES
+    dim = 3 if dim <= 3 else _TREE_AXES if sorts else dim
     row = dim * real + 16
     # A tree has its points, the records that are sorted, the sort's copy, and its nodes.
     size = clouds * row * (count * 13 // 4 + 512 * _options(pattern).tree if sorts else count + 32)
     if "queries" in x:
-        size += batch * (x["queries"].shape[-2] + 32) * row
+        size += batch * (x["queries"].shape[-2] + 32) * (row + 8)
     return {"workspace": jax.ShapeDtypeStruct((size // 4 + 2048,), jnp.int32)}
 
 

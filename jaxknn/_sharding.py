@@ -1,5 +1,6 @@
 """Splits an operation over the mesh axes that shard its batch and heads."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -111,6 +112,12 @@ class Plan:
 
 def _is_split(array: jax.Array) -> bool:
     return any(entry is not None for entry in jax.typeof(array).sharding.spec)
+
+
+def on_mesh_of(array: jax.Array) -> Any:
+    """A context that indexing needs for its gradient, if the array is sharded explicitly."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.sharding.use_abstract_mesh(mesh) if _is_split(array) else contextlib.nullcontext()
 
 
 def over_explicit_axes(

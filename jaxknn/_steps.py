@@ -120,7 +120,8 @@ def aggregate(
     """
     _checks.implementation(implementation)
     value = _checks.features(_kind(neighborhood)[1], value=value)["value"]
-    weights = _checks.floats("weights", weights).astype(real_dtype(value.dtype))
+    weights = _checks.floats("weights", weights)
+    weights = weights if weights.dtype == value.dtype else weights.astype(real_dtype(value.dtype))
     pattern = _pattern(neighborhood, implementation, None, ("value", value), ("weights", weights))
     heads = weights.shape[-1]
     _checks.grouped_heads("weights", weights.shape, heads, "value", value)

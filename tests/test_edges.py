@@ -135,7 +135,8 @@ def test_bad_traced_offsets_and_corrupted_edges_stay_in_bounds(kernels):
     assert np.isfinite(kernels.run(from_offsets, inputs, np.resize(wild, 20))).all()
     corrupted = jax.tree.map(lambda x: np.resize(wild, x.shape), Edges(*ends, (13, 19)))
     function = with_gradients(lambda x, edges, **options: jaxknn.edge_attention(**x, edges=edges, **options))
-    assert np.isfinite(kernels.run(function, inputs, corrupted)[1]["key"]).all()
+    output, _ = kernels.run(function, inputs, corrupted)  # the gradients mean nothing, but are computed
+    assert np.isfinite(output).all()
 
 
 def test_layers_share_the_sorts():

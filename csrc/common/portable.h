@@ -39,6 +39,20 @@ JAXKNN_PORTABLE constexpr T clamp(T value, T low, T high) {
   return smaller(larger(value, low), high);
 }
 
+// The first of [low, high) from which on a condition holds, or `high`.
+template <class Holds>
+JAXKNN_PORTABLE int first_where(int low, int high, Holds holds) {
+  while (low < high) {
+    const int middle = low + (high - low) / 2;
+    if (holds(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
 // One comparison: a negative index becomes a huge unsigned one.
 JAXKNN_PORTABLE bool in_range(int index, int count) {
   return static_cast<uint32_t>(index) < static_cast<uint32_t>(count);

@@ -129,7 +129,7 @@ struct BackwardByQuery {
     const auto start = a.start_backward(token, head);
 
     if (d_bias) d_bias.clear(token, row, head);
-    ScaleShare<Real> d_scale = {0, -start.d_logsumexp, 0};
+    ScaleShare<double> d_scale = {0, -start.d_logsumexp, 0};
     for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
       const T* rows[kBlock];
       Real score[kBlock], weight[kBlock], d_logit[kBlock];
@@ -145,7 +145,9 @@ struct BackwardByQuery {
         store<M::kWidth>(d_logit + i, weights * (load<M::kWidth>(d_logit + i) - start.terms.delta));
       }
       M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
-      for (int i = 0; p.d_scale && i < links.count; ++i) d_scale.add(weight[i], d_logit[i], score[i]);
+      ScaleShare<Real> part;  // on its own first, which keeps a long row's rounding error small
+      for (int i = 0; p.d_scale && i < links.count; ++i) part.add(weight[i], d_logit[i], score[i]);
+      d_scale.sum += part.sum, d_scale.excess += part.excess, d_scale.mean_score += part.mean_score;
       for (int i = 0; d_bias && i < links.count; ++i) {
         d_bias.store(token, links.slot[i], head, d_logit[i]);
       }

@@ -19,29 +19,31 @@ class Selection {
 
   Selection(const Search& s, int entry) : s_(s), entry_(entry), limit_(squared_limit<Real>(s, entry)), list_(s.width) {}
 
-  void start(uint32_t query, uint32_t segment) {
-    query_ = query, segment_ = segment, within = filled_ = 0;
-    worst = list_.empty() ? Candidate<Real>{-1, 0} : Candidate<Real>{};
+  void start(uint32_t query) {
+    query_ = query, within = filled_ = 0;
+    worst = list_.empty() ? Candidate<Real>{-1, 0} : Candidate<Real>{limit_, kNoIndex};
   }
 
   Real limit() const { return limit_; }
+  bool counts() const { return static_cast<bool>(s_.counts); }
 
-  // Takes the points of one leaf.
-  void offer(const Cloud<Real>& cloud, int first, const Real (&squared)[kFan]) {
-    const Real limit = limit_, bound = smaller(limit, worst.squared);
-    const uint32_t* segments = cloud.segments + first;
-    uint32_t close = 0;
+  // These two take the points of one leaf for which `wanted(i)` holds.
+  template <class Wanted>
+  void count(const Real (&squared)[kFan], Wanted wanted) {
     int found = 0;
-    for (int i = 0; i < kFan; ++i) {
-      const bool matches = segments[i] == segment_;
-      found += matches & (squared[i] <= limit);
-      close |= static_cast<uint32_t>(matches & (squared[i] <= bound)) << i;
-    }
+    for (int i = 0; i < kFan; ++i) found += wanted(i) & (squared[i] <= limit_);
     within += found;
+  }
+
+  template <class Wanted>
+  void offer(const Cloud<Real>& cloud, int first, const Real (&squared)[kFan], Wanted wanted) {
+    const Real bound = worst.squared;
+    uint32_t close = 0;
+    for (int i = 0; i < kFan; ++i) close |= static_cast<uint32_t>(wanted(i) & (squared[i] <= bound)) << i;
     for (; close != 0; close &= close - 1) {
       const int i = __builtin_ctz(close);
       const Candidate<Real> point = {squared[i], cloud.index(first + i)};
-      if (point < worst && !answer().excludes(point.index)) insert(point);
+      if (point < worst && point.index != answer().excluded()) insert(point);
     }
   }
 
@@ -71,27 +73,44 @@ class Selection {
   int entry_;
   Real limit_;
   std::vector<Candidate<Real>> list_;
-  uint32_t query_ = 0, segment_ = 0;
+  uint32_t query_ = 0;
   int filled_ = 0;
 };
 
-// Goes through the children, on `kLevel`, of one parent: the most promising first.
-template <int kLevel, bool kCounts, class Real, int kDim>
-void descend(const Tree<Real, kDim>& tree, int parent, const Query<Real, kDim>& query, Selection<Real>& selection) {
-  const int first = parent * kFan;
-  if constexpr (kLevel < 0) {
+// If kPlain, space is open and there is no radius.
+template <class Real, int kDim, bool kPlain>
+struct Descent {
+  const Tree<Real, kDim>& tree;
+  const Query<Real, kDim, !kPlain> query;
+  const Home home;
+  Selection<Real>& selection;
+
+  void run() {
+    if (home.begin >= home.end) return;
+    visit_leaf(home.leaf, true);
+    visit<Tree<Real, kDim>::kMaxLevels - 1>(0);
+  }
+
+  void visit_leaf(int leaf, bool is_first) {
+    const Real* points = tree.cloud.template point<kDim>(leaf * kFan);
     Real squared[kFan];
-    for (int i = 0; i < kFan; ++i) squared[i] = query.squared_to(tree.cloud, first + i);
-    selection.offer(tree.cloud, first, squared);
-  } else {
+    for (int i = 0; i < kFan; ++i) squared[i] = query.squared_to(points + i);
+    const auto wanted = [&](int i) { return home.overlaps(-1, leaf * kFan + i); };
+    if (!kPlain && !is_first) selection.count(squared, wanted);
+    if (is_first || leaf != home.leaf) selection.offer(tree.cloud, leaf * kFan, squared, wanted);
+  }
+
+  // Goes through the children, on `kLevel`, of one parent: the nearest first.
+  template <int kLevel>
+  void visit(int parent) {
     Real near[kFan];
     uint32_t lowest[kFan], turn[kFan];
     int must_visit[kFan], within[kFan];
-    const bool exists = kLevel < tree.levels;  // a level above the tree has one node
-    const int start = tree.starts[kLevel] + first;
-    const Real limit = selection.limit();
+    const bool exists = kLevel < 2 || kLevel < tree.levels;  // a level above the tree has one node
+    const int first = parent * kFan, start = exists ? tree.starts[kLevel] + first : 0;
+    const Real *boxes = tree.box(start), limit = selection.limit();
     for (int i = 0; i < (exists ? kFan : 0); ++i) {
-      const auto child = Prospect<Real>::of(tree, start + i, query, limit, kCounts);
+      const auto child = Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i, tree.lowest[start + i], limit, !kPlain && selection.counts());
       near[i] = child.best.squared, lowest[i] = child.best.index, turn[i] = child.turn(i);
       must_visit[i] = child.must_visit, within[i] = child.within;
     }
@@ -104,50 +123,58 @@ void descend(const Tree<Real, kDim>& tree, int parent, const Query<Real, kDim>& 
       }
       if (next == ~0u) break;
       turn[next % kFan] = ~0u, within[next % kFan] = 0;
-      descend<kLevel - 1, kCounts>(tree, first + next % kFan, query, selection);
+      if constexpr (kLevel == 0) {
+        visit_leaf(first + next % kFan, false);
+      } else {
+        visit<kLevel - 1>(first + next % kFan);
+      }
     } while (exists);
-    for (int i = 0; kCounts && exists && i < kFan; ++i) selection.within += within[i];
+    for (int i = 0; !kPlain && exists && i < kFan; ++i) selection.within += within[i];
   }
-}
+};
 
 // Each of these two answers the queries [begin, end) of one batch entry.
 template <class Real, int kDim>
-void find_neighbors(const Search& s, int entry, const Tree<Real, kDim>& tree, const Cloud<Real>& queries, int begin, int end) {
-  constexpr int kTop = Tree<Real, kDim>::kMaxLevels - 1;
+void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& located, const Cloud<Real>& queries, int begin, int end) {
+  const Tree<Real, kDim> tree = located.trees[s.cloud_of(entry)];
   Selection<Real> selection(s, entry);
   for (int position = begin; position < end; ++position) {
-    const Query<Real, kDim> query(queries, position, Space<Real>(s, entry));
-    selection.start(queries.index(position), query.segment);
-    if (query.segment != kNoSegment && s.counts) descend<kTop, true>(tree, 0, query, selection);
-    if (query.segment != kNoSegment && !s.counts) descend<kTop, false>(tree, 0, query, selection);
+    const Home& home = located.home(s, entry, position);
+    selection.start(queries.index(position));
+    if (s.box || s.radius) {
+      Descent<Real, kDim, false>{tree, {queries, position, Space<Real>(s, entry)}, home, selection}.run();
+    } else {
+      Descent<Real, kDim, true>{tree, {queries, position}, home, selection}.run();
+    }
     selection.write();
   }
 }
 
 template <class Real>
-void find_neighbors(const Search& s, int entry, const Cloud<Real>& cloud, const Cloud<Real>& queries, int begin, int end) {
+void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds, const Cloud<Real>& queries, int begin, int end) {
+  const Cloud<Real> cloud = clouds[s.cloud_of(entry)];
   const Space<Real> space(s, entry);
   std::vector<Selection<Real>> selections(end - begin, Selection<Real>(s, entry));
-  for (int q = begin; q < end; ++q) selections[q - begin].start(q, queries.segments[q]);
+  for (int q = begin; q < end; ++q) selections[q - begin].start(q);
   // The points of a leaf stay in the cache for all the queries.
-  std::vector<Real> leaf(int64_t{kFan} * cloud.axes);
   for (int first = 0; first < cloud.pitch; first += kFan) {
-    uint32_t low = kNoSegment, high = 0;
-    for (int i = first; i < first + kFan; ++i) low = smaller(low, cloud.segments[i]), high = larger(high, cloud.segments[i]);
-    bool copied = false;
+    const uint32_t* segments = cloud.segments + first;
+    const auto [low, high] = std::minmax_element(segments, segments + kFan);
     for (int q = begin; q < end; ++q) {
-      if (queries.segments[q] < low || queries.segments[q] > high || queries.segments[q] == kNoSegment) continue;
-      for (int a = 0; !copied && a < cloud.axes; ++a) std::copy_n(cloud.axis(a) + first, kFan, &leaf[a * kFan]);
-      copied = true;
+      const uint32_t segment = queries.segments[q];
+      if (segment < *low || segment > *high || segment == kNoSegment) continue;
       Real squared[kFan] = {};
       const auto add_axes = [&](auto periodic) {
-        for (int a = 0; a < cloud.axes; ++a) {
-          const Real own = queries.axis(a)[q], period = space.period(a), *others = &leaf[a * kFan];
-          for (int i = 0; i < kFan; ++i) squared[i] = add_axis<periodic()>(squared[i], own, others[i], period);
+        const Real *own = queries.point(q), *others = cloud.point(first);
+        for (int a = 0; a < cloud.axes; ++a, own += kFan, others += kFan) {
+          const Real period = space.period(a);
+          for (int i = 0; i < kFan; ++i) squared[i] = add_axis<periodic()>(squared[i], *own, others[i], period);
         }
       };
       space.box ? add_axes(std::true_type()) : add_axes(std::false_type());
-      selections[q - begin].offer(cloud, first, squared);
+      const auto wanted = [&](int i) { return segments[i] == segment; };
+      selections[q - begin].count(squared, wanted);
+      selections[q - begin].offer(cloud, first, squared, wanted);
     }
   }
   for (const Selection<Real>& selection : selections) selection.write();

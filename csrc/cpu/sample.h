@@ -33,7 +33,7 @@ void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>&
       const int first = leaf * kFan;
       Real squared[kFan] = {};
       for (int a = 0; a < cloud.axes; ++a) {
-        const Real own = cloud.axis(a)[last.position], *others = cloud.axis(a) + first;
+        const Real own = cloud.point(last.position)[a * kFan], *others = cloud.point(first) + a * kFan;
         for (int i = 0; i < kFan; ++i) squared[i] = add_square(squared[i], own - others[i]);
       }
       return farthest_in<Real>(first, first + kFan, [&](int position) {
@@ -51,7 +51,7 @@ void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, k
   const int first_leaf = begin / kFan, end_leaf = ceil_div(end, kFan);
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     if (begin >= end) return Farthest<Real>{};
-    const Query<Real, kDim> at(tree.cloud, last.position, Space<Real>());
+    const Query<Real, kDim, false> at(tree.cloud, last.position);
     const auto refresh = [&](int level, Farthest<Real>* bests, int first, int past, auto redo) {
       return farthest_in<Real>(first, past, [&](int i) {
         if (is_touched(tree, level, i, bests[i].squared, at, last)) bests[i] = redo(i * kFan, (i + 1) * kFan);
@@ -60,7 +60,7 @@ void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, k
     };
     const auto redo_leaf = [&](int first, int past) {
       return farthest_in<Real>(larger(first, begin), smaller(past, end), [&](int position) {
-        return state.update(tree.cloud, position, at.template squared_to<false>(tree.cloud, position), last);
+        return state.update(tree.cloud, position, at.squared_to(tree.cloud.template point<kDim>(position)), last);
       });
     };
     return refresh(1, state.nodes, first_leaf / kFan, ceil_div(end_leaf, kFan), [&](int first, int past) {

@@ -63,9 +63,8 @@ struct Device {
   template <class Points, class Real>
   void neighbors(const Search& s, const Points& points, const Cloud<Real>& queries) const {
     in_runs(s.batch.size, s.query_count, s.use_tree ? 256 : 32, [&](int entry, int begin, int end) {
-      const int cloud = s.cloud_of(entry);
       with_target([&](auto target) {
-        target.run([&] { find_neighbors(s, entry, points[cloud], queries[s.has_queries ? entry : cloud], begin, end); });
+        target.run([&] { find_neighbors(s, entry, points, queries[s.queries_of(entry)], begin, end); });
       });
     });
   }

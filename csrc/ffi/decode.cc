@@ -104,8 +104,8 @@ void decode_position_bias(const Reader& in, const Window& window, Problem& p) {
   p.d_position_bias = in.optional("d_position_bias", real_of(p.dtype), shape, kWhole);
 }
 
-// A bias and its gradient are stored either like the features or like their sums.
-PairOperand decode_bias(const Reader& in, const std::string& name, const Problem& p, const Reader::Shape& pairs,
+// Weights, a bias and its gradient are stored either like the features or like their sums.
+PairOperand decode_pairs(const Reader& in, const std::string& name, const Problem& p, const Reader::Shape& pairs,
                         Reader::Sharing sharing) {
   if (!in.has(name)) return {};
   const DType dtype = in.buffer(name).dtype == p.dtype ? p.dtype : real_of(p.dtype);
@@ -121,7 +121,7 @@ void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Probl
   const auto saved = pass == Pass::kForward ? kWhole : kMayShare;
   p.value = in.operand("value", p.dtype, values, kMayShare);
   p.scale = in.operand("scale", real, {}, kMayShare);
-  p.bias = decode_bias(in, "bias", p, pairs, kMayShare);
+  p.bias = decode_pairs(in, "bias", p, pairs, kMayShare);
   p.output = in.operand("output", p.dtype, outputs, saved);
   p.logsumexp = in.operand("logsumexp", real, rows, saved);
   if (in.has("bias") || in.has("position_bias")) p.residue = in.operand("residue", real, rows, saved);
@@ -133,7 +133,7 @@ void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Probl
   p.d_key = in.operand("d_key", p.dtype, {p.keys, p.key_heads, p.dim}, kWhole);
   p.d_value = in.operand("d_value", p.dtype, values, kWhole);
   p.d_scale = in.optional("d_scale", real, rows, kWhole);
-  p.d_bias = decode_bias(in, "d_bias", p, pairs, kWhole);
+  p.d_bias = decode_pairs(in, "d_bias", p, pairs, kWhole);
   p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2}, kWhole);
 }
 
@@ -161,8 +161,11 @@ AttentionTask decode_attention(const Call& call) {
 
   if (is_fused(pass)) {
     decode_fused(in, pass, pairs, p);
+  } else if (pass == Pass::kScores) {
+    p.pairs = in.pairs("pairs", real_of(p.dtype), pairs, kWhole);
   } else {
-    p.pairs = in.pairs("pairs", real_of(p.dtype), pairs, pass == Pass::kScores ? kWhole : kMayShare);
+    require(in.has("pairs"), "pairs", "is missing");
+    p.pairs = decode_pairs(in, "pairs", p, pairs, kMayShare);
   }
   if (const Window* window = std::get_if<Window>(&geometry)) {
     require(!in.has("bias"), "bias", "does not go with a window");

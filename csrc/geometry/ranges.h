@@ -22,16 +22,7 @@ struct Ranges {
 
   // The last token whose range begins at or before `position`. There must be a token.
   JAXKNN_PORTABLE int owner(int position) const {
-    int low = 0;
-    for (int high = tokens - 1; low < high;) {
-      const int middle = high - (high - low) / 2;
-      if (offsets[middle] <= position) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return low;
+    return first_where(0, tokens - 1, [&](int token) { return offsets[token + 1] > position; });
   }
 };
 

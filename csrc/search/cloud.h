@@ -1,4 +1,4 @@
-// Prepared points in the workspace, an axis after another, for a warp or a vector to read at once.
+// Prepared points in the workspace, a leaf's worth of each axis together, for a warp or a vector to read at once.
 #pragma once
 
 #include <stdexcept>
@@ -8,7 +8,7 @@
 namespace jaxknn {
 
 // The points of a leaf, and the children of a node.
-inline constexpr int kFan = 32;
+inline constexpr int kFanBits = 5, kFan = 1 << kFanBits;
 
 // Hands out parts of the workspace. jaxknn/_search_primitives.py says how large that is.
 class Arena {
@@ -34,7 +34,7 @@ struct Cloud {
   int count = 0;
   int pitch = 0;  // the count, padded with invalid points to whole leaves
   int axes = 0;
-  Real* coordinates = nullptr;   // [clouds, axes, pitch]
+  Real* coordinates = nullptr;   // [clouds, pitch / kFan, axes, kFan]
   uint32_t* segments = nullptr;  // [clouds, pitch]
   uint32_t* indices = nullptr;   // the same, if the points are sorted
 
@@ -55,46 +55,44 @@ struct Cloud {
     return one;
   }
 
-  JAXKNN_PORTABLE Real* axis(int a) const { return coordinates + int64_t{a} * pitch; }
+  // Its coordinates lie kFan apart. kAxes is `axes`, where that is a constant.
+  template <int kAxes = 0>
+  JAXKNN_PORTABLE Real* point(uint32_t position) const {
+    return coordinates + int64_t{position / kFan} * ((kAxes ? kAxes : axes) * kFan) + position % kFan;
+  }
   JAXKNN_PORTABLE uint32_t index(int position) const { return indices ? indices[position] : position; }
 
   // Each of these two fills one position of one cloud, padding included.
   JAXKNN_PORTABLE void copy(const Search& s, bool of_queries, int entry, int position) const {
     const Operand &points = of_queries ? s.queries : s.points, &ids = of_queries ? s.query_segment_ids : s.segment_ids;
-    for (int a = position < count ? s.dim : 0; a < axes; ++a) axis(a)[position] = 0;
+    for (int a = position < count ? s.dim : 0; a < axes; ++a) point(position)[a * kFan] = 0;
     segments[position] = kNoSegment;
     if (position >= count) return;
     segments[position] = Space<Real>(s, entry).prepare(
         points.at<const Real>(s.batch, entry) + int64_t{position} * s.dim,
-        ids ? ids.at<const int>(s.batch, entry)[position] : 0, [&](int a, Real x) { axis(a)[position] = x; });
+        ids ? ids.at<const int>(s.batch, entry)[position] : 0, [&](int a, Real x) { point(position)[a * kFan] = x; });
   }
 
   template <int kDim>
   JAXKNN_PORTABLE void spread(const Record<Real, kDim>* sorted, int position) const {
     const auto record = position < count ? sorted[position] : Record<Real, kDim>{{}, 0, kNoSegment, -1};
     JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a) axis(a)[position] = record.coordinates[a];
+    for (int a = 0; a < kDim; ++a) point(position)[a * kFan] = record.coordinates[a];
     segments[position] = record.segment, indices[position] = record.index;
   }
 
   JAXKNN_PORTABLE Real squared_between(int first, int second) const {
     Real sum = 0;
-    for (int a = 0; a < axes; ++a) sum = add_square(sum, axis(a)[first] - axis(a)[second]);
+    for (int a = 0; a < axes; ++a) sum = add_square(sum, point(first)[a * kFan] - point(second)[a * kFan]);
     return sum;
   }
 
   // For sorted points: the first position whose segment is not below `segment`.
   JAXKNN_PORTABLE int first_from(uint32_t segment) const {
-    int low = 0;
-    for (int high = count; low < high;) {
-      const int middle = low + (high - low) / 2;
-      if (segments[middle] < segment) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
+    // Most clouds are one segment.
+    if (count == 0 || segments[0] >= segment) return 0;
+    if (segments[count - 1] < segment) return count;
+    return first_where(0, count, [&](int at) { return segments[at] >= segment; });
   }
 };
 

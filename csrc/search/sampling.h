@@ -44,26 +44,25 @@ struct SampleState {
     return one;
   }
 
-  // Takes in a point's distance to the last sample. `last.index` is kNoIndex before the first.
-  JAXKNN_PORTABLE Farthest<Real> update(const Cloud<Real>& cloud, int position, Real squared,
-                                        const Farthest<Real>& last) const {
-    if (last.index == kNoIndex) {
-      squared = kInfinity<Real>;
-    } else {
-      squared = position == last.position ? -1 : smaller(nearest[position], squared);
-    }
-    nearest[position] = squared;
-    return {squared, cloud.index(position), position};
+  JAXKNN_PORTABLE Farthest<Real> update(const Cloud<Real>& cloud, int position, Real squared, const Farthest<Real>& last) const {
+    nearest[position] = nearest_after(last, position, nearest[position], squared);
+    return {nearest[position], cloud.index(position), position};
   }
 };
+
+// A point's squared distance to the nearest sample, once it knows of the last. Before the first
+// sample, `last.index` is kNoIndex and `old` means nothing.
+template <class Real>
+JAXKNN_PORTABLE Real nearest_after(const Farthest<Real>& last, int position, Real old, Real squared) {
+  return last.index == kNoIndex ? kInfinity<Real> : position == last.position ? -1 : smaller(old, squared);
+}
 
 // Whether a sample can change the farthest point of a leaf or of a leaf's parent.
 template <class Real, int kDim>
 JAXKNN_PORTABLE bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest,
-                                const Query<Real, kDim>& sample, const Farthest<Real>& last) {
-  if (last.index == kNoIndex) return true;
-  const int own = level == 0 ? last.position / kFan : last.position / (kFan * kFan);
-  return (i == own) | (tree.bounds(tree.starts[level] + i, sample).near < farthest);
+                                const Query<Real, kDim, false>& sample, const Farthest<Real>& last) {
+  const bool is_near = sample.bound(tree.box(tree.starts[level] + i)) < farthest;
+  return is_near | (last.index == kNoIndex) | (i == last.position >> kFanBits * (level + 1));
 }
 
 }  // namespace jaxknn

@@ -33,6 +33,7 @@ struct Search {
   Batch batch;
 
   JAXKNN_PORTABLE int cloud_of(int entry) const { return clouds == 1 ? 0 : entry; }
+  JAXKNN_PORTABLE int queries_of(int entry) const { return has_queries ? entry : cloud_of(entry); }
 };
 
 }  // namespace jaxknn

@@ -17,8 +17,15 @@ struct alignas(2 * sizeof(Real)) Candidate {
   uint32_t index = kNoIndex;
 
   JAXKNN_PORTABLE bool operator<(const Candidate& other) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Real) == 4) return packed() < other.packed();
+#endif
     return (squared < other.squared) | ((squared == other.squared) & (index < other.index));
   }
+
+ private:
+  // As signed integers, the bits of distances and of -1 are in the order of their values.
+  JAXKNN_PORTABLE int64_t packed() const { return uint64_t{bit_cast<uint32_t>(squared)} << 32 | index; }
 };
 
 // For sampling. A point that is taken or invalid has a negative distance.
@@ -36,7 +43,21 @@ struct alignas(16) Farthest {
 // The shorter of a way along an axis and the way round it. `period` may be infinite.
 template <class Real>
 JAXKNN_PORTABLE Real shorter_way(Real direct, Real round) {
+#ifdef __CUDA_ARCH__
+  return fmin(direct, round);
+#else
   return round < direct ? round : direct;
+#endif
+}
+
+// One instruction on either side. Neither argument is NaN.
+template <class Real>
+JAXKNN_PORTABLE Real greatest(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return fmax(a, b);
+#else
+  return larger(a, b);
+#endif
 }
 
 template <class Real>

@@ -39,6 +39,27 @@ struct BuildLevel {
   JAXKNN_PORTABLE void operator()(int cloud, int i) const { trees[cloud].build(start == 0, below, start, i); }
 };
 
+// The trees, and each query's home in its own.
+template <class Real, int kDim>
+struct Located {
+  Tree<Real, kDim> trees;
+  Home* homes;
+
+  JAXKNN_PORTABLE Home& home(const Search& s, int entry, int position) const {
+    return homes[int64_t{s.queries_of(entry)} * s.query_count + position];
+  }
+};
+
+template <class Real, int kDim>
+struct FindHomes {
+  Search s;
+  Located<Real, kDim> located;
+  Cloud<Real> queries;
+  JAXKNN_PORTABLE void operator()(int entry, int i) const {
+    located.home(s, entry, i) = located.trees[s.cloud_of(entry)].home(queries[entry], i, !s.has_queries);
+  }
+};
+
 template <class Real, int kDim>
 struct WriteOrder {
   Search s;
@@ -89,17 +110,22 @@ void run_search(const Search& s, const Device& device) {
       const auto* records = sorted_records<Real, kDim>(s, arena, device);
       return device.for_each(s.batch.size, s.point_count, WriteOrder<Real, kDim>{s, records});
     }
-    // `points` is the trees, or the clouds themselves for brute force.
-    const auto finish = [&](const auto& points, const Cloud<Real>& clouds) {
-      if (s.task == Search::Task::kSample) return device.sample(s, points, SampleState<Real>(arena, s, clouds.pitch));
-      device.neighbors(s, points, s.has_queries ? copy_points<Real>(s, true, clouds.axes, arena, device) : clouds);
+    const bool samples = s.task == Search::Task::kSample;
+    const auto queries_beside = [&](const Cloud<Real>& clouds) {
+      return s.has_queries ? copy_points<Real>(s, true, clouds.axes, arena, device) : clouds;
     };
-    if (s.use_tree) {
-      const auto trees = build_trees<Real, kDim>(s, arena, device);
-      return finish(trees, trees.cloud);
+    if (!s.use_tree) {
+      const auto clouds = copy_points<Real>(s, false, larger(s.dim, 3), arena, device);
+      if (samples) return device.sample(s, clouds, SampleState<Real>(arena, s, clouds.pitch));
+      return device.neighbors(s, clouds, queries_beside(clouds));
     }
-    const auto clouds = copy_points<Real>(s, false, s.dim, arena, device);
-    finish(clouds, clouds);
+    const auto trees = build_trees<Real, kDim>(s, arena, device);
+    if (samples) return device.sample(s, trees, SampleState<Real>(arena, s, trees.cloud.pitch));
+    const Cloud<Real> queries = queries_beside(trees.cloud);
+    const int sets = s.has_queries ? s.batch.size : s.clouds;
+    const Located<Real, kDim> located = {trees, arena.take<Home>(int64_t{sets} * s.query_count)};
+    device.for_each(sets, s.query_count, FindHomes<Real, kDim>{s, located, queries});
+    device.neighbors(s, located, queries);
   });
 }
 
@@ -113,7 +139,7 @@ struct Answer {
   JAXKNN_PORTABLE void write(int rank, const Candidate<Real>& neighbor) const {
     const int64_t at = int64_t{query} * s.width + rank;
     s.found.at<uint32_t>(entry)[at] = neighbor.index;
-    s.distances.at<Real>(entry)[at] = Space<Real>(s, entry).distance(neighbor.squared);
+    s.distances.at<Real>(entry)[at] = Space<Real>(s, entry).distance(neighbor.index == kNoIndex ? kInfinity<Real> : neighbor.squared);
   }
 
   // `within` counts the query itself, if it is one of the points and finds anything at all.
@@ -121,7 +147,7 @@ struct Answer {
     if (s.counts) s.counts.at<int>(entry)[query] = larger(within - s.exclude_self, 0);
   }
 
-  JAXKNN_PORTABLE bool excludes(uint32_t index) const { return s.exclude_self && index == query; }
+  JAXKNN_PORTABLE uint32_t excluded() const { return s.exclude_self ? query : kNoIndex; }
 };
 
 }  // namespace jaxknn

@@ -6,130 +6,149 @@
 
 namespace jaxknn {
 
-template <class Real, int kDim>
-struct Query {
-  Real at[kDim], period[kDim];
-  uint32_t segment;
+// Where a query belongs among the sorted points.
+struct alignas(16) Home {
+  int begin, end;  // its segment's positions
+  int leaf;        // the one that it lies in, or would
 
-  JAXKNN_PORTABLE Query(const Cloud<Real>& cloud, int position, const Space<Real>& space)
-      : segment(cloud.segments[position]) {
-    JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a) at[a] = cloud.axis(a)[position], period[a] = space.period(a);
+  // How many of its segment's points an item of a level covers. Points are level -1.
+  JAXKNN_PORTABLE int share_of(int level, int item) const {
+    const int64_t size = int64_t{1} << kFanBits * (level + 1), first = item * size;
+    return static_cast<int>(larger<int64_t>(smaller<int64_t>(first + size, end) - larger<int64_t>(first, begin), 0));
   }
 
-  template <bool kPeriodic = true>
-  JAXKNN_PORTABLE Real squared_to(const Cloud<Real>& cloud, int position) const {
+  JAXKNN_PORTABLE bool overlaps(int level, int item) const {
+    const int bits = kFanBits * (level + 1);
+    return (begin >> bits <= item) & (item <= (end - 1) >> bits);
+  }
+};
+
+template <class Real, int kDim, bool kPeriodic>
+struct Query {
+  Real at[kDim], period[kDim];
+
+  JAXKNN_PORTABLE Query(const Cloud<Real>& cloud, int position, const Space<Real>& space = {}) {
+    const Real* point = cloud.template point<kDim>(position);
+    JAXKNN_UNROLL
+    for (int a = 0; a < kDim; ++a) at[a] = point[a * kFan], period[a] = space.period(a);
+  }
+
+  JAXKNN_PORTABLE Real squared_to(const Real* point) const {
     Real sum = 0;
     JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a) sum = add_axis<kPeriodic>(sum, at[a], cloud.axis(a)[position], period[a]);
+    for (int a = 0; a < kDim; ++a) sum = add_axis<kPeriodic>(sum, at[a], point[a * kFan], period[a]);
+    return sum;
+  }
+
+  // A bound on the squared distances to a box's points: from below, or if kFar from above. Rounding
+  // is monotonic, so it holds as computed.
+  template <bool kFar = false>
+  JAXKNN_PORTABLE Real bound(const Real* box) const {
+    Real sum = 0;
+    JAXKNN_UNROLL
+    for (int a = 0; a < kDim; ++a) {
+      const Real below = box[a * kFan] - at[a], above = at[a] - box[(kDim + a) * kFan];
+      const Real gap = greatest(greatest(below, above), Real{0}), span = greatest(-below, -above);
+      const Real direct = kFar ? span : gap;
+      sum = add_square(sum, kPeriodic ? shorter_way(direct, period[a] - (kFar ? gap : span)) : direct);
+    }
     return sum;
   }
 };
 
-// On the squared distances to a node's points. Rounding is monotonic, so they hold as computed.
-template <class Real>
-struct Bounds {
-  Real near, far;
-
-  // Of the boxes that hold a query, the smallest is the most likely to hold its neighbors.
-  JAXKNN_PORTABLE float priority() const { return static_cast<float>(near + far / 4096); }
-};
-
 template <class Real, int kDim>
 struct Tree {
-  static constexpr int kMaxLevels = 6;
-  enum Field { kFirstSegment, kLastSegment, kLowestIndex, kValidPoints, kFields };
+  static constexpr int kMaxLevels = 5;
 
   Cloud<Real> cloud;
-  int levels = 0;               // the last has one parent's worth of nodes
+  int levels = 0;                   // the last has one parent's worth of nodes
   int starts[kMaxLevels + 1] = {};  // each level is padded with empty nodes to whole parents
   int nodes = 0;
-  Real* corners = nullptr;     // [clouds, low or high, kDim, nodes]
-  uint32_t* fields = nullptr;  // [clouds, kFields, nodes]
+  Real* boxes = nullptr;       // [clouds, nodes / kFan, low or high, kDim, kFan]
+  uint32_t* lowest = nullptr;  // [clouds, nodes]: the lowest index in each, which settles ties
 
   Tree(Arena& arena, int clouds, int count) : cloud(arena, clouds, count, kDim, true) {
     for (int below = count; levels < 2 || below > kFan; ++levels) {
       below = ceil_div(larger(below, 1), kFan);
       nodes = starts[levels + 1] = starts[levels] + ceil_div(below, kFan) * kFan;
     }
-    corners = arena.take<Real>(int64_t{clouds} * 2 * kDim * nodes);
-    fields = arena.take<uint32_t>(int64_t{clouds} * kFields * nodes);
+    boxes = arena.take<Real>(int64_t{clouds} * 2 * kDim * nodes);
+    lowest = arena.take<uint32_t>(int64_t{clouds} * nodes);
   }
 
   JAXKNN_PORTABLE Tree operator[](int index) const {
     Tree one = *this;
     one.cloud = cloud[index];
-    one.corners += int64_t{index} * 2 * kDim * nodes, one.fields += int64_t{index} * kFields * nodes;
+    one.boxes += int64_t{index} * 2 * kDim * nodes, one.lowest += int64_t{index} * nodes;
     return one;
   }
 
-  JAXKNN_PORTABLE Real& corner(bool high, int a, int node) const { return corners[(high * kDim + a) * nodes + node]; }
-  JAXKNN_PORTABLE uint32_t& field(Field which, int node) const { return fields[which * nodes + node]; }
-
-  JAXKNN_PORTABLE bool may_hold(int node, uint32_t segment) const {
-    return (field(kFirstSegment, node) <= segment) & (segment <= field(kLastSegment, node));
-  }
-
-  JAXKNN_PORTABLE Bounds<Real> bounds(int node, const Query<Real, kDim>& query) const {
-    Bounds<Real> result = {0, 0};
-    JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a) {
-      const Real below = corner(false, a, node) - query.at[a], above = query.at[a] - corner(true, a, node);
-      const Real gap = larger(larger(below, above), Real{0}), span = -smaller(below, above);
-      result.near = add_square(result.near, shorter_way(gap, query.period[a] - span));
-      result.far = add_square(result.far, shorter_way(span, query.period[a] - gap));
-    }
-    return result;
-  }
+  // Its numbers lie kFan apart.
+  JAXKNN_PORTABLE Real* box(uint32_t node) const { return boxes + (node / kFan * (2 * kDim * kFan) + node % kFan); }
 
   // Fills node `i` of a level from its children, which start at `below` among the nodes.
   JAXKNN_PORTABLE void build(bool is_leaf, int below, int start, int i) const {
     Real low[kDim], high[kDim];
     for (int a = 0; a < kDim; ++a) low[a] = kInfinity<Real>, high[a] = -kInfinity<Real>;
-    uint32_t first = kNoSegment, last = 0, lowest = kNoIndex, valid = 0;
-    const int children = is_leaf ? cloud.pitch : start - below;
-    for (int child = i * kFan; child < smaller((i + 1) * kFan, children); ++child) {
-      const int node = below + child;
-      const uint32_t segment = is_leaf ? cloud.segments[child] : field(kFirstSegment, node);
-      if (segment == kNoSegment) break;
+    uint32_t first = kNoIndex;
+    const int children = i * kFan < (is_leaf ? cloud.pitch : start - below) ? kFan : 0;
+    JAXKNN_UNROLL
+    for (int child = i * kFan; child < i * kFan + children; ++child) {
+      const bool counts = !is_leaf || cloud.segments[child] != kNoSegment;
+      const Real* lows = is_leaf ? cloud.template point<kDim>(child) : box(below + child);
+      const Real* highs = is_leaf ? lows : lows + kDim * kFan;
       JAXKNN_UNROLL
       for (int a = 0; a < kDim; ++a) {
-        low[a] = smaller(low[a], is_leaf ? cloud.axis(a)[child] : corner(false, a, node));
-        high[a] = larger(high[a], is_leaf ? cloud.axis(a)[child] : corner(true, a, node));
+        low[a] = smaller(low[a], counts ? lows[a * kFan] : low[a]);
+        high[a] = larger(high[a], counts ? highs[a * kFan] : high[a]);
       }
-      first = smaller(first, segment), last = is_leaf ? segment : field(kLastSegment, node);
-      lowest = smaller(lowest, is_leaf ? cloud.indices[child] : field(kLowestIndex, node));
-      valid += is_leaf ? 1 : field(kValidPoints, node);
+      first = smaller(first, !counts ? first : is_leaf ? cloud.indices[child] : lowest[below + child]);
     }
-    const int node = start + i;
-    for (int a = 0; a < kDim; ++a) corner(false, a, node) = low[a], corner(true, a, node) = high[a];
-    field(kFirstSegment, node) = first, field(kLastSegment, node) = last;
-    field(kLowestIndex, node) = lowest, field(kValidPoints, node) = valid;
+    for (int a = 0; a < kDim; ++a) box(start + i)[a * kFan] = low[a], box(start + i)[(kDim + a) * kFan] = high[a];
+    lowest[start + i] = first;
+  }
+
+  // For a query at `position` of its own cloud, which `is_own` says is this one.
+  JAXKNN_PORTABLE Home home(const Cloud<Real>& queries, int position, bool is_own) const {
+    const uint32_t segment = queries.segments[position];
+    if (segment == kNoSegment) return {};
+    Home found = {cloud.first_from(segment), cloud.first_from(segment + 1), position / kFan};
+    if (is_own) return found;
+    const auto record = [](const Cloud<Real>& of, int at) {
+      Record<Real, kDim> result = {};
+      for (int a = 0; a < kDim; ++a) result.coordinates[a] = of.template point<kDim>(at)[a * kFan];
+      return result;
+    };
+    const auto own = record(queries, position);
+    found.leaf = first_where(found.begin, found.end - 1, [&](int at) { return !(record(cloud, at) < own); }) / kFan;
+    return found;
   }
 };
 
-// What a query makes of one node.
+// What a query makes of one node, or of one point.
 template <class Real>
 struct Prospect {
-  Candidate<Real> best;  // no point in the node comes before this
-  float priority;
-  bool must_visit;  // to count its points within the radius
-  int within;       // how many of those there are, if that is known without a visit
+  Candidate<Real> best;     // no point in the node comes before this
+  bool must_visit = false;  // to count its points within the radius
+  int within = 0;           // how many of those there are, if that is known without a visit
 
-  // The priority with the child's number in its last bits, so that one minimum finds the next.
-  JAXKNN_PORTABLE uint32_t turn(int child) const { return (bit_cast<uint32_t>(priority) & 0x7fffffe0) | child; }
+  // The distance with the child's number in its last bits, so that one minimum finds the next.
+  JAXKNN_PORTABLE uint32_t turn(int child) const {
+    return (bit_cast<uint32_t>(static_cast<float>(best.squared)) & 0x7fffffe0) | child;
+  }
 
-  template <int kDim>
-  JAXKNN_PORTABLE static Prospect of(const Tree<Real, kDim>& tree, int node,
-                                     const Query<Real, kDim>& query, Real limit, bool counts) {
-    using T = Tree<Real, kDim>;
-    const Bounds<Real> bounds = tree.bounds(node, query);
-    const bool in_reach = tree.may_hold(node, query.segment) & (bounds.near <= limit);
-    const uint32_t lowest = tree.field(T::kLowestIndex, node);
-    Prospect result = {{in_reach ? bounds.near : kInfinity<Real>, in_reach ? lowest : kNoIndex}, bounds.priority(), false, 0};
+  template <class Query>
+  JAXKNN_PORTABLE static Prospect of_node(const Query& query, const Home& home, int level, int item,
+                                          const Real* box, uint32_t lowest, Real limit, bool counts) {
+    const bool overlaps = home.overlaps(level, item);
+    const Real near = query.bound(box);
+    // The home leaf has been offered already.
+    const bool is_new = overlaps & (level > 0 || item != home.leaf);
+    Prospect result = {{is_new ? near : kInfinity<Real>, is_new ? lowest : kNoIndex}};
     if (counts) {
-      const bool inside = (bounds.far <= limit) & (tree.field(T::kFirstSegment, node) == tree.field(T::kLastSegment, node));
-      result.must_visit = in_reach & !inside, result.within = (in_reach & inside) * tree.field(T::kValidPoints, node);
+      const bool in_reach = overlaps & (near <= limit), inside = query.template bound<true>(box) <= limit;
+      result.must_visit = in_reach & !inside;
+      result.within = in_reach & inside ? home.share_of(level, item) : 0;
     }
     return result;
   }

@@ -73,7 +73,7 @@ class TableNeighbors:
         return softmax(keep(self.filled, logits, -jnp.inf), axis=-2)
 
     def _weigh(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
-        weights = keep(self.filled, weights)[..., None]
+        weights = keep(self.filled, _widen(weights))[..., None]
         counts = _with_rank(weights != 0, rows.ndim) | _with_rank(jnp.isfinite(rows), weights.ndim)
         return times(weights, keep(counts, rows))
 

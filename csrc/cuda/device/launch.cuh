@@ -9,6 +9,13 @@
 #include "cuda/backend.h"
 #include "cuda/device/grid.h"
 
+// Limits a kernel's registers. The newer attribute gives the better code.
+#if CUDART_VERSION >= 12040
+#define JAXKNN_REGISTERS(count) __maxnreg__(count)
+#else
+#define JAXKNN_REGISTERS(count) __launch_bounds__(threads_for(count), 1)
+#endif
+
 namespace jaxknn::gpu {
 
 inline void check(cudaError_t status) {

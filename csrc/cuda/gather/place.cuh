@@ -86,7 +86,8 @@ struct Place {
     return {array, data<char>(array), at_head, has(array)};
   }
 
-  __device__ __forceinline__ Pairs<typename L::Real> pairs(int at_head) const {
+  template <class T>
+  __device__ __forceinline__ Pairs<T> pairs(int at_head) const {
     return {p.pairs, data<char>(p.pairs), at_head, true};
   }
 

@@ -20,7 +20,7 @@ struct Scores {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, at.head);
     const auto keys = at.rows(p.key, p.dim, p.group.quotient(at.head)).hot();
-    const auto scores = at.pairs(at.head);
+    const auto scores = at.template pairs<Real>(at.head);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
@@ -56,7 +56,7 @@ struct Aggregate {
       Sum<L> sum;
 #pragma unroll 1
       for (int member = 0; member < members; ++member) {
-        const auto weights = at.pairs(first_head + member);
+        const auto weights = at.template pairs<typename L::Element>(first_head + member);
         const auto others = (kByQuery ? keys : queries).hot(member * p.dim);
         const auto read = [&](const Link& link) { return weights.template fetch<kSide>(token, link); };
         links.template for_each<L>(read, [&](Link link, Real fetched) {

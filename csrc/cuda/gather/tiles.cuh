@@ -55,9 +55,9 @@ struct Tiles {
   }
 };
 
-// The bound on threads is what limits the registers. The leanest builds gain from more warps.
+// The leanest builds gain from more warps.
 template <class Kernel, class L, bool kPlain, class G>
-__global__ void __launch_bounds__(threads_for(kPlain && L::kChunks == 1 ? Kernel::kLeanRegisters : 128), 1)
+__global__ void JAXKNN_REGISTERS(kPlain && L::kChunks == 1 ? Kernel::kLeanRegisters : 128)
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
                   const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
   constexpr Side kSide = Kernel::kSide;

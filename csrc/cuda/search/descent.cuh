@@ -5,64 +5,94 @@
 
 namespace jaxknn::gpu {
 
-template <class Real, int kDim, class Selection>
+// If kPlain, space is open and there is no radius.
+template <class Real, int kDim, class Selection, bool kPlain>
 struct Descent {
   const Tree<Real, kDim>& layout;  // the batch's, whose levels stay in constant memory
-  const Tree<Real, kDim> tree;
-  const Query<Real, kDim> query;
-  const Answer<Real> answer;
+  const Query<Real, kDim, !kPlain> query;
+  const Home home;
+  const uint32_t excluded;
   const Real limit;
+  const bool counts;
+  // This lane's part of the first leaf, and of the first nodes.
+  const Real *points, *boxes;
+  const uint32_t *indices, *lowest;
   Selection selection;
   int within = 0;  // this lane's share
 
-  // Goes through the children, on `kLevel`, of one parent: the most promising first.
+  __device__ __forceinline__ void visit_leaf(uint32_t leaf, bool is_first) {
+    const Real squared = query.squared_to(step(points, leaf, kDim * kFan));
+    const uint32_t index = *step(indices, leaf, kFan);
+    const bool in_segment = in_range(leaf * kFan + lane_index() - home.begin, home.end - home.begin);
+    if (!kPlain && !is_first) within += in_segment & (squared <= limit);
+    if (!kPlain && !is_first && static_cast<int>(leaf) == home.leaf) return;
+    selection.offer({squared, index}, in_segment & (index != excluded));
+  }
+
+  // Goes through the children, on `kLevel`, of one parent: the nearest first.
   template <int kLevel>
-  __device__ __forceinline__ void visit(int parent) {
-    const int child = parent * kFan + lane_index();
-    if constexpr (kLevel < 0) {
-      const Candidate<Real> point = {query.squared_to(tree.cloud, child), tree.cloud.indices[child]};
-      const bool counts = (tree.cloud.segments[child] == query.segment) & (point.squared <= limit);
-      within += counts;
-      selection.offer(counts && !answer.excludes(point.index) ? point : Candidate<Real>{});
-    } else {
-      // A level above the tree has one node, which is always visited.
-      Prospect<Real> own = {{}, 0, lane_index() == 0, 0};
-      if (kLevel < layout.levels) {
-        own = Prospect<Real>::of(tree, layout.starts[kLevel] + child, query, limit, static_cast<bool>(answer.s.counts));
-      }
-      const uint32_t turn = own.turn(lane_index());
-#pragma unroll 1
-      for (;;) {
-        const uint32_t next = warp_min(own.must_visit | (own.best < selection.worst) ? turn : ~0u);
-        if (next >> 31) break;
-        if (next == turn) own = {{}, 0, false, 0};
-        visit<kLevel - 1>(parent * kFan + next % kFan);
-        if (kLevel >= layout.levels) break;
-      }
-      within += own.within;
+  __device__ __forceinline__ void visit(uint32_t parent) {
+    // A level above the tree has one node, which is always visited.
+    const bool exists = kLevel < 2 || kLevel < layout.levels;
+    Prospect<Real> own;
+    if (exists) {
+      const uint32_t family = layout.starts[kLevel] / kFan + parent;
+      own = Prospect<Real>::of_node(query, home, kLevel, parent * kFan + lane_index(), step(boxes, family, 2 * kDim * kFan),
+                                    *step(lowest, family, kFan), limit, !kPlain && counts);
     }
+    uint32_t turn = own.turn(lane_index());
+#pragma unroll 1
+    do {
+      const uint32_t next = exists ? warp_min(own.must_visit | (own.best < selection.worst) ? turn : ~0u) : 0;
+      if (next == ~0u) break;
+      if (next == turn) turn = ~0u, own.within = 0;
+      if constexpr (kLevel == 0) {
+        visit_leaf(parent * kFan + next % kFan, false);
+      } else {
+        visit<kLevel - 1>(parent * kFan + next % kFan);
+      }
+    } while (exists);
+    if (!kPlain) within += own.within;
+  }
+
+ private:
+  template <class T>
+  __device__ __forceinline__ static const T* step(const T* first, uint32_t count, int stride) {
+    return reinterpret_cast<const T*>(advance(reinterpret_cast<char*>(const_cast<T*>(first)), count, stride * sizeof(T)));
   }
 };
 
-template <class Real, int kDim, class Selection>
+template <class Real, int kDim, class Selection, bool kPlain>
 __global__ void __launch_bounds__(128)
-    descent_kernel(const __grid_constant__ Search s, const __grid_constant__ Tree<Real, kDim> trees,
+    descent_kernel(const __grid_constant__ Search s, const __grid_constant__ Located<Real, kDim> located,
                    const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
   int entry = blockIdx.x;
-  const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0), lane = lane_index();
   const int position = blocks.divide(entry) * (blockDim.x / kWarpSize) + warp;
   if (position >= s.query_count) return;
-  const Cloud<Real> queries = all_queries[s.has_queries ? entry : s.cloud_of(entry)];
-  Descent<Real, kDim, Selection> descent = {trees,
-                                            trees[s.cloud_of(entry)],
-                                            {queries, position, Space<Real>(s, entry)},
-                                            {s, entry, queries.index(position)},
-                                            squared_limit<Real>(s, entry)};
-  descent.selection.start(s.width, shared_memory<Candidate<Real>>() + warp * s.width);
-  if (descent.query.segment != kNoSegment) descent.template visit<Tree<Real, kDim>::kMaxLevels - 1>(0);
-  descent.selection.write(descent.answer);
+  const Cloud<Real> queries = all_queries[s.queries_of(entry)];
+  const Tree<Real, kDim> tree = located.trees[s.cloud_of(entry)];
+  const Answer<Real> answer = {s, entry, queries.index(position)};
+  Descent<Real, kDim, Selection, kPlain> descent = {
+      located.trees,
+      {queries, position, kPlain ? Space<Real>() : Space<Real>(s, entry)},
+      located.home(s, entry, position),
+      answer.excluded(),
+      kPlain ? kInfinity<Real> : squared_limit<Real>(s, entry),
+      static_cast<bool>(s.counts),
+      kept(tree.cloud.coordinates + lane),
+      kept(tree.boxes + lane),
+      kept(tree.cloud.indices + lane),
+      kept(tree.lowest + lane)};
+  descent.selection.start(s.width, descent.limit, shared_memory<Candidate<Real>>() + warp * s.width);
+  if (descent.home.begin < descent.home.end) {
+    descent.visit_leaf(descent.home.leaf, true);
+    descent.template visit<Tree<Real, kDim>::kMaxLevels - 1>(0);
+  }
+  descent.selection.write(answer);
+  if (kPlain) return;
   const int within = warp_sum(descent.within);
-  if (lane_index() == 0) descent.answer.write_count(within);
+  if (lane == 0) answer.write_count(within);
 }
 
 }  // namespace jaxknn::gpu

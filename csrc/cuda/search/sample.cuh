@@ -43,25 +43,48 @@ __device__ __forceinline__ void take_samples(const Search& s, int entry, const S
   sync_block();
 }
 
-// Looks at every position in [begin, end) for every sample.
+inline constexpr int kSampleThreads = 512;
+inline constexpr int kHeldPoints = 8;
+
+// For up to kHeldPoints positions in three axes for each thread, which keeps them in registers.
+template <class Real>
+__device__ __forceinline__ void sample_held(const Search& s, int entry, const SampleRun& run,
+                                            const Cloud<Real>& cloud, int begin, int end) {
+  Real points[kHeldPoints][3];
+  Farthest<Real> held[kHeldPoints];
+#pragma unroll
+  for (int i = 0; i < kHeldPoints; ++i) {
+    const int wanted = begin + i * blockDim.x + threadIdx.x, position = smaller(wanted, end - 1);
+    const bool counts = wanted < end && cloud.segments[position] == run.segment;
+    held[i] = {counts ? kInfinity<Real> : -1, cloud.index(position), position};
+#pragma unroll
+    for (int a = 0; a < 3; ++a) points[i][a] = cloud.template point<3>(position)[a * kFan];
+  }
+  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+    const Query<Real, 3, false> sample(cloud, last.position);
+    Farthest<Real> best;
+#pragma unroll
+    for (int i = 0; i < kHeldPoints; ++i) {
+      Real squared = 0;
+#pragma unroll
+      for (int a = 0; a < 3; ++a) squared = add_square(squared, sample.at[a] - points[i][a]);
+      if (last.index != kNoIndex) held[i].squared = nearest_after(last, held[i].position, held[i].squared, squared);
+      if (held[i].beats(best)) best = held[i];
+    }
+    return best;
+  });
+}
+
+// Looks at every position for every sample.
 template <class Real>
 __device__ __forceinline__ void sample_flat(const Search& s, int entry, const SampleRun& run,
-                                            const Cloud<Real>& cloud, const SampleState<Real>& state, int begin, int end) {
+                                            const Cloud<Real>& cloud, const SampleState<Real>& state) {
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     Farthest<Real> best;
-    const auto look = [&](auto squared_to) {
-#pragma unroll 2
-      for (int position = begin + threadIdx.x; position < end; position += blockDim.x) {
-        if (cloud.segments[position] != run.segment) continue;
-        const Farthest<Real> point = state.update(cloud, position, squared_to(position), last);
-        if (point.beats(best)) best = point;
-      }
-    };
-    if (cloud.axes == 3 && begin < end) {
-      const Query<Real, 3> sample(cloud, last.position, Space<Real>());
-      look([&](int position) { return sample.template squared_to<false>(cloud, position); });
-    } else {
-      look([&](int position) { return cloud.squared_between(position, last.position); });
+    for (int position = threadIdx.x; position < cloud.count; position += blockDim.x) {
+      if (cloud.segments[position] != run.segment) continue;
+      const Farthest<Real> point = state.update(cloud, position, cloud.squared_between(position, last.position), last);
+      if (point.beats(best)) best = point;
     }
     return best;
   });
@@ -69,38 +92,70 @@ __device__ __forceinline__ void sample_flat(const Search& s, int entry, const Sa
 
 // Skips the leaves, and their parents, that a sample is too far from to change.
 template <class Real, int kDim>
-__device__ __forceinline__ void sample_tree(const Search& s, int entry, const SampleRun& run,
-                                            const Tree<Real, kDim>& tree, const SampleState<Real>& state, int begin, int end) {
-  const int first_leaf = begin / kFan, last_leaf = (end - 1) / kFan;
-  const int warps = blockDim.x / kWarpSize, lane = lane_index();
-  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
-    const Query<Real, kDim> sample(tree.cloud, last.position, Space<Real>());
-    // Each lane holds one of `level`'s items, if `exists`. `redo(i)` gives the lanes' farthest in item i.
-    const auto refresh = [&](int level, Farthest<Real>* bests, int own, bool exists, auto redo) {
-      Farthest<Real> best;
-      if (exists && last.index != kNoIndex) best = bests[own];
-      const bool touched = exists && is_touched(tree, level, own, best.squared, sample, last);
-      for (uint32_t lanes = warp_ballot(touched); lanes != 0; lanes &= lanes - 1) {
-        const Farthest<Real> found = warp_farthest(redo(shuffle(own, lowest_bit(lanes))));
-        if (lane == lowest_bit(lanes)) best = found;
-      }
-      if (touched) bests[own] = best;
-      return best;
-    };
-    const auto redo_leaf = [&](int leaf) {
-      const int position = leaf * kFan + lane;
-      if (position < begin || position >= end) return Farthest<Real>{};
-      return state.update(tree.cloud, position, sample.template squared_to<false>(tree.cloud, position), last);
-    };
-    const auto redo_node = [&](int node) {
-      const int leaf = node * kFan + lane;
-      return refresh(0, state.leaves, leaf, first_leaf <= leaf && leaf <= last_leaf, redo_leaf);
-    };
-    // Adjacent nodes go to different warps, since they are touched together.
+struct TreeSampler {
+  const Tree<Real, kDim>& tree;
+  const SampleState<Real>& state;
+  const Home home;
+  const Farthest<Real>& last;
+  const Query<Real, kDim, false> sample;
+
+  // Gives the farthest point of this lane's leaf of a node.
+  __device__ __forceinline__ Farthest<Real> redo(int node) const {
+    constexpr int kAtOnce = 4;  // leaves whose loads and reductions overlap
+    const int lane = lane_index(), own = node * kFan + lane;
     Farthest<Real> best;
-    for (int first = first_leaf / kFan + threadIdx.x / kWarpSize; first <= last_leaf / kFan; first += blockDim.x) {
-      const int node = first + lane * warps;
-      const Farthest<Real> found = refresh(1, state.nodes, node, node <= last_leaf / kFan, redo_node);
+    if (home.overlaps(0, own) && last.index != kNoIndex) best = state.leaves[own];
+    const bool touched = is_touched(tree, 0, own, best.squared, sample, last) & home.overlaps(0, own);
+    for (uint32_t waiting = warp_ballot(touched); waiting != 0;) {
+      int leaves[kAtOnce];
+      Farthest<Real> points[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        leaves[i] = waiting != 0 ? lowest_bit(waiting) : leaves[0], waiting &= waiting - 1;
+        const int position = (node * kFan + leaves[i]) * kFan + lane;
+        const Real old = home.overlaps(-1, position) ? state.nearest[position] : 0;
+        const Real squared = sample.squared_to(tree.cloud.template point<kDim>(position));
+        points[i] = {home.overlaps(-1, position) ? nearest_after(last, position, old, squared) : -1,
+                     tree.cloud.indices[position], position};
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (home.overlaps(-1, points[i].position)) state.nearest[points[i].position] = points[i].squared;
+        const Farthest<Real> found = warp_farthest(points[i]);
+        if (lane == leaves[i]) best = found;
+      }
+    }
+    if (touched) state.leaves[own] = best;
+    return best;
+  }
+
+  // Brings the farthest point of this lane's node up to date. Lanes are `apart` nodes apart.
+  __device__ __forceinline__ bool refresh(int first, int apart, Farthest<Real>& best) const {
+    const int own = first + lane_index() * apart;
+    const bool touched = home.overlaps(1, own) && is_touched(tree, 1, own, best.squared, sample, last);
+    for (uint32_t waiting = warp_ballot(touched); waiting != 0; waiting &= waiting - 1) {
+      const Farthest<Real> found = warp_farthest(redo(first + lowest_bit(waiting) * apart));
+      if (lane_index() == lowest_bit(waiting)) best = found;
+    }
+    return touched;
+  }
+};
+
+template <class Real, int kDim>
+__device__ __forceinline__ void sample_tree(const Search& s, int entry, const SampleRun& run,
+                                            const Tree<Real, kDim>& tree, const SampleState<Real>& state, const Home& home) {
+  // Adjacent nodes go to different warps, since they are touched together.
+  const int warps = blockDim.x / kWarpSize, first = home.begin / (kFan * kFan) + threadIdx.x / kWarpSize;
+  Farthest<Real> held;  // of this thread's first node
+  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+    const TreeSampler<Real, kDim> sampler = {tree, state, home, last, {tree.cloud, last.position}};
+    sampler.refresh(first, warps, held);
+    Farthest<Real> best = held;
+    for (int later = first + blockDim.x; home.overlaps(1, later); later += blockDim.x) {
+      const int own = later + lane_index() * warps;
+      Farthest<Real> found;
+      if (home.overlaps(1, own) && last.index != kNoIndex) found = state.nodes[own];
+      if (sampler.refresh(later, warps, found)) state.nodes[own] = found;
       if (found.beats(best)) best = found;
     }
     return best;
@@ -109,24 +164,32 @@ __device__ __forceinline__ void sample_tree(const Search& s, int entry, const Sa
 
 // `Points` is a Cloud or a Tree.
 template <class Real, class Points>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(kSampleThreads, 1)
     sample_kernel(const __grid_constant__ Search s, const __grid_constant__ Points all_points,
                   const __grid_constant__ SampleState<Real> states) {
-  constexpr int kFlatPoints = 4096;
   const int entry = blockIdx.x;
   const Points points = all_points[s.cloud_of(entry)];
   for (int number = blockIdx.y; number < states.runs; number += gridDim.y) {
     const SampleRun run(s, entry, number);
     if (run.begin == run.end) return;
     const SampleState<Real> state = states.of(entry, number);
+    const auto can_hold = [&](const Cloud<Real>& cloud, int count) {
+      return cloud.axes == 3 && 0 < count && count <= kHeldPoints * static_cast<int>(blockDim.x);
+    };
     if constexpr (std::is_same_v<Points, Cloud<Real>>) {
-      sample_flat(s, entry, run, points, state, 0, points.count);
-    } else {
-      const int begin = points.cloud.first_from(run.segment), end = points.cloud.first_from(run.segment + 1);
-      if (end - begin <= kFlatPoints) {
-        sample_flat(s, entry, run, points.cloud, state, begin, end);
+      if (can_hold(points, points.count)) {
+        sample_held(s, entry, run, points, 0, points.count);
       } else {
-        sample_tree(s, entry, run, points, state, begin, end);
+        sample_flat(s, entry, run, points, state);
+      }
+    } else {
+      const Home home = {points.cloud.first_from(run.segment), points.cloud.first_from(run.segment + 1), 0};
+      if (home.begin >= home.end) {
+        take_samples<Real>(s, entry, run, [](const Farthest<Real>&) { return Farthest<Real>{}; });
+      } else if (can_hold(points.cloud, home.end - home.begin)) {
+        sample_held(s, entry, run, points.cloud, home.begin, home.end);
+      } else {
+        sample_tree(s, entry, run, points, state, home);
       }
     }
   }

@@ -22,10 +22,10 @@ template <bool kPeriodic, class Real, int kQueries>
 __device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_point, const Cloud<Real>& queries,
                                          int first_query, const Space<Real>& space,
                                          Real (&squared)[kQueries][kLanePoints]) {
-  const Real *point = points.axis(0) + first_point, *query = queries.axis(0) + first_query;
+  const Real *point = points.point(first_point), *query = queries.point(first_query);
   constexpr int kUnroll = kPeriodic ? 1 : 4;
 #pragma unroll kUnroll
-  for (int a = 0; a < points.axes; ++a, point += points.pitch, query += queries.pitch) {
+  for (int a = 0; a < points.axes; ++a, point += kFan, query += kFan) {
     const auto others = Adjacent<Real, kLanePoints>::from(point);
     const auto own = Adjacent<Real, kQueries>::from(query);
     const Real period = kPeriodic ? space.period(a) : 0;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(128)
   const int first = (blocks.divide(entry) * (blockDim.x / kWarpSize) + warp) * kQueries;
   if (first >= s.query_count) return;
   const Cloud<Real> points = clouds[s.cloud_of(entry)];
-  const Cloud<Real> queries = all_queries[s.has_queries ? entry : s.cloud_of(entry)];
+  const Cloud<Real> queries = all_queries[s.queries_of(entry)];
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
   const auto own_segments = Adjacent<uint32_t, kQueries>::from(queries.segments + first);
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(128)
   int within[kQueries] = {};
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) {
-    selections[q].start(s.width, shared_memory<Candidate<Real>>() + (warp * kQueries + q) * s.width);
+    selections[q].start(s.width, limit, shared_memory<Candidate<Real>>() + (warp * kQueries + q) * s.width);
   }
 #pragma unroll 1
   for (int tile = 0; tile < points.pitch; tile += kLanePoints * kWarpSize) {
@@ -84,9 +84,9 @@ __global__ void __launch_bounds__(128)
     for (uint32_t index = own; index < own + static_cast<uint32_t>(kLanePoints); ++index, matches >>= 1) {
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
-        const bool counts = (matches >> q * kLanePoints & 1) && squared[q][0] <= limit;
-        within[q] += counts;
-        selections[q].offer(counts && !answer(q).excludes(index) ? Candidate<Real>{squared[q][0], index} : Candidate<Real>{});
+        const bool counts = matches >> q * kLanePoints & 1;
+        within[q] += counts & (squared[q][0] <= limit);
+        selections[q].offer({squared[q][0], index}, counts & (index != answer(q).excluded()));
 #pragma unroll
         for (int i = 1; i < kLanePoints; ++i) squared[q][i - 1] = squared[q][i];
       }

@@ -30,9 +30,13 @@ struct Device {
   }
 
   template <class Real, int kDim>
-  void neighbors(const Search& s, const Tree<Real, kDim>& trees, const Cloud<Real>& queries) const {
-    if (s.width <= kWarpSize) return find(descent_kernel<Real, kDim, LaneSelection<Real>>, 1, s, trees, queries);
-    find(descent_kernel<Real, kDim, ListSelection<Real>>, 1, s, trees, queries);
+  void neighbors(const Search& s, const Located<Real, kDim>& located, const Cloud<Real>& queries) const {
+    auto kernel = descent_kernel<Real, kDim, LaneSelection<Real>, false>;
+    if constexpr (sizeof(Real) == 4 && kDim == 3) {
+      if (!s.box && !s.radius) kernel = descent_kernel<Real, kDim, LaneSelection<Real>, true>;
+    }
+    if (s.width > kWarpSize) kernel = descent_kernel<Real, kDim, ListSelection<Real>, false>;
+    find(kernel, 1, s, located, queries);
   }
 
   template <class Real>
@@ -53,7 +57,7 @@ struct Device {
 
   template <class Points, class Real>
   void sample(const Search& s, const Points& points, const SampleState<Real>& states) const {
-    const int warps = clamp(s.point_count / (4 * kWarpSize), 1, s.run_starts ? 16 : 32);
+    const int warps = clamp(ceil_div(s.point_count, kHeldPoints * kWarpSize), 1, kSampleThreads / kWarpSize);
     const int blocks = smaller(states.runs, ceil_div(2 * this_card().multiprocessors, s.batch.size));
     const Grid grid(s.batch.size, blocks, warps * kWarpSize, 2 * warps * sizeof(Farthest<Real>));
     launch(sample_kernel<Real, Points>, grid, stream, s, points, states);

@@ -14,13 +14,19 @@ __device__ __forceinline__ Candidate<Real> from_lane(const Candidate<Real>& own,
   return {shuffle(own.squared, lane), shuffle(own.index, lane)};
 }
 
+// Without a branch.
+template <class Real>
+__device__ __forceinline__ Candidate<Real> choose(bool first, const Candidate<Real>& a, const Candidate<Real>& b) {
+  return {first ? a.squared : b.squared, first ? a.index : b.index};
+}
+
 // Sorts each run of `size` lanes that holds a bitonic sequence.
 template <class Real>
 __device__ __forceinline__ void merge_lanes(Candidate<Real>& own, int size, bool rising) {
 #pragma unroll
   for (int mask = size / 2; mask > 0; mask /= 2) {
     const Candidate<Real> other = {shuffle_xor(own.squared, mask), shuffle_xor(own.index, mask)};
-    if ((other < own) == (rising == !(threadIdx.x & mask))) own = other;
+    own = choose((other < own) == (rising == !(threadIdx.x & mask)), other, own);
   }
 }
 
@@ -36,17 +42,18 @@ class LaneSelection {
  public:
   Candidate<Real> worst;  // only what comes before it can enter
 
-  __device__ __forceinline__ void start(int k, Candidate<Real>*) {
-    k_ = k;
-    if (k == 0) worst = {-1, 0};
+  __device__ __forceinline__ void start(int k, Real limit, Candidate<Real>*) {
+    k_ = k, own_ = {limit, kNoIndex};
+    worst = {k == 0 ? -1 : limit, k == 0 ? 0 : kNoIndex};
   }
 
-  // Takes a candidate from each lane.
-  __device__ __forceinline__ void offer(Candidate<Real> candidate) {
-    constexpr int kSortFrom = 12;
-    uint32_t waiting = warp_ballot(candidate < worst);
+  // Takes a candidate from each lane that has one.
+  __device__ __forceinline__ void offer(Candidate<Real> candidate, bool exists) {
+    constexpr int kSortFrom = 9;
+    uint32_t waiting = warp_ballot(exists & (candidate < worst));
     if (waiting == 0) return;
     if (count_bits(waiting) >= kSortFrom) {
+      if (!exists) candidate = {};
       sort_lanes(candidate, false);
       if (candidate < own_) own_ = candidate;
       merge_lanes(own_, kWarpSize, true);
@@ -54,7 +61,7 @@ class LaneSelection {
       do {
         const Candidate<Real> next = from_lane(candidate, lowest_bit(waiting));
         const Candidate<Real> before = from_lane(own_, (lane_index() - 1) & (kWarpSize - 1));
-        if (next < own_) own_ = lane_index() > 0 && next < before ? before : next;
+        own_ = choose(next < own_, choose((lane_index() > 0) & (next < before), before, next), own_);
       } while (waiting &= waiting - 1);
     }
     worst = from_lane(own_, k_ - 1);
@@ -75,27 +82,19 @@ class ListSelection {
  public:
   Candidate<Real> worst;
 
-  __device__ __forceinline__ void start(int k, Candidate<Real>* list) {
-    k_ = k, list_ = list;
-    for (int i = lane_index(); i < k; i += kWarpSize) list[i] = {};
+  __device__ __forceinline__ void start(int k, Real limit, Candidate<Real>* list) {
+    k_ = k, list_ = list, worst = {limit, kNoIndex};
+    for (int i = lane_index(); i < k; i += kWarpSize) list[i] = worst;
     sync_warp();
   }
 
   // Sorts the candidates, and moves each of them and each listed one straight to its new rank.
-  __device__ __forceinline__ void offer(Candidate<Real> candidate) {
-    if (!(candidate < worst)) candidate = {};
+  __device__ __forceinline__ void offer(Candidate<Real> candidate, bool exists) {
+    if (!exists || !(candidate < worst)) candidate = {};
     const int entering = count_bits(warp_ballot(candidate.index != kNoIndex));
     if (entering == 0) return;
     sort_lanes(candidate, true);
-    int before = 0;
-    for (int high = filled_; before < high;) {
-      const int middle = (before + high) / 2;
-      if (list_[middle] < candidate) {
-        before = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
+    const int before = first_where(0, filled_, [&](int at) { return !(list_[at] < candidate); });
     const int unmoved = shuffle(before, 0);
     for (int end = filled_; end > unmoved; end -= kWarpSize) {
       const int i = end - 1 - lane_index();

@@ -27,16 +27,7 @@ __global__ void find_offsets_kernel(const Transposition t, const uint32_t* sorte
   const int table = bucket / (t.keys + 1);
   if (table >= t.tables) return;
   sorted += table * t.pairs;
-  int low = 0;
-  for (int high = t.pairs; low < high;) {
-    const int middle = low + (high - low) / 2;
-    if (sorted[middle] < bucket) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  t.offsets[bucket] = low;
+  t.offsets[bucket] = first_where(0, t.pairs, [&](int at) { return sorted[at] >= bucket; });
 }
 
 // For tables that together have under 2^31 slots and keys.

@@ -4,6 +4,8 @@
 #include "cuda/backend.h"
 #include "fibers.h"
 
+#define JAXKNN_REGISTERS(count)
+
 namespace jaxknn::gpu {
 
 // Small, so that small tests take the paths of problems that fill a card.
