@@ -1,7 +1,7 @@
 """What a benchmark case consists of."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ class Workload:
     inputs: dict[str, jax.Array]
     fixed: Any
     ours: Function
-    plain: dict[str, Function]  # the forms in `jax.numpy` that are worth trying
+    plain: Mapping[str, Function]  # the forms in `jax.numpy` that are worth trying
     # Two functions that must agree, gradients included: one on the kernels, at full size, and one
     # on the reference. They may return a sample of the results, to keep the reference affordable.
     checked: tuple[Function, Function]

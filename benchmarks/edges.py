@@ -29,7 +29,8 @@ def _ends(kind: str, nodes: int, count: int) -> np.ndarray:
 def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) -> Workload:
     nodes, count = (factor * size // (8 if small else 1) for size in (35_000, 800_000))
     inputs = features((nodes, 6, 16), "float32")
-    edges = Edges(*_ends(kind, nodes, count), nodes)
+    senders, receivers = _ends(kind, nodes, count)
+    edges = Edges(senders, receivers, nodes)
     is_sorted = kind != "unsorted"
 
     def plain_scores(x: _Inputs, edges: Edges) -> jax.Array:
@@ -39,9 +40,14 @@ def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) ->
     def plain_attention(x: _Inputs, edges: Edges) -> jax.Array:
         segments = edges.receivers, nodes, is_sorted
         logits = plain_scores(x, edges) / 4
-        terms = jnp.exp(logits - jax.ops.segment_max(jax.lax.stop_gradient(logits), *segments)[edges.receivers])
+        terms = jnp.exp(
+            logits - jax.ops.segment_max(jax.lax.stop_gradient(logits), *segments)[edges.receivers]
+        )
         totals = jnp.maximum(jax.ops.segment_sum(terms, *segments), 1)
-        return jax.ops.segment_sum(terms[..., None] * x["value"][edges.senders], *segments) / totals[..., None]
+        return (
+            jax.ops.segment_sum(terms[..., None] * x["value"][edges.senders], *segments)
+            / totals[..., None]
+        )
 
     def ours(x: _Inputs, edges: Edges, **options: Any) -> jax.Array:
         if only_scores:
@@ -49,7 +55,9 @@ def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) ->
         return jaxknn.edge_attention(x["query"], x["key"], x["value"], edges, **options)
 
     # The reference's sums run one after another, and lose accuracy on a hub: it gets a sample.
-    light = np.flatnonzero(np.bincount(edges.receivers, minlength=nodes) < 1000)[:: max(nodes // 2000, 1)]
+    light = np.flatnonzero(np.bincount(edges.receivers, minlength=nodes) < 1000)[
+        :: max(nodes // 2000, 1)
+    ]
     chosen = np.flatnonzero(np.isin(edges.receivers, light))
     rows = chosen if only_scores else light
     part = Edges(edges.senders[chosen], edges.receivers[chosen], nodes)
@@ -61,7 +69,9 @@ def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) ->
     if only_scores:
         del inputs["value"]
     plain = {"segments": plain_scores if only_scores else plain_attention}
-    return Workload(inputs, edges, ours, plain, (lambda *x: ours(*x)[rows], reference), 6 * count, count)
+    return Workload(
+        inputs, edges, ours, plain, (lambda *x: ours(*x)[rows], reference), 6 * count, count
+    )
 
 
 def _building(small: bool) -> Workload:
@@ -72,16 +82,24 @@ def _building(small: bool) -> Workload:
 
     checked = (lambda x, ends: work.checked[0](x, build(x, ends))), work.checked[1]
     ends = work.fixed.senders, work.fixed.receivers
-    return dataclasses.replace(work, fixed=ends, ours=build, plain={}, checked=checked, differentiable=False, fused=False)
+    return dataclasses.replace(
+        work, fixed=ends, ours=build, plain={}, checked=checked, differentiable=False, fused=False
+    )
 
 
 def _case(name: str, description: str, kind: str, factor: int = 1, peer: str = "") -> Case:
-    return Case(name, description, lambda small: _workload(kind, factor, small, name == "E1s"), peer)
+    return Case(
+        name, description, lambda small: _workload(kind, factor, small, name == "E1s"), peer
+    )
 
 
 CASES = [
-    _case("E1s", "`scores`, 35,000 nodes, 800,000 sorted edges", "sorted", 1, "pointops2 0.34 / 2.10"),
-    _case("E1", "`edge_attention`, the same graph", "sorted", 1, "pointops2, no softmax, 2.05 / 7.06"),
+    _case(
+        "E1s", "`scores`, 35,000 nodes, 800,000 sorted edges", "sorted", 1, "pointops2 0.34 / 2.10"
+    ),
+    _case(
+        "E1", "`edge_attention`, the same graph", "sorted", 1, "pointops2, no softmax, 2.05 / 7.06"
+    ),
     Case("E1b", "building `Edges` for E1u", _building),
     _case("E1u", "E1 unsorted", "unsorted"),
     _case("E1p", "E1 with power-law degrees on both sides", "power law"),

@@ -38,7 +38,12 @@ def _by_gather(window: Window, x: _Inputs, _: None) -> jax.Array:
     query, key, value = (_flat(x[name]) for name in ("query", "key", "value"))
     logits = (query[:, :, None].astype("f") * key[:, indices]).sum(-1)
     weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5 + bias, 2)
-    return (weights[..., None] * value[:, indices]).sum(2).astype(value.dtype).reshape(x["query"].shape)
+    return (
+        (weights[..., None] * value[:, indices])
+        .sum(2)
+        .astype(value.dtype)
+        .reshape(x["query"].shape)
+    )
 
 
 def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
@@ -59,7 +64,11 @@ def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
         seen = first[:, None] + step * np.arange(width)
         tiles.append((own, np.minimum(seen, length - 1)))
         masks.append((keys[own][..., None] == seen[:, None, None]).any(2))
-        offsets.append(np.clip((seen[:, None] - own[..., None]) // step + line.size[0] - 1, 0, 2 * line.size[0] - 2))
+        offsets.append(
+            np.clip(
+                (seen[:, None] - own[..., None]) // step + line.size[0] - 1, 0, 2 * line.size[0] - 2
+            )
+        )
 
     def combine(parts: list[Any], extents: Any) -> jax.Array:
         """Flat indices whose every axis joins that axis of all the parts."""
@@ -70,19 +79,26 @@ def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
             total = (total + np.expand_dims(part, tuple(range(0, 2 * part.ndim, 2)))).reshape(shape)
         return total
 
-    own, seen = (combine(list(parts), grid) for parts in zip(*tiles, strict=True))
+    queries, boxes = (combine(list(parts), grid) for parts in zip(*tiles, strict=True))
     bias = jnp.where(combine([~mask for mask in masks], [1] * len(grid)) > 0, -jnp.inf, 0)[:, None]
     if "position_bias" in x:
         table = x["position_bias"].astype("f")
         bias += table.reshape(len(table), -1)[:, combine(offsets, table.shape[1:])].swapaxes(0, 1)
     product = functools.partial(jnp.einsum, precision="highest")
-    logits = product("btqhd,btkhd->bthqk", _flat(query)[:, own], _flat(key)[:, seen], preferred_element_type="f")
+    logits = product(
+        "btqhd,btkhd->bthqk",
+        _flat(query)[:, queries],
+        _flat(key)[:, boxes],
+        preferred_element_type="f",
+    )
     weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5 + bias).astype(value.dtype)
-    output = product("bthqk,btkhd->btqhd", weights, _flat(value)[:, seen])
-    return _flat(output)[:, jnp.argsort(own.ravel())].reshape(query.shape)
+    output = product("bthqk,btkhd->btqhd", weights, _flat(value)[:, boxes])
+    return _flat(output)[:, jnp.argsort(queries.ravel())].reshape(query.shape)
 
 
-def grid_workload(shape: tuple[int, ...], window: Window, dtype: str, bias: bool = False) -> Workload:
+def grid_workload(
+    shape: tuple[int, ...], window: Window, dtype: str, bias: bool = False
+) -> Workload:
     inputs = features(shape, dtype)
     if bias:
         inputs["position_bias"] = normal(3, (shape[-2], *(2 * n - 1 for n in window.size)), dtype)
@@ -108,13 +124,22 @@ def grid_workload(shape: tuple[int, ...], window: Window, dtype: str, bias: bool
     return Workload(inputs, None, ours, plain, checked, pairs)
 
 
-def _case(name: str, shape: tuple[int, ...], window: Window, dtype: str, peer: str = "", bias: bool = False) -> Case:
+def _case(
+    name: str,
+    shape: tuple[int, ...],
+    window: Window,
+    dtype: str,
+    peer: str = "",
+    bias: bool = False,
+) -> Case:
     def build(small: bool) -> Workload:
         if not small:
             return grid_workload(shape, window, dtype, bias)
         # The batch, then the heads, then the grid shrink, to about 2^26 gathered numbers.
         cut, least = list(shape), [1, *np.multiply(window.size, window.dilation), 1]
-        for axis in itertools.chain([0] * 8, [len(least) - 1] * 4, list(range(1, len(least) - 1)) * 8):
+        for axis in itertools.chain(
+            [0] * 8, [len(least) - 1] * 4, list(range(1, len(least) - 1)) * 8
+        ):
             if math.prod(cut) * math.prod(window.size) > 2**26 and cut[axis] // 2 >= least[axis]:
                 cut[axis] //= 2
         return grid_workload(tuple(cut), window, "float32", bias)
@@ -123,22 +148,33 @@ def _case(name: str, shape: tuple[int, ...], window: Window, dtype: str, peer: s
         return "x".join(map(str, numbers))
 
     options = [f"window {times(window.size)}"]
-    options += [f"{k} {times(v)}" for k, v in (("dilation", window.dilation), ("stride", window.stride)) if max(v) > 1]
+    options += [
+        f"{k} {times(v)}"
+        for k, v in (("dilation", window.dilation), ("stride", window.stride))
+        if max(v) > 1
+    ]
     options += ["causal"] * any(window.causal) + ["position bias"] * bias
-    return Case(name, ", ".join([times(shape[:-2]), f"{times(shape[-2:])} {dtype}", *options]), build, peer)
+    return Case(
+        name, ", ".join([times(shape[:-2]), f"{times(shape[-2:])} {dtype}", *options]), build, peer
+    )
 
 
 def _two_steps(small: bool) -> Workload:
     inputs = features((4 if small else 64, 2, 56, 56, 32), "float32" if small else "float16")
     inputs["rpb"] = normal(3, (2, 13, 13), inputs["query"].dtype)
 
-    def steps(x: _Inputs, _: None, implementation: Any = None, batch: Any = slice(None)) -> jax.Array:
+    def steps(
+        x: _Inputs, _: None, implementation: Any = None, batch: Any = slice(None)
+    ) -> jax.Array:
         query, key, value = (x[name][batch] for name in ("query", "key", "value"))
         logits = natten.natten_qkrpb(query, key, x["rpb"], implementation=implementation)
         weights = jax.nn.softmax(logits * 32**-0.5)
         return natten.natten_av(weights, value, implementation=implementation)
 
-    checked = (lambda *x: steps(*x)[-1:]), functools.partial(steps, implementation="reference", batch=slice(-1, None))
+    checked = (
+        (lambda *x: steps(*x)[-1:]),
+        functools.partial(steps, implementation="reference", batch=slice(-1, None)),
+    )
     return Workload(inputs, None, steps, {}, checked, inputs["query"].size // 32 * 49, fused=False)
 
 

@@ -86,7 +86,7 @@ def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
         check = build(functools.partial(_error, work), forward)
         programs = {
             name: [build(wrap(function), arguments) for wrap, arguments in passes]
-            for name, function in ({"ours": work.ours} | (work.plain if with_plain else {})).items()
+            for name, function in {"ours": work.ours, **(work.plain if with_plain else {})}.items()
         }
     error = float(check.result()(*forward))
     if not error <= TOLERANCE[jax.tree.leaves(work.inputs)[0].dtype.name]:
@@ -96,7 +96,9 @@ def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
         name: [milliseconds(x.result(), *given) for x, (_, given) in zip(own, passes, strict=True)]
         for name, own in programs.items()
     }
-    temporary = {k: x[-1].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()}
+    temporary = {
+        k: x[-1].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()
+    }
     results = jax.eval_shape(work.ours, *forward)
     moved = _nbytes((forward, results))
     # The backward pass reads all of that again and the cotangents, and writes the gradients.

@@ -40,7 +40,17 @@ def _neighbors(cloud: np.ndarray, k: int, radius: float | None = None) -> Worklo
     if cloud.ndim == 2 and radius is None:
         host = lambda: cKDTree(cloud).query(cloud, k, workers=-1)  # noqa: E731
     inputs = {"points": jnp.asarray(cloud)}
-    return Workload(inputs, None, find, plain, checked, cloud[..., 0].size * k, differentiable=False, fused=False, scipy=host)
+    return Workload(
+        inputs,
+        None,
+        find,
+        plain,
+        checked,
+        cloud[..., 0].size * k,
+        differentiable=False,
+        fused=False,
+        scipy=host,
+    )
 
 
 def _samples(cloud: np.ndarray, count: int) -> Workload:
@@ -49,7 +59,16 @@ def _samples(cloud: np.ndarray, count: int) -> Workload:
 
     # Later on, the reference may break a near tie the other way.
     checked = (lambda *x: sample(*x)[..., :64]), (lambda x, _: sample(x, None, 64, "reference"))
-    return Workload({"points": jnp.asarray(cloud)}, None, sample, {}, checked, count, differentiable=False, fused=False)
+    return Workload(
+        {"points": jnp.asarray(cloud)},
+        None,
+        sample,
+        {},
+        checked,
+        count,
+        differentiable=False,
+        fused=False,
+    )
 
 
 def _uneven(kind: str, count: int) -> np.ndarray:
@@ -66,7 +85,12 @@ def _uneven(kind: str, count: int) -> np.ndarray:
 
 
 def _million(name: str, kind: str, make: Callable[[int], np.ndarray], peer: str = "") -> Case:
-    return Case(name, f"`knn`, {kind}, k 16", lambda small: _neighbors(make(200_000 if small else 10**6), 16), peer)
+    return Case(
+        name,
+        f"`knn`, {kind}, k 16",
+        lambda small: _neighbors(make(200_000 if small else 10**6), 16),
+        peer,
+    )
 
 
 def _clouds(small: bool, dim: int) -> np.ndarray:

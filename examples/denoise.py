@@ -31,7 +31,9 @@ def describe(points: jax.Array) -> Cloud:
     ranges = jnp.linalg.norm(points, axis=-1)
     along = ranges[indices] - ranges[:, None]
     across = jnp.square(points[indices] - points[:, None]).sum(-1) - along**2
-    geometry = jnp.stack([along, jnp.abs(along), jnp.log1p(along**2), jnp.log1p(jnp.abs(across))], -1)
+    geometry = jnp.stack(
+        [along, jnp.abs(along), jnp.log1p(along**2), jnp.log1p(jnp.abs(across))], -1
+    )
     return Cloud(ranges, jaxknn.Table(indices, len(points)), geometry)
 
 

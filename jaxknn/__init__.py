@@ -9,7 +9,14 @@ from jaxknn._knn_attention import knn_attention
 from jaxknn._merge import merge_attention
 from jaxknn._native import backend, export_checks
 from jaxknn._neighborhood_attention import neighborhood_attention
-from jaxknn._search import Neighbors, RadiusNeighbors, farthest_point_sample, knn, morton_order, radius_neighbors
+from jaxknn._search import (
+    Neighbors,
+    RadiusNeighbors,
+    farthest_point_sample,
+    knn,
+    morton_order,
+    radius_neighbors,
+)
 from jaxknn._steps import aggregate, scores, softmax
 from jaxknn._table import Table
 from jaxknn._window import Window
@@ -17,16 +24,23 @@ from jaxknn._window import Window
 __version__ = _version("jaxknn")
 
 __all__ = [
-    "Edges", "Neighbors", "RadiusNeighbors", "edge_attention", "farthest_point_sample", "knn", "morton_order", "radius_neighbors",
+    "Edges",
+    "Neighbors",
+    "RadiusNeighbors",
     "Table",
     "Window",
     "aggregate",
     "backend",
     "compat",
+    "edge_attention",
     "export_checks",
+    "farthest_point_sample",
+    "knn",
     "knn_attention",
     "merge_attention",
+    "morton_order",
     "neighborhood_attention",
+    "radius_neighbors",
     "scores",
     "softmax",
 ]

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +75,7 @@ def within_limit(what: str, count: Any, limit: int = MAX_COUNT) -> None:
 def count(name: str, value: Any) -> int:
     """A static size."""
     if jax.export.is_symbolic_dim(value):
-        return value
+        return cast(int, value)
     try:
         number = operator.index(value)
     except TypeError:
@@ -89,7 +89,7 @@ def count(name: str, value: Any) -> int:
 
 
 def features(token_axes: int, /, **given: Any) -> Arrays:
-    """Arrays of `[..., tokens, heads, dim]` or `[..., *grid, heads, dim]`, promoted to one dtype."""
+    """Arrays of `[..., tokens or *grid, heads, dim]`, promoted to one dtype."""
     tokens = "tokens" if token_axes == 1 else ", ".join("XYZ"[:token_axes])
     arrays = {name: floats(name, value) for name, value in given.items()}
     for name, x in arrays.items():
@@ -100,19 +100,25 @@ def features(token_axes: int, /, **given: Any) -> Arrays:
             )
         if x.shape[-2] == 0 or x.shape[-1] == 0:
             raise ValueError(f"{name} has shape {x.shape}; heads and dim must be at least 1.")
-        within_limit(f"The number of tokens in {name} {x.shape}", math.prod(x.shape[-2 - token_axes : -2]))
+        within_limit(
+            f"The number of tokens in {name} {x.shape}", math.prod(x.shape[-2 - token_axes : -2])
+        )
         within_limit(f"heads * dim of {name} {x.shape}", x.shape[-2] * x.shape[-1], MAX_FEATURES)
     dtype = jnp.result_type(*(x.dtype for x in arrays.values()))
     return {name: x.astype(dtype) for name, x in arrays.items()}
 
 
 def mismatch(first: tuple[str, Shape], second: tuple[str, Shape], rule: str) -> ValueError:
-    return ValueError(f"{first[0]} has shape {first[1]} and {second[0]} has shape {second[1]}; {rule}")
+    return ValueError(
+        f"{first[0]} has shape {first[1]} and {second[0]} has shape {second[1]}; {rule}"
+    )
 
 
 def grouped_heads(name: str, shape: Shape, heads: int, key_name: str, key: jax.Array) -> None:
     if heads % key.shape[-2] != 0 or heads == 0:
-        rule = f"the {heads} heads of {name} must be a multiple of the {key.shape[-2]} of {key_name}."
+        rule = (
+            f"the {heads} heads of {name} must be a multiple of the {key.shape[-2]} of {key_name}."
+        )
         raise mismatch((name, shape), (key_name, key.shape), rule)
 
 
@@ -144,7 +150,9 @@ def batch(shapes: Mapping[str, tuple[Shape, int]]) -> None:
     batches = {name: shape[: len(shape) - core] for name, (shape, core) in shapes.items()}
     for name, own in batches.items():
         for other, theirs in batches.items():
-            if any(a != b and a != 1 and b != 1 for a, b in zip(own[::-1], theirs[::-1], strict=False)):
+            if any(
+                a != b and a != 1 and b != 1 for a, b in zip(own[::-1], theirs[::-1], strict=False)
+            ):
                 rule = f"their batch axes, {own} and {theirs}, do not broadcast."
                 raise mismatch((name, shapes[name][0]), (other, shapes[other][0]), rule)
     shape = jnp.broadcast_shapes(*batches.values())
@@ -170,7 +178,7 @@ def scale(value: Any, query: jax.Array) -> jax.Array:
 
 
 def bias(value: Any, axes: Mapping[str, int], dtype: Any) -> jax.Array:
-    """A bias for the named axes of a per-pair array, stored like the features or like their sums."""
+    """A bias for the named axes of a per-pair array, stored like the features or their sums."""
     given, lengths = floats("bias", value), tuple(axes.values())
     own = given.shape[-len(axes) :]
     if len(own) < len(axes) or any(n not in (1, m) for n, m in zip(own, lengths, strict=True)):
@@ -178,6 +186,7 @@ def bias(value: Any, axes: Mapping[str, int], dtype: Any) -> jax.Array:
         raise ValueError(
             f"bias has shape {given.shape}; expected [..., {', '.join(axes)}], which is {lengths} "
             "here, with all of those axes present and each that length or 1."
-            + " Add a heads axis with bias[..., None]." * lacks_heads
+            + " Add a heads axis with bias[..., None]."
+            * lacks_heads
         )
     return given if given.dtype == dtype else given.astype(real_dtype(dtype))

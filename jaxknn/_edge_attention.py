@@ -43,7 +43,9 @@ def edge_attention(
     pattern = _edges.as_pattern("edges", edges, implementation == "kernel", query, ("key", key))
     shapes = {name: (x.shape, 3) for name, x in inputs.items()}
     if bias is not None:
-        bias = _checks.bias(bias, {"edges": edges.senders.shape[-1], "heads": query.shape[-2]}, query.dtype)
+        bias = _checks.bias(
+            bias, {"edges": edges.senders.shape[-1], "heads": query.shape[-2]}, query.dtype
+        )
         inputs["bias"], shapes["bias"] = bias[..., None, :, :], (bias.shape, 2)
     _checks.batch(shapes | _edges.batch_shapes("edges", pattern))
     inputs["scale"] = _checks.scale(scale, query)

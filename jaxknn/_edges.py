@@ -13,7 +13,16 @@ from jaxknn import _checks, _table, reference
 from jaxknn._geometry import Pattern
 from jaxknn._operands import Arrays, Named, Shape, with_equal_rank
 
-_ARRAYS = ("senders", "receivers", "query_offsets", "query_order", "sorted_senders", "key_offsets", "key_order", "sorted_receivers")
+_ARRAYS = (
+    "senders",
+    "receivers",
+    "query_offsets",
+    "query_order",
+    "sorted_senders",
+    "key_offsets",
+    "key_order",
+    "sorted_receivers",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +50,30 @@ class _EdgeGeometry:
         return arrays
 
     def reference(self, arrays: Arrays) -> reference.EdgeNeighbors:
-        return reference.EdgeNeighbors(arrays["senders"], arrays["receivers"], self.num_keys, self.num_queries)
+        return reference.EdgeNeighbors(
+            arrays["senders"], arrays["receivers"], self.num_keys, self.num_queries
+        )
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sort(senders: jax.Array, receivers: jax.Array, geometry: _EdgeGeometry) -> Arrays:
     ends = with_equal_rank({"senders": senders, "receivers": receivers})
     senders, receivers = jnp.broadcast_arrays(ends["senders"], ends["receivers"])
-    filled = (senders >= 0) & (senders < geometry.num_keys) & (receivers >= 0) & (receivers < geometry.num_queries)
+    filled = (
+        (senders >= 0)
+        & (senders < geometry.num_keys)
+        & (receivers >= 0)
+        & (receivers < geometry.num_queries)
+    )
 
     def by(own: jax.Array, count: int, others: jax.Array) -> tuple[jax.Array, ...]:
         offsets, order = _table.sort_by_key(jnp.where(filled, own, -1)[..., None], count)
         return offsets, order, jnp.take_along_axis(others, order, -1, mode="promise_in_bounds")
 
-    sorts = *by(receivers, geometry.num_queries, senders), *by(senders, geometry.num_keys, receivers)
+    sorts = (
+        *by(receivers, geometry.num_queries, senders),
+        *by(senders, geometry.num_keys, receivers),
+    )
     return dict(zip(_ARRAYS, (senders, receivers, *sorts), strict=True))
 
 
@@ -70,7 +89,12 @@ def owners(ends: jax.Array, count: int) -> jax.Array:
     """For each of `count` items, how many of the rising `ends`, `[..., n]`, are at or before it."""
 
     def one(ends: jax.Array) -> jax.Array:
-        return jnp.zeros(count + 1, jnp.int32).at[jnp.clip(ends, 0, count)].add(1).cumsum(dtype=jnp.int32)[:count]
+        return (
+            jnp.zeros(count + 1, jnp.int32)
+            .at[jnp.clip(ends, 0, count)]
+            .add(1)
+            .cumsum(dtype=jnp.int32)[:count]
+        )
 
     return jnp.vectorize(one, signature="(n)->(m)")(ends)
 
@@ -86,9 +110,14 @@ def checked_offsets(name: str, value: Any, count: int, what: str) -> jax.Array:
     known = np.asarray(given)
     for at in np.argwhere(known[..., 1:] < known[..., :-1])[:1]:
         before, after = known[tuple(at[:-1])][at[-1] : at[-1] + 2]
-        raise ValueError(f"{name} must not decrease, but goes from {before} to {after} at index {at[-1] + 1}.")
+        raise ValueError(
+            f"{name} must not decrease, but goes from {before} to {after} at index {at[-1] + 1}."
+        )
     if known.size > 0 and not 0 <= known.min() <= known.max() <= count:
-        raise ValueError(f"{name} runs from {known.min()} to {known.max()}; expected 0 to {count}, the number of {what}.")
+        raise ValueError(
+            f"{name} runs from {known.min()} to {known.max()}; expected 0 to {count}, the "
+            f"number of {what}."
+        )
     return offsets
 
 
@@ -106,12 +135,17 @@ class Edges:
       num_nodes: an int, or `(senders, receivers)` for two sets of nodes.
     """
 
-    def __init__(self, senders: ArrayLike, receivers: ArrayLike, num_nodes: int | tuple[int, int]) -> None:
+    def __init__(
+        self, senders: ArrayLike, receivers: ArrayLike, num_nodes: int | tuple[int, int]
+    ) -> None:
         counts = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
         if len(counts) != 2:
             raise ValueError(f"num_nodes is {num_nodes}; expected an int, or (senders, receivers).")
         self._geometry = _EdgeGeometry(*(_checks.count("num_nodes", count) for count in counts))
-        ends = {"senders": edge_list("senders", senders), "receivers": edge_list("receivers", receivers)}
+        ends = {
+            "senders": edge_list("senders", senders),
+            "receivers": edge_list("receivers", receivers),
+        }
         first, second = ((name, x.shape) for name, x in ends.items())
         if first[1][-1] != second[1][-1]:
             raise _checks.mismatch(first, second, "their numbers of edges must be equal.")
@@ -151,10 +185,13 @@ class Edges:
         return self._geometry.num_keys, self._geometry.num_queries
 
     def __repr__(self) -> str:
-        return f"Edges(of shape {getattr(self.senders, 'shape', self.senders)}, num_nodes={self.num_nodes})"
+        shape = getattr(self.senders, "shape", self.senders)
+        return f"Edges(of shape {shape}, num_nodes={self.num_nodes})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _EdgeGeometry]:
-        return [(jax.tree_util.GetAttrKey(name), self._arrays[name]) for name in _ARRAYS], self._geometry
+        return [
+            (jax.tree_util.GetAttrKey(name), self._arrays[name]) for name in _ARRAYS
+        ], self._geometry
 
     @classmethod
     def tree_unflatten(cls, geometry: _EdgeGeometry, children: Any) -> "Edges":
@@ -182,7 +219,9 @@ def as_pattern(
 ) -> Pattern:
     """Checks an `Edges` against the arrays that go with it."""
     if not isinstance(edges, Edges):
-        raise ValueError(f"{name} is a {type(edges).__name__}; expected Edges(senders, receivers, num_nodes).")
+        raise ValueError(
+            f"{name} is a {type(edges).__name__}; expected Edges(senders, receivers, num_nodes)."
+        )
     shape = edges.senders.shape
     senders, receivers = ((*shape[:-1], count + 1) for count in edges.num_nodes)
     found = [edges._arrays[key].shape for key in _ARRAYS]
@@ -195,8 +234,9 @@ def as_pattern(
     for given, count, role in zip(ends, edges.num_nodes, ("senders", "receivers"), strict=True):
         if given and given[1].shape[-3] != count:
             raise ValueError(
-                f"{name} has shape {shape} and num_nodes={edges.num_nodes}, which is {count} {role}, "
-                f"but {given[0]} has shape {given[1].shape}, which is {given[1].shape[-3]} tokens."
+                f"{name} has shape {shape} and num_nodes={edges.num_nodes}, which is {count} "
+                f"{role}, but {given[0]} has shape {given[1].shape}, which is "
+                f"{given[1].shape[-3]} tokens."
             )
     if pairs:
         _checks.pairs(pairs, shape[-1:], (name, shape))

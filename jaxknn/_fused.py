@@ -30,7 +30,7 @@ def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
 
 
 def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outputs:
-    """Weights and log-sum-exp. XLA's own fusion serves all but edges, where it would add atomically."""
+    """Weights and log-sum-exp. XLA serves all but edges, where it would add atomically."""
     neighbors = pattern.reference()
     if not isinstance(neighbors, EdgeNeighbors):
         return neighbors.softmax(logits)
@@ -126,7 +126,10 @@ def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
         return {"row_terms": terms} | pieces_workspace(platform, pattern, x)
     # Partial sums of the bias's gradient, in no more room than the query takes.
     *batch, queries, heads, _ = shape
-    offsets, row_bytes = x["position_bias"].shape[-1], x["query"].shape[-1] * x["query"].dtype.itemsize
+    offsets, row_bytes = (
+        x["position_bias"].shape[-1],
+        x["query"].shape[-1] * x["query"].dtype.itemsize,
+    )
     parts = max(queries * row_bytes // max(offsets * terms.dtype.itemsize, 8 * row_bytes), 1)
     sums = jax.ShapeDtypeStruct((math.prod(batch) * heads * parts * offsets,), terms.dtype)
     return {"row_terms": terms, "workspace": sums}
@@ -193,7 +196,9 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> O
     if implementation == "reference":
         output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, inputs))
     elif implementation == "steps":
-        output, logsumexp = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
+        output, logsumexp = _in_steps(
+            pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True
+        )
     else:
         return _fused(pattern, inputs)
     # The log-sum-exp does not depend on the values, which may have batch axes of their own.

@@ -28,7 +28,7 @@ class Geometry(Hashable, Protocol):
         """Those of an operation's operands that belong to the neighborhood."""
 
     def pair_shape(self, arrays: Arrays) -> Shape:
-        """The two axes that the primitives' per-pair arrays have between the batch and the heads."""
+        """The two axes of the primitives' per-pair arrays between the batch and the heads."""
 
     def query_axes(self, arrays: Arrays) -> Shape:
         """The axes that the user's queries have between the batch and the heads."""
@@ -87,7 +87,7 @@ def pieces_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffe
     if platform == "cpu" or not pattern.geometry.has_long_rows:
         return {}
     pairs = math.prod(batch_shape(operands)) * math.prod(pattern.pair_shape())
-    return {"workspace": jax.ShapeDtypeStruct((jax.core.min_dim(2 * pairs, 2**22),), "int32")}
+    return {"workspace": jax.ShapeDtypeStruct((jax.core.min_dim(2 * pairs, 2**20),), "int32")}
 
 
 def by_query_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:

@@ -48,10 +48,14 @@ def as_window(window: Any) -> Window:
     return window if isinstance(window, Window) else Window(window)
 
 
-def same_grid(first: tuple[str, Shape], second: tuple[str, Shape], grids: tuple[Shape, Shape]) -> None:
+def same_grid(
+    first: tuple[str, Shape], second: tuple[str, Shape], grids: tuple[Shape, Shape]
+) -> None:
     for axis, (one, other) in enumerate(zip(*grids, strict=True)):
         if one != other:
-            rule = f"their grids must be equal, but on axis {axis} the lengths are {one} and {other}."
+            rule = (
+                f"their grids must be equal, but on axis {axis} the lengths are {one} and {other}."
+            )
             raise _checks.mismatch(first, second, rule)
 
 

@@ -58,7 +58,8 @@ def merge_attention(
     stacked = jnp.stack([jnp.broadcast_to(x.astype(real), shape[:-1]) for x in sums.values()])
     weights, logsumexp = reference.softmax(stacked, axis=0)
     terms = [
-        weight[..., None] * jnp.where(part[..., None] == -jnp.inf, 0, jnp.broadcast_to(x, shape)).astype(real)
+        weight[..., None]
+        * jnp.where(part[..., None] == -jnp.inf, 0, jnp.broadcast_to(x, shape)).astype(real)
         for weight, part, x in zip(weights, stacked, values.values(), strict=True)
     ]
     return sum(terms[1:], terms[0]).astype(first.dtype), logsumexp

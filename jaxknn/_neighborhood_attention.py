@@ -20,7 +20,9 @@ def _position_bias(value: Any, window: Window, query: jax.Array) -> jax.Array:
     bias = _checks.floats("position_bias", value)
     expected = [query.shape[-2], *(2 * size - 1 for size in window.size)]
     if list(bias.shape) != expected:
-        wrong = [i for i, n in enumerate(bias.shape) if bias.ndim == len(expected) and n != expected[i]]
+        wrong = [
+            i for i, n in enumerate(bias.shape) if bias.ndim == len(expected) and n != expected[i]
+        ]
         where = f" It differs on its axis {wrong[0]}." if wrong else ""
         raise ValueError(
             f"position_bias has shape {bias.shape}; expected {expected}: the heads of query "
@@ -33,7 +35,9 @@ def _key_mask(value: Any, rank: int, key: jax.Array) -> jax.Array:
     mask = _checks.booleans("key_mask", value)
     named = ("key", key.shape), ("key_mask", mask.shape)
     if mask.ndim < rank:
-        raise _checks.mismatch(*named, f"key_mask must be [..., *grid], with a grid of {rank} axes.")
+        raise _checks.mismatch(
+            *named, f"key_mask must be [..., *grid], with a grid of {rank} axes."
+        )
     _grid.same_grid(*named, (key.shape[-2 - rank : -2], mask.shape[-rank:]))
     return mask
 
@@ -45,8 +49,11 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
         missing = "extra_key" if key is None else "extra_value"
         raise ValueError(f"{missing} is None; give both extra_key and extra_value, or neither.")
     extras = _checks.features(1, extra_key=key, extra_value=value)
-    _checks.key_and_value(*extras.items())
-    _checks.within_limit("The number of extra keys", extras["extra_key"].shape[-3], _checks.MAX_SLOTS)
+    keys, values = extras.items()
+    _checks.key_and_value(keys, values)
+    _checks.within_limit(
+        "The number of extra keys", extras["extra_key"].shape[-3], _checks.MAX_SLOTS
+    )
     for name, extra in extras.items():
         own = name.removeprefix("extra_")
         if extra.shape[-2:] != inputs[own].shape[-2:]:
@@ -74,7 +81,9 @@ def _attend_to_all(x: Arrays, implementation: FusedImplementation) -> _fused.Out
     pattern = Pattern({}, geometry, implementation == "kernel")
     output, logsumexp = _fused.attention(pattern, inputs, implementation)
     rows = (*output.shape[:-4], runs * length, heads)
-    return output.reshape(*rows, output.shape[-1])[..., :queries, :, :], logsumexp.reshape(rows)[..., :queries, :]
+    return output.reshape(*rows, output.shape[-1])[..., :queries, :, :], logsumexp.reshape(rows)[
+        ..., :queries, :
+    ]
 
 
 def neighborhood_attention(
@@ -119,10 +128,16 @@ def neighborhood_attention(
     query, key, value = arrays.values()
     _checks.query_and_key(query, key)
     pattern = _grid.as_pattern("window", window, implementation == "kernel", query, ("key", key))
-    _grid.same_grid(("key", key.shape), ("value", value.shape), (key.shape[-2 - rank : -2], value.shape[-2 - rank : -2]))
+    _grid.same_grid(
+        ("key", key.shape),
+        ("value", value.shape),
+        (key.shape[-2 - rank : -2], value.shape[-2 - rank : -2]),
+    )
     _checks.key_and_value(("key", key), ("value", value), rank)
     extras = _extras(extra_key, extra_value, arrays)
-    shapes = {name: (x.shape, 3 if name in extras else rank + 2) for name, x in (arrays | extras).items()}
+    shapes = {
+        name: (x.shape, 3 if name in extras else rank + 2) for name, x in (arrays | extras).items()
+    }
     if key_mask is not None:
         mask = _key_mask(key_mask, rank, key)
         shapes["key_mask"] = mask.shape, rank

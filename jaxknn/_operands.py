@@ -53,7 +53,9 @@ def axes(name: str) -> tuple[str, ...]:
 
 def batch_shape(arrays: Mapping[str, Any]) -> Shape:
     """The batch axes, broadcast together."""
-    return jnp.broadcast_shapes(*(x.shape[: x.ndim - len(axes(name))] for name, x in arrays.items()))
+    return jnp.broadcast_shapes(
+        *(x.shape[: x.ndim - len(axes(name))] for name, x in arrays.items())
+    )
 
 
 def with_equal_rank(arrays: Arrays) -> Arrays:

@@ -53,7 +53,9 @@ def _propagation_rule(operands: Mapping[str, Any], results: Mapping[str, Any]) -
 
     def mappings(arrays: Mapping[str, Any]) -> tuple[ArrayMapping, ...]:
         return tuple(
-            ArrayMapping(*(factor(name, *axis) for axis in zip(labels(name, x), x.shape, strict=True)))
+            ArrayMapping(
+                *(factor(name, *axis) for axis in zip(labels(name, x), x.shape, strict=True))
+            )
             for name, x in sorted(arrays.items())
         )
 

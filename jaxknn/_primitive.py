@@ -1,4 +1,4 @@
-"""Makes a JAX primitive of a kernel: shapes, batching, sharding and a lowering for each platform."""
+"""Makes a JAX primitive of a kernel: shapes, batching, sharding and each platform's lowering."""
 
 import dataclasses
 import functools
@@ -48,7 +48,7 @@ class Operation:
       results: `(pattern, operands, **options) -> Results`, from shapes and dtypes alone.
       definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
-      workspace: `(platform, pattern, operands) -> {name: ShapeDtypeStruct}`, the kernel's scratch buffers.
+      workspace: `(platform, pattern, operands) -> Buffers`, the kernel's scratch memory.
       by_key: whether the kernel gathers by key.
     """
 
@@ -172,5 +172,7 @@ class Operation:
 
         operands = call.named(values)
         types = self._result_types(call, operands)
-        results = _partitioning.partition(context, launch_shard, operands, types, dict(call.options))
+        results = _partitioning.partition(
+            context, launch_shard, operands, types, dict(call.options)
+        )
         return [results[name] for name in types]

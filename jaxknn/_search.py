@@ -22,13 +22,20 @@ class RadiusNeighbors(NamedTuple):
 
 
 def _find(
-    x: Arrays, width: tuple[str, Any], exclude_self: bool, box: Any, cosine: bool, implementation: Implementation
+    x: Arrays,
+    width: tuple[str, Any],
+    exclude_self: bool,
+    box: Any,
+    cosine: bool,
+    implementation: Implementation,
 ) -> Arrays:
     _checks.implementation(implementation)
     k = _checks.count(*width)
     _checks.within_limit(width[0], k, _search_checks.MAX_NEIGHBORS)
     if exclude_self and "queries" in x:
-        raise ValueError("exclude_self goes by index, so it cannot be used with queries. Leave queries out.")
+        raise ValueError(
+            "exclude_self goes by index, so it cannot be used with queries. Leave queries out."
+        )
     if box is not None:
         x = x | {"box": _search_checks.length("box", box, x["points"], per_axis=True)}
     _search_checks.batch(x)
@@ -50,7 +57,8 @@ def knn(
 ) -> Neighbors:
     """The `k` nearest points to each query, exactly: nearest first, and ties to the lower index.
 
-    A point with a NaN or infinite coordinate, or a negative segment, has no neighbors and is nobody's.
+    A point with a NaN or infinite coordinate, or a negative segment, has no neighbors and is
+    nobody's.
 
     Args:
       points: `[..., n, dim]`, floats or integers. Leading batch axes broadcast.
@@ -61,7 +69,8 @@ def knn(
       exclude_self: whether to leave out each point's own index. A duplicate still counts.
       box: a number or `[dim]`, which makes space periodic; `inf` leaves an axis open. Points may
         lie outside it. It may be traced, and has a gradient.
-      metric: `"euclidean"`, or `"cosine"` for one minus the cosine, to which zero vectors are invalid.
+      metric: `"euclidean"`, or `"cosine"` for one minus the cosine, to which zero vectors are
+        invalid.
       implementation: `"kernel"`, `"reference"`, or `None` for the kernels wherever there are any.
 
     Returns:
@@ -89,7 +98,7 @@ def radius_neighbors(
     box: Any = None,
     implementation: Implementation = None,
 ) -> RadiusNeighbors:
-    """The nearest `max_neighbors` points whose distance is at most `radius`, and how many there are.
+    """The nearest `max_neighbors` points at a distance of at most `radius`, and their true count.
 
     Args:
       points: as for `knn`, like the keywords.
@@ -139,7 +148,9 @@ def farthest_point_sample(
     _search_checks.both_or_neither(segment_ids=segment_ids, sample_segment_ids=sample_segment_ids)
     x = _search_checks.clouds(points, segment_ids)
     if sample_segment_ids is not None:
-        ids = _search_checks.segment_ids("sample_segment_ids", sample_segment_ids, count, "num_samples")
+        ids = _search_checks.segment_ids(
+            "sample_segment_ids", sample_segment_ids, count, "num_samples"
+        )
         x["sample_segment_ids"] = ids
     _search_checks.batch(x)
     tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_SAMPLING)
@@ -147,11 +158,15 @@ def farthest_point_sample(
 
 
 def morton_order(
-    points: ArrayLike, *, segment_ids: ArrayLike | None = None, implementation: Implementation = None
+    points: ArrayLike,
+    *,
+    segment_ids: ArrayLike | None = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
-    """A permutation that keeps near points near, in which `knn_attention` runs several times faster.
+    """A permutation that keeps near points near, in which `knn_attention` runs much faster.
 
-    It follows a Z-shaped curve through the first eight axes. The reference's curve is not the kernels'.
+    It follows a Z-shaped curve through the first eight axes. The reference's curve is not the
+    kernels'.
 
     Args:
       points: as for `knn`.

@@ -23,9 +23,9 @@ def _warn_if_blurred(name: str, array: np.ndarray) -> None:
     blurred = (reach * 2.0**-23 > extent * 1e-4) & (extent > 0)
     if blurred.any() and not np.array_equal(finite, finite.astype(np.float32), equal_nan=True):
         warnings.warn(
-            f"{name} has dtype {array.dtype} and lies up to {reach[blurred].max():.3g} from the origin, "
-            "where float32 blurs it. Subtract a common center from all points first, or set "
-            "jax_enable_x64.",
+            f"{name} has dtype {array.dtype} and lies up to {reach[blurred].max():.3g} from the "
+            "origin, where float32 blurs it. Subtract a common center from all points first, or "
+            "set jax_enable_x64.",
             RuntimeWarning,
             stacklevel=5,
         )
@@ -37,7 +37,9 @@ def _points(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers.")
     if array.ndim < 2 or array.shape[-1] == 0:
         remedy = f" For points on a line, pass {name}[:, None]." * (array.ndim == 1)
-        raise ValueError(f"{name} has shape {array.shape}; expected [..., n, dim], dim at least 1.{remedy}")
+        raise ValueError(
+            f"{name} has shape {array.shape}; expected [..., n, dim], dim at least 1.{remedy}"
+        )
     wide = jax.dtypes.canonicalize_dtype(np.float64 if array.dtype.itemsize == 8 else np.float32)
     if isinstance(array, np.ndarray) and array.dtype.itemsize > wide.itemsize:
         _warn_if_blurred(name, array)
@@ -51,7 +53,9 @@ def segment_ids(name: str, value: Any, count: int, source: str) -> jax.Array:
         _checks.within_limit(f"The largest of {name}", int(np.max(array)))
     ids = _checks.indices(name, array)
     if ids.shape[-1:] != (count,):
-        raise ValueError(f"{name} has shape {ids.shape}; expected [..., {count}], to match {source}.")
+        raise ValueError(
+            f"{name} has shape {ids.shape}; expected [..., {count}], to match {source}."
+        )
     return ids
 
 
@@ -69,12 +73,19 @@ def clouds(points: Any, ids: Any, queries: Any = None, query_ids: Any = None) ->
         x["queries"] = _points("queries", queries)
         if x["queries"].shape[-1] != x["points"].shape[-1]:
             rule = "their dim (the last axis) must be equal."
-            raise _checks.mismatch(("points", x["points"].shape), ("queries", x["queries"].shape), rule)
+            raise _checks.mismatch(
+                ("points", x["points"].shape), ("queries", x["queries"].shape), rule
+            )
     elif query_ids is not None:
-        raise ValueError("query_segment_ids is given without queries; the points' own are segment_ids.")
+        raise ValueError(
+            "query_segment_ids is given without queries; the points' own are segment_ids."
+        )
     dtype = max((array.dtype for array in x.values()), key=lambda dtype: dtype.itemsize)
     x = {name: array.astype(dtype) for name, array in x.items()}
-    for name, value, owner in (("segment_ids", ids, "points"), ("query_segment_ids", query_ids, "queries")):
+    for name, value, owner in (
+        ("segment_ids", ids, "points"),
+        ("query_segment_ids", query_ids, "queries"),
+    ):
         if value is not None:
             x[name] = segment_ids(name, value, x[owner].shape[-2], f"{owner} {x[owner].shape}")
     return x
@@ -83,7 +94,9 @@ def clouds(points: Any, ids: Any, queries: Any = None, query_ids: Any = None) ->
 def batch(x: Arrays) -> None:
     _checks.batch({name: (array.shape, len(axes(name))) for name, array in x.items()})
     for name in x.keys() & {"points", "queries"}:
-        _checks.within_limit(f"The number of {name} in {x[name].shape}", x[name].shape[-2], MAX_POINTS)
+        _checks.within_limit(
+            f"The number of {name} in {x[name].shape}", x[name].shape[-2], MAX_POINTS
+        )
     shape = batch_shape({name: x[name] for name in x.keys() & {"points", "segment_ids"}})
     count = math.prod(shape) * x["points"].shape[-2]
     _checks.within_limit(f"The number of points in the batch {shape}", count, MAX_POINTS)
@@ -97,14 +110,20 @@ def known(value: Any) -> np.ndarray | None:
 
 def length(name: str, value: Any, points: jax.Array, per_axis: bool) -> jax.Array:
     """A radius or a box, in the points' dtype."""
-    given = _checks.array(name, value) if not isinstance(value, list | tuple) else jnp.asarray(value)
+    given = (
+        _checks.array(name, value) if not isinstance(value, list | tuple) else jnp.asarray(value)
+    )
     if not any(jnp.issubdtype(given.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} has dtype {given.dtype}; expected real numbers.")
     shape = points.shape[-1:] if per_axis else ()
     if given.shape not in ((), shape):
-        expected = f"a number, or one for each axis of points {points.shape}" if per_axis else "a number"
+        expected = (
+            f"a number, or one for each axis of points {points.shape}" if per_axis else "a number"
+        )
         raise ValueError(f"{name} has shape {given.shape}; expected {expected}.")
     numbers = known(value)
     if numbers is not None and not (numbers > 0 if per_axis else numbers >= 0).all():
-        raise ValueError(f"{name} is {value}; expected {'more than 0' if per_axis else '0 or more'}.")
+        raise ValueError(
+            f"{name} is {value}; expected {'more than 0' if per_axis else '0 or more'}."
+        )
     return jnp.broadcast_to(jnp.asarray(given, points.dtype), shape)

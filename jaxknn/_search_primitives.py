@@ -60,7 +60,9 @@ def _workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
 def _sampling_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     count, runs = x["points"].shape[-2], _options(pattern).width if "run_starts" in x else 1
     state = (count + 32) * (x["points"].dtype.itemsize + 1) + 32 * runs
-    words = _workspace(platform, pattern, x)["workspace"].size + math.prod(batch_shape(x)) * (state // 4 + 1)
+    words = _workspace(platform, pattern, x)["workspace"].size + math.prod(batch_shape(x)) * (
+        state // 4 + 1
+    )
     return {"workspace": jax.ShapeDtypeStruct((words,), jnp.int32)}
 
 
@@ -80,7 +82,9 @@ def _neighbors_results(pattern: Pattern, x: Arrays) -> Results:
 
 def _neighbors_definition(pattern: Pattern, x: Arrays) -> Arrays:
     given = _options(pattern)
-    return _each_cloud(lambda x: reference.neighbors(x, given.width, given.cosine, given.exclude_self), x)
+    return _each_cloud(
+        lambda x: reference.neighbors(x, given.width, given.cosine, given.exclude_self), x
+    )
 
 
 def _sample_definition(pattern: Pattern, x: Arrays) -> Arrays:
@@ -109,13 +113,17 @@ _ORDER = Operation(
 def _run(operation: Operation, x: Arrays, options: _Options, implementation: str | None) -> Arrays:
     pattern = Pattern({}, cast(Geometry, options), implementation == "kernel")
     x = _sharding.vary_alike(with_equal_rank(jax.lax.stop_gradient(x)))
-    return operation.definition(pattern, x) if implementation == "reference" else operation(pattern, x)
+    return (
+        operation.definition(pattern, x) if implementation == "reference" else operation(pattern, x)
+    )
 
 
 def uses_tree(points: jax.Array, few: int) -> bool:
     count, dim = points.shape[-2:]
     # The tree's advantage shrinks with each axis.
-    return dim <= _TREE_AXES and (jax.export.is_symbolic_dim(count) or count > few << max(dim - 4, 0))
+    return dim <= _TREE_AXES and (
+        jax.export.is_symbolic_dim(count) or count > few << max(dim - 4, 0)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -143,11 +151,15 @@ def _distances_jvp(cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array
 
 
 @functools.partial(jax.jit, static_argnums=range(1, 6))
-def neighbors(x: Arrays, k: int, tree: bool, cosine: bool, exclude_self: bool, implementation: str | None) -> Arrays:
+def neighbors(
+    x: Arrays, k: int, tree: bool, cosine: bool, exclude_self: bool, implementation: str | None
+) -> Arrays:
     found = _run(_NEIGHBORS, x, _Options(k, tree, cosine, exclude_self), implementation)
     x = _sharding.vary_alike(with_equal_rank(x))
     varied = {name: x[name] for name in ("points", "queries", "box") if name in x}
-    return found | {"distances": _differentiable(cosine, found["distances"], found["neighbors"], varied)}
+    return found | {
+        "distances": _differentiable(cosine, found["distances"], found["neighbors"], varied)
+    }
 
 
 def _sample_runs(x: Arrays) -> Arrays:
@@ -156,16 +168,24 @@ def _sample_runs(x: Arrays) -> Arrays:
     order = jnp.argsort(ids, stable=True)
     ids, places = ids[order], jnp.arange(len(ids) + 1, dtype=jnp.int32)
     starts = jnp.concatenate([jnp.ones(1, bool), ids[1:] != ids[:-1], jnp.ones(1, bool)])
-    return {"sample_segment_ids": ids, "run_starts": jnp.sort(jnp.where(starts, places, len(ids))), "samples": jnp.argsort(order)}
+    return {
+        "sample_segment_ids": ids,
+        "run_starts": jnp.sort(jnp.where(starts, places, len(ids))),
+        "samples": jnp.argsort(order),
+    }
 
 
 @functools.partial(jax.jit, static_argnums=range(1, 4))
 def sample(x: Arrays, count: int, tree: bool, implementation: str | None) -> jax.Array:
     if "sample_segment_ids" not in x or implementation == "reference" or count == 0:
         return _run(_SAMPLE, x, _Options(count, tree), implementation)["samples"]
-    runs = _each_cloud(_sample_runs, {"sample_segment_ids": with_equal_rank(x)["sample_segment_ids"]})
+    runs = _each_cloud(
+        _sample_runs, {"sample_segment_ids": with_equal_rank(x)["sample_segment_ids"]}
+    )
     places = runs.pop("samples")
-    return jnp.take_along_axis(_run(_SAMPLE, x | runs, _Options(count, tree), implementation)["samples"], places, -1)
+    return jnp.take_along_axis(
+        _run(_SAMPLE, x | runs, _Options(count, tree), implementation)["samples"], places, -1
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -151,7 +151,7 @@ def over_explicit_axes(
 
 
 def vary_alike(arrays: Arrays) -> Arrays:
-    """Under `shard_map`, marks every array as varying over the axes that any of them varies over."""
+    """Under `shard_map`, marks every array as varying over the axes that any of them does."""
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
     union = frozenset().union(*varying.values())
     return {

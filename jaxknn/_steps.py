@@ -77,14 +77,17 @@ def scores(
 
 
 def softmax(
-    logits: ArrayLike, neighborhood: Table | Edges | Window | tuple[int, ...], *, implementation: Implementation = None
+    logits: ArrayLike,
+    neighborhood: Table | Edges | Window | tuple[int, ...],
+    *,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """The softmax over each query's slots.
 
     Args:
       logits: `[..., queries, slots, heads]`. A logit of `-inf` empties its slot.
-      neighborhood: as for `scores`, but plain indices are refused, since padding such as scipy's (the
-        number of points) cannot be seen without the number of keys.
+      neighborhood: as for `scores`, but plain indices are refused, since padding such as scipy's
+        (the number of points) cannot be seen without the number of keys.
       implementation: as for `scores`.
 
     Returns:

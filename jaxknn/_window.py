@@ -80,10 +80,14 @@ class Window:
             object.__setattr__(self, name, checked)
         for axis, (extent, step) in enumerate(zip(self.size, self.stride, strict=True)):
             if step > extent:
-                raise ValueError(f"stride on axis {axis} is {step}; expected at most size, {extent}.")
+                raise ValueError(
+                    f"stride on axis {axis} is {step}; expected at most size, {extent}."
+                )
             if self.causal[axis] and self.periodic[axis]:
                 raise ValueError(f"Axis {axis} is both causal and periodic; it can be only one.")
-        _checks.within_limit(f"The number of slots in {self.size}", math.prod(self.size), _checks.MAX_SLOTS)
+        _checks.within_limit(
+            f"The number of slots in {self.size}", math.prod(self.size), _checks.MAX_SLOTS
+        )
 
     def indices(self, grid: Sequence[int]) -> jax.Array:
         """`[*grid, slots]`: each slot's key in the flattened grid, or -1 where it is empty."""

@@ -5,10 +5,10 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import emulator
 import jax
 import numpy as np
 
-import emulator
 from jaxknn import _native
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -44,7 +44,9 @@ STEPS = Backend("steps", "steps")
 CPU = Backend("cpu", "kernel", "cpu")
 NARROW_CPU = Backend("narrow_cpu", "kernel", "cpu", narrow_vectors)
 # The CUDA source runs on the GPU if there is one, and in the emulator if not.
-CUDA = Backend("cuda", "kernel") if ON_GPU else Backend("emulator", "kernel", "cpu", emulator.active)
+CUDA = (
+    Backend("cuda", "kernel") if ON_GPU else Backend("emulator", "kernel", "cpu", emulator.active)
+)
 KERNELS = [CPU, NARROW_CPU, CUDA]
 
 

@@ -13,8 +13,9 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
-import backends  # noqa: E402
-from jaxknn import _search_primitives  # noqa: E402
+import backends
+
+from jaxknn import _search_primitives
 
 hypothesis.settings.register_profile(
     "seeded",

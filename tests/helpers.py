@@ -53,8 +53,18 @@ def attend(inputs, indices, implementation=None):
 
 
 def grid_problem(
-    window, grid, dtype="float32", heads=2, key_heads=None, dim=16, value_dim=None, bias=False,
-    mask=False, extras=0, batch=(), seed=0,
+    window,
+    grid,
+    dtype="float32",
+    heads=2,
+    key_heads=None,
+    dim=16,
+    value_dim=None,
+    bias=False,
+    mask=False,
+    extras=0,
+    batch=(),
+    seed=0,
 ):
     """The float inputs of `neighborhood_attention` by name, and a key mask or None."""
     rows = {"key": (key_heads or heads, dim), "value": (key_heads or heads, value_dim or dim)}
@@ -63,8 +73,12 @@ def grid_problem(
         shapes["position_bias"] = (heads, *(2 * size - 1 for size in window.size))
     if extras:
         shapes |= {f"extra_{name}": (*batch, extras, *row) for name, row in rows.items()}
-    inputs = {name: normal((seed, i), shape, dtype) for i, (name, shape) in enumerate(shapes.items())}
-    inputs["scale"] = np.asarray(dim**-0.5 + seed / 8, "float64" if dtype == "float64" else "float32")
+    inputs = {
+        name: normal((seed, i), shape, dtype) for i, (name, shape) in enumerate(shapes.items())
+    }
+    inputs["scale"] = np.asarray(
+        dim**-0.5 + seed / 8, "float64" if dtype == "float64" else "float32"
+    )
     return inputs, normal((seed, 9), (*batch, *grid)) > -0.7 if mask else None
 
 
@@ -77,14 +91,31 @@ def attend_in(window):
 
 
 def edge_problem(
-    dtype="float32", queries=19, keys=13, edges=70, heads=2, key_heads=None, dim=16, value_dim=None,
-    bias=True, hubs=False, batch=(), seed=0,
+    dtype="float32",
+    queries=19,
+    keys=13,
+    edges=70,
+    heads=2,
+    key_heads=None,
+    dim=16,
+    value_dim=None,
+    bias=True,
+    hubs=False,
+    batch=(),
+    seed=0,
 ):
     """The float inputs of `edge_attention` by name, and `[..., (senders, receivers), edges]`."""
     inputs, _ = table_problem(dtype, queries, keys, 1, heads, key_heads, dim, value_dim)
-    shapes = {name: x.shape for name, x in inputs.items() if x.ndim} | ({"bias": (edges, heads)} if bias else {})
-    inputs |= {name: normal((seed, i), batch + shape, dtype) for i, (name, shape) in enumerate(shapes.items())}
-    ends = [random_indices((*batch, edges), count, (seed, i)) for i, count in enumerate((keys, queries))]
+    shapes = {name: x.shape for name, x in inputs.items() if x.ndim} | (
+        {"bias": (edges, heads)} if bias else {}
+    )
+    inputs |= {
+        name: normal((seed, i), batch + shape, dtype)
+        for i, (name, shape) in enumerate(shapes.items())
+    }
+    ends = [
+        random_indices((*batch, edges), count, (seed, i)) for i, count in enumerate((keys, queries))
+    ]
     if hubs:
         ends[0][..., ::2], ends[1][..., :700], ends[1][..., -129:] = 4, 7, queries - 1
     return inputs, np.stack(ends, -2)
@@ -93,7 +124,9 @@ def edge_problem(
 def attend_edges(inputs, ends, implementation=None):
     counts = inputs["key"].shape[-3], inputs["query"].shape[-3]
     edges = jaxknn.Edges(ends[..., 0, :], ends[..., 1, :], counts)
-    return jaxknn.edge_attention(**inputs, edges=edges, return_logsumexp=True, implementation=implementation)
+    return jaxknn.edge_attention(
+        **inputs, edges=edges, return_logsumexp=True, implementation=implementation
+    )
 
 
 def with_gradients(function):
@@ -103,7 +136,8 @@ def with_gradients(function):
         results, pullback = jax.vjp(lambda inputs: function(inputs, *rest, **options), inputs)
         # Cotangents that every dtype holds exactly.
         cotangents = jax.tree.map(
-            lambda x: jnp.zeros_like(x) + normal(9, x.shape, "float8_e4m3fn").astype(x.dtype), results
+            lambda x: jnp.zeros_like(x) + normal(9, x.shape, "float8_e4m3fn").astype(x.dtype),
+            results,
         )
         return results, pullback(cotangents)[0]
 

@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import assert_close, attend, normal, table_problem, with_gradients
+
+import jaxknn
 
 
 @pytest.mark.parametrize("scale", [np.float32(0.25), np.float64(0.25), np.array(0.25), 0.25, 1])

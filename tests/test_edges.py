@@ -5,8 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import (
     DTYPES,
@@ -20,6 +18,8 @@ from helpers import (
     table_problem,
     with_gradients,
 )
+
+import jaxknn
 from jaxknn import Edges
 
 BOTH = with_gradients(attend_edges)
@@ -61,7 +61,9 @@ def test_attention(backend, case, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("case", ["batched", "hubs"])
 def test_the_steps(backend, case, dtype):
-    assert_close(backend.run(steps, *edge_problem(dtype, **CASES[case])), expected(steps, case, dtype), dtype)
+    assert_close(
+        backend.run(steps, *edge_problem(dtype, **CASES[case])), expected(steps, case, dtype), dtype
+    )
 
 
 def test_a_shuffled_table_gives_the_same_attention(fused_backend):
@@ -81,7 +83,9 @@ def test_empty_edges_and_unnamed_nodes_reach_nothing(fused_backend):
     inputs["bias"][ends[1] == 5] = -np.inf
     want = oracle(BOTH, inputs, ends)
     empty = (ends < 0).any(0) | (ends[0] >= 13) | (ends[1] >= 19)
-    inputs["bias"][empty] = inputs["key"][12] = inputs["value"][12] = inputs["query"][[5, 17]] = np.nan
+    inputs["bias"][empty] = inputs["key"][12] = inputs["value"][12] = inputs["query"][[5, 17]] = (
+        np.nan
+    )
     (output, logsumexp), gradients = got = fused_backend.run(BOTH, inputs, ends)
     assert_close(got, want)
     assert not output[[5, 17, 18]].any()
@@ -89,12 +93,16 @@ def test_empty_edges_and_unnamed_nodes_reach_nothing(fused_backend):
     assert not gradients["bias"][empty].any()
 
 
-@pytest.mark.parametrize("sizes", [{"edges": 0, "queries": 1, "keys": 1}, {"keys": 0}, {"queries": 0}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"edges": 0, "queries": 1, "keys": 1}, {"keys": 0}, {"queries": 0}], ids=str
+)
 def test_zero_sizes(backend, sizes):
     inputs, ends = edge_problem(**sizes)
     (output, _), gradients = backend.run(BOTH, inputs, ends)
     assert output.shape == inputs["query"].shape
-    assert not any(x.any() for x in jax.tree.leaves((output, gradients, backend.run(steps, inputs, ends))))
+    assert not any(
+        x.any() for x in jax.tree.leaves((output, gradients, backend.run(steps, inputs, ends)))
+    )
 
 
 @pytest.mark.parametrize("count", [1025, 10**6])
@@ -112,7 +120,9 @@ def test_softmax_is_stable_for_each_receiver(backend):
         return jaxknn.softmax(logits, Edges([0] * 7, [1, 0, 2, 1, 2, 3, 3], (1, 4)), **options)
 
     logits = np.float32([-120, 0, 100, -120, 100, -1e9, -1e9])[:, None]
-    assert_close(backend.run(softmax, logits).ravel(), np.float32([0.5, 1, 0.5, 0.5, 0.5, 0.5, 0.5]))
+    assert_close(
+        backend.run(softmax, logits).ravel(), np.float32([0.5, 1, 0.5, 0.5, 0.5, 0.5, 0.5])
+    )
 
 
 def test_from_offsets():
@@ -121,7 +131,9 @@ def test_from_offsets():
     assert (edges.num_nodes, repr(edges)) == ((3, 3), "Edges(of shape (5,), num_nodes=(3, 3))")
     value = np.float32([1, 10, 100]).reshape(3, 1, 1)
     assert jaxknn.aggregate(np.ones((5, 1)), value, edges).ravel().tolist() == [101, 0, 10]
-    batched = jax.vmap(lambda x: Edges.from_offsets(x, np.arange(3), 3))(np.int32([[0, 1, 3], [0, 3, 3]]))
+    batched = jax.vmap(lambda x: Edges.from_offsets(x, np.arange(3), 3))(
+        np.int32([[0, 1, 3], [0, 3, 3]])
+    )
     assert batched.receivers.tolist() == [[0, 1, 1], [0, 0, 0]]
 
 
@@ -134,8 +146,12 @@ def test_bad_traced_offsets_and_corrupted_edges_stay_in_bounds(kernels):
 
     assert np.isfinite(kernels.run(from_offsets, inputs, np.resize(wild, 20))).all()
     corrupted = jax.tree.map(lambda x: np.resize(wild, x.shape), Edges(*ends, (13, 19)))
-    function = with_gradients(lambda x, edges, **options: jaxknn.edge_attention(**x, edges=edges, **options))
-    output, _ = kernels.run(function, inputs, corrupted)  # the gradients mean nothing, but are computed
+    function = with_gradients(
+        lambda x, edges, **options: jaxknn.edge_attention(**x, edges=edges, **options)
+    )
+    output, _ = kernels.run(
+        function, inputs, corrupted
+    )  # the gradients mean nothing, but are computed
     assert np.isfinite(output).all()
 
 
@@ -143,7 +159,9 @@ def test_layers_share_the_sorts():
     inputs, ends = edge_problem()
 
     def layers(x, edges):
-        return jaxknn.edge_attention(**x | {"query": jaxknn.edge_attention(**x, edges=edges)}, edges=edges).sum()
+        return jaxknn.edge_attention(
+            **x | {"query": jaxknn.edge_attention(**x, edges=edges)}, edges=edges
+        ).sum()
 
     def sorts(function, *arguments):
         return launches(jax.jit(function).lower(inputs, *arguments).compile()).count("transpose")
@@ -159,15 +177,25 @@ ERRORS = {
     r"senders has shape \(3,\) and receivers has shape \(2,\)": lambda: Edges([0, 1, 2], [1, 2], 4),
     r"num_nodes is \(1, 2, 3\)": lambda: Edges(*LOOP, (1, 2, 3)),
     r"num_nodes is -1": lambda: Edges(*LOOP, -1),
-    r"offsets must not decrease, but goes from 2 to 1 at index 2": lambda: Edges.from_offsets([0, 2, 1], [0, 1], 2),
+    r"offsets must not decrease, but goes from 2 to 1 at index 2": lambda: Edges.from_offsets(
+        [0, 2, 1], [0, 1], 2
+    ),
     r"offsets runs from 0 to 3; expected 0 to 2": lambda: Edges.from_offsets([0, 3], [0, 1], 2),
     r"offsets has shape \(0,\)": lambda: Edges.from_offsets(np.zeros(0, int), [0], 2),
-    r"5 senders, but key has shape \(4, 2, 3\)": lambda: jaxknn.edge_attention(X, X, X, Edges(*LOOP, (5, 4))),
+    r"5 senders, but key has shape \(4, 2, 3\)": lambda: jaxknn.edge_attention(
+        X, X, X, Edges(*LOOP, (5, 4))
+    ),
     r"3 receivers, but query": lambda: jaxknn.scores(X, X, Edges(*LOOP, (4, 3))),
     r"edges is a tuple; expected Edges": lambda: jaxknn.edge_attention(X, X, X, LOOP),
-    r"bias has shape \(3,\).*bias\[\.\.\., None\]": lambda: jaxknn.edge_attention(X, X, X, Edges(*LOOP, 4), bias=np.ones(3)),
-    r"logits must be \[\.\.\., 3, heads\]": lambda: jaxknn.softmax(np.ones((4, 2)), Edges(*LOOP, 4)),
-    r"no longer belong together": lambda: jaxknn.scores(X, X, jax.tree.map(lambda x: x[:2], Edges(*LOOP, 4))),
+    r"bias has shape \(3,\).*bias\[\.\.\., None\]": lambda: jaxknn.edge_attention(
+        X, X, X, Edges(*LOOP, 4), bias=np.ones(3)
+    ),
+    r"logits must be \[\.\.\., 3, heads\]": lambda: jaxknn.softmax(
+        np.ones((4, 2)), Edges(*LOOP, 4)
+    ),
+    r"no longer belong together": lambda: jaxknn.scores(
+        X, X, jax.tree.map(lambda x: x[:2], Edges(*LOOP, 4))
+    ),
 }
 
 

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import assert_close, assert_same_bits, attend, table_problem, with_gradients
+
+import jaxknn
 
 BOTH = with_gradients(attend)
 
@@ -39,7 +39,13 @@ def test_wild_indices_are_empty(fused_backend):
 @pytest.mark.parametrize("implementation", ["kernel", "steps", "reference"])
 @pytest.mark.parametrize(
     ("dtype", "wild"),
-    [("int64", 2**32), ("int64", 1 - 2**32), ("uint64", 2**63 + 1), ("uint32", 2**32 - 1), ("int8", -1)],
+    [
+        ("int64", 2**32),
+        ("int64", 1 - 2**32),
+        ("uint64", 2**63 + 1),
+        ("uint32", 2**32 - 1),
+        ("int8", -1),
+    ],
 )
 def test_indices_of_any_type_never_wrap(implementation, dtype, wild):
     inputs, indices = table_problem()

@@ -1,9 +1,8 @@
 """The emulator finds the faults that it is there to find."""
 
+import emulator
 import numpy as np
 import pytest
-
-import emulator
 from helpers import normal
 
 NUMBERS = normal(0, (2, 64))

@@ -16,7 +16,12 @@ def ints(*shape):
     return zeros(*shape, dtype=np.int32)
 
 
-GOOD = {"query": zeros(5, 4, 8), "key": zeros(7, 2, 8), "value": zeros(7, 2, 3), "indices": ints(5, 6)}
+GOOD = {
+    "query": zeros(5, 4, 8),
+    "key": zeros(7, 2, 8),
+    "value": zeros(7, 2, 3),
+    "indices": ints(5, 6),
+}
 
 
 def raises(error, fragments, function, *arguments, **options):
@@ -104,7 +109,9 @@ def test_merge_attention():
     raises(ValueError, ["0 parts"], merge, [], [])
     raises(ValueError, ["2 parts", "has 1"], merge, [output, output], [logsumexp])
     raises(ValueError, ["(5, 4, 3)", "(4, 5)"], merge, [output], [logsumexp.T])
-    raises(ValueError, ["(5, 4, 3)", "(5, 4, 1)"], merge, [output, output[..., :1]], [logsumexp] * 2)
+    raises(
+        ValueError, ["(5, 4, 3)", "(5, 4, 1)"], merge, [output, output[..., :1]], [logsumexp] * 2
+    )
 
 
 @pytest.mark.parametrize(

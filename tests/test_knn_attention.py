@@ -5,10 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-import jaxknn
 from backends import CPU, CUDA, oracle
 from helpers import (
     DTYPES,
@@ -20,6 +16,10 @@ from helpers import (
     table_problem,
     with_gradients,
 )
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxknn
 
 BOTH = with_gradients(attend)
 

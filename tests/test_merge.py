@@ -1,10 +1,10 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import assert_close, attend, normal, table_problem, with_gradients
+
+import jaxknn
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

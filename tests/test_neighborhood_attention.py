@@ -5,10 +5,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-import jaxknn
 from backends import CPU, CUDA, NARROW_CPU, oracle
 from helpers import (
     DTYPES,
@@ -19,28 +15,50 @@ from helpers import (
     normal,
     with_gradients,
 )
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxknn
 from jaxknn import Window
 
 # Between them these reach every width of the patch kernels and every shape of their stages.
 CASES = {
     "plain_2d": (Window((7, 7)), (13, 18), {"dim": 32}),
     "every_option_2d": (
-        Window((3, 4), dilation=(2, 1), stride=(1, 2), causal=(True, False), periodic=(False, True)),
+        Window(
+            (3, 4), dilation=(2, 1), stride=(1, 2), causal=(True, False), periodic=(False, True)
+        ),
         (9, 10),
         {"heads": 4, "key_heads": 2, "bias": True, "mask": True, "extras": 3, "batch": (2,)},
     ),
     "whole_periodic_axis": (Window((6, 5), periodic=True), (6, 5), {"dim": 8, "bias": True}),
-    "causal_1d_in_stages": (Window((150,), causal=True), (260,), {"dim": 128, "heads": 1, "bias": True}),
+    "causal_1d_in_stages": (
+        Window((150,), causal=True),
+        (260,),
+        {"dim": 128, "heads": 1, "bias": True},
+    ),
     "dilated_1d": (Window((5,), dilation=3, stride=2), (49,), {"dim": 48, "value_dim": 24}),
     "planes_3d": (
         Window((3, 2, 3), causal=(True, False, False), periodic=(False, False, True)),
         (5, 6, 7),
         {"dim": 64, "heads": 1, "bias": True, "mask": True},
     ),
-    "strided_3d": (Window((4, 3, 2), stride=(4, 2, 1), dilation=(1, 1, 2)), (9, 4, 5), {"dim": 96, "heads": 1}),
+    "strided_3d": (
+        Window((4, 3, 2), stride=(4, 2, 1), dilation=(1, 1, 2)),
+        (9, 4, 5),
+        {"dim": 96, "heads": 1},
+    ),
     "sheets_2d": (Window((13, 15)), (15, 21), {"dim": 72, "heads": 1, "bias": True, "mask": True}),
-    "odd_dims": (Window((3, 2), dilation=(1, 2)), (5, 7), {"dim": 5, "value_dim": 3, "bias": True, "mask": True}),
-    "wide_rows": (Window((3,), causal=True), (9,), {"dim": 136, "key_heads": 1, "bias": True, "extras": 2}),
+    "odd_dims": (
+        Window((3, 2), dilation=(1, 2)),
+        (5, 7),
+        {"dim": 5, "value_dim": 3, "bias": True, "mask": True},
+    ),
+    "wide_rows": (
+        Window((3,), causal=True),
+        (9,),
+        {"dim": 136, "key_heads": 1, "bias": True, "extras": 2},
+    ),
 }
 
 
@@ -88,14 +106,21 @@ def test_reference_against_dense_attention_under_a_mask():
     bias[..., 90:] = 0
     for entry, query, slot in np.ndindex(2, 90, 12):
         if keys[query, slot] >= 0 and mask[entry].flat[keys[query, slot]]:
-            bias[entry, :, query, keys[query, slot]] = x["position_bias"].reshape(4, -1)[:, offsets[query, slot]]
+            bias[entry, :, query, keys[query, slot]] = x["position_bias"].reshape(4, -1)[
+                :, offsets[query, slot]
+            ]
     key, value = (
         np.concatenate([x[name].reshape(2, 90, 2, -1), x[f"extra_{name}"]], 1).repeat(2, 2)
         for name in ("key", "value")
     )
-    terms = np.exp(x["scale"] * np.einsum("bqhd,bkhd->bhqk", x["query"].reshape(2, 90, 4, -1), key) + bias)
+    terms = np.exp(
+        x["scale"] * np.einsum("bqhd,bkhd->bhqk", x["query"].reshape(2, 90, 4, -1), key) + bias
+    )
     output = np.einsum("bhqk,bkhd->bqhd", terms / terms.sum(-1, keepdims=True), value)
-    want = output.reshape(x["query"].shape), np.log(terms.sum(-1)).swapaxes(1, 2).reshape(2, *grid, 4)
+    want = (
+        output.reshape(x["query"].shape),
+        np.log(terms.sum(-1)).swapaxes(1, 2).reshape(2, *grid, 4),
+    )
     assert_close(expected("every_option_2d", "float64")[0], want, "float64")
 
 
@@ -105,7 +130,9 @@ def test_a_window_as_large_as_the_grid_is_dense_attention(implementation, dim):
     query, key, value = (normal(seed, (1, 29, 29, 1, dim)) for seed in range(3))
     got = jaxknn.neighborhood_attention(query, key, value, (29, 29), implementation=implementation)
     with jax.default_matmul_precision("highest"):
-        want = jax.nn.dot_product_attention(*(x.reshape(1, -1, 1, dim) for x in (query, key, value)))
+        want = jax.nn.dot_product_attention(
+            *(x.reshape(1, -1, 1, dim) for x in (query, key, value))
+        )
     assert_close(got, want.reshape(got.shape))
 
 
@@ -184,16 +211,26 @@ def test_random_windows(backend, seed):
     mode = random.integers(0, 3, rank)
     grid = size * dilation + random.integers(0, [40, 9, 4][rank - 1], rank)
     grid += -grid % (stride * dilation) * (mode == 2)
-    window = Window(list(size), dilation=list(dilation), stride=list(stride), causal=list(mode == 1), periodic=list(mode == 2))
+    window = Window(
+        list(size),
+        dilation=list(dilation),
+        stride=list(stride),
+        causal=list(mode == 1),
+        periodic=list(mode == 2),
+    )
     dtype, bias, mask = DTYPES[seed % 3], seed // 3 % 2, seed // 6 % 2
     problem = grid_problem(window, tuple(grid), dtype, key_heads=1, dim=8, bias=bias, mask=mask)
     assert_close(backend.run(both(window), *problem), oracle(both(window), *problem), dtype)
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [("float32", 32), ("bfloat16", 64), ("float16", 32), ("float32", 6)])
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [("float32", 32), ("bfloat16", 64), ("float16", 32), ("float32", 6)]
+)
 def test_many_blocks_are_right_and_give_the_same_bits(dtype, dim):
     window = Window((5, 3), periodic=(False, True))
-    problem = grid_problem(window, (37, 43), dtype, dim=dim, heads=3, bias=True, mask=True, batch=(7,))
+    problem = grid_problem(
+        window, (37, 43), dtype, dim=dim, heads=3, bias=True, mask=True, batch=(7,)
+    )
     run = jax.jit(both(window))
     assert_close(run(*problem), oracle(both(window), *problem), dtype)
     assert_same_bits(run(*problem), run(*problem))

@@ -6,8 +6,6 @@ import warnings
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import ON_GPU, oracle
 from helpers import (
     assert_close,
@@ -17,6 +15,8 @@ from helpers import (
     table_problem,
     with_gradients,
 )
+
+import jaxknn
 from jaxknn import _native, _primitive
 
 BOTH = with_gradients(attend)

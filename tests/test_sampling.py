@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import CPU, CUDA
 from helpers import assert_same_bits, normal
+
+import jaxknn
 
 
 def by_definition(points, ids, wanted):
@@ -23,12 +23,23 @@ def by_definition(points, ids, wanted):
 
 
 def sample(backend, points, count, **arrays):
-    return backend.run(lambda x, y, **options: jaxknn.farthest_point_sample(x, count, **y, **options), points, arrays)
+    return backend.run(
+        lambda x, y, **options: jaxknn.farthest_point_sample(x, count, **y, **options),
+        points,
+        arrays,
+    )
 
 
 @pytest.mark.parametrize(
     ("count", "dim", "dtype"),
-    [(0, 3, "float32"), (9, 1, "float32"), (300, 3, "float64"), (200, 12, "float32"), (14_000, 3, "float32"), (4200, 4, "float64")],
+    [
+        (0, 3, "float32"),
+        (9, 1, "float32"),
+        (300, 3, "float64"),
+        (200, 12, "float32"),
+        (14_000, 3, "float32"),
+        (4200, 4, "float64"),
+    ],
 )
 @pytest.mark.parametrize("packed", [False, True])
 def test_samples_ties_included(backend, either_method, count, dim, dtype, packed):
@@ -38,7 +49,12 @@ def test_samples_ties_included(backend, either_method, count, dim, dtype, packed
     ids = random.choice([-1, 2, 7, 2**30], count, p=[0.02, 0.48, 0.49, 0.01]) * packed
     wanted = random.choice([-3, 2, 5, 7, 2**30], 40, p=[0.05, 0.4, 0.05, 0.3, 0.2]) * packed
     with jax.enable_x64(dtype == "float64"):
-        got = sample(backend, points, 40, **({"segment_ids": ids, "sample_segment_ids": wanted} if packed else {}))
+        got = sample(
+            backend,
+            points,
+            40,
+            **({"segment_ids": ids, "sample_segment_ids": wanted} if packed else {}),
+        )
     assert got.tolist() == by_definition(points, ids, wanted)
 
 
@@ -53,7 +69,9 @@ def test_a_batch_of_clouds_and_of_wishes(backend, either_method):
     points, ids = normal(0, (2, 1, 50, 3)), np.arange(50) % 2
     wanted = np.int32([[0, 1, 0, 1], [1, 1, 1, 0], [0, 0, 0, 0]])
     got = sample(backend, points, 4, segment_ids=ids, sample_segment_ids=wanted)
-    assert got.tolist() == [[by_definition(cloud[0], ids, row) for row in wanted] for cloud in points]
+    assert got.tolist() == [
+        [by_definition(cloud[0], ids, row) for row in wanted] for cloud in points
+    ]
 
 
 def test_the_kernels_agree_exactly():
@@ -70,7 +88,10 @@ def test_the_order_of_a_small_lattice_is_the_z_curve(kernels):
 
 @pytest.mark.parametrize("dim", [2, 3, 10])
 def test_the_order_groups_segments_and_keeps_near_points_near(backend, dim):
-    points, ids = normal(0, (2000, dim)) * np.float32([1, 1, 1, *[0] * 7])[:dim], np.arange(2000) % 3 - 1
+    points, ids = (
+        normal(0, (2000, dim)) * np.float32([1, 1, 1, *[0] * 7])[:dim],
+        np.arange(2000) % 3 - 1,
+    )
     points[1], points[2, -1] = 1e9, np.nan
     order = backend.run(lambda x, i, **k: jaxknn.morton_order(x, segment_ids=i, **k), points, ids)
     assert sorted(order) == list(range(2000))

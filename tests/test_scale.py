@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import (
     assert_close,
@@ -18,6 +16,8 @@ from helpers import (
     table_problem,
     with_gradients,
 )
+
+import jaxknn
 
 BOTH = with_gradients(attend)
 

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends import CPU, CUDA, NARROW_CPU
+from helpers import assert_close, assert_same_bits, normal
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 from scipy.spatial import cKDTree
 
 import jaxknn
-from backends import CPU, CUDA, NARROW_CPU
-from helpers import assert_close, assert_same_bits, normal
 
 inf, nan = np.inf, np.nan
 pytestmark = pytest.mark.usefixtures("either_method")
@@ -24,7 +24,16 @@ def lattice(seed, count, dim, size=6):
     return np.random.default_rng(seed).integers(-size, size, (count, dim)).astype(np.float32)
 
 
-def brute_force(points, k, queries=None, segment_ids=None, query_segment_ids=None, exclude_self=False, box=inf, radius=inf):
+def brute_force(
+    points,
+    k,
+    queries=None,
+    segment_ids=None,
+    query_segment_ids=None,
+    exclude_self=False,
+    box=inf,
+    radius=inf,
+):
     own = points if queries is None else queries
     with np.errstate(invalid="ignore"):
         apart = np.abs(own[:, None].astype(np.float64) - points) % box
@@ -85,12 +94,16 @@ def test_random_problems_ties_included(backend, seed):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("dim", "k", "options"), [(3, 9, {}), (6, 40, {"box": 0.7}), (4, 5, {"metric": "cosine"})])
+@pytest.mark.parametrize(
+    ("dim", "k", "options"), [(3, 9, {}), (6, 40, {"box": 0.7}), (4, 5, {"metric": "cosine"})]
+)
 def test_all_kernels_give_the_same_bits(dtype, dim, k, options):
     points = normal(0, (150, dim), dtype)
     points[:40] *= 1e-21 if dtype == "float32" else 1e-160  # their squares are subnormal
     with jax.enable_x64(dtype == "float64"):
-        first, *others = (search(backend, points, k, **options) for backend in (CPU, NARROW_CPU, CUDA))
+        first, *others = (
+            search(backend, points, k, **options) for backend in (CPU, NARROW_CPU, CUDA)
+        )
     assert first.distances.dtype == dtype
     assert_same_bits(others, [first, first])
 
@@ -99,13 +112,17 @@ def test_all_kernels_give_the_same_bits(dtype, dim, k, options):
 @pytest.mark.parametrize("implementation", ["kernel", "reference"])
 def test_against_scipy(x64, implementation, box):
     points = np.random.default_rng(0).random((2, 3000, 3)) ** 3
-    distances, indices, counts = jaxknn.radius_neighbors(points, 0.05, 12, box=box, implementation=implementation)
+    distances, indices, counts = jaxknn.radius_neighbors(
+        points, 0.05, 12, box=box, implementation=implementation
+    )
     for entry, cloud in enumerate(points):
         tree = cKDTree(cloud, boxsize=box)
         want = tree.query(cloud, 12, distance_upper_bound=0.05)
         np.testing.assert_allclose(distances[entry], want[0], atol=1e-15)
         np.testing.assert_array_equal(indices[entry], np.where(want[1] == 3000, -1, want[1]))
-        np.testing.assert_array_equal(counts[entry], tree.query_ball_point(cloud, 0.05, return_length=True))
+        np.testing.assert_array_equal(
+            counts[entry], tree.query_ball_point(cloud, 0.05, return_length=True)
+        )
 
 
 def test_many_neighbors(backend):
@@ -137,7 +154,11 @@ def test_small_radius_cases(backend):
     distances, indices, _ = find([[10.2], [0.5]], 2, 1.0, box=10, exclude_self=True)
     assert indices.tolist() == [[1, -1], [0, -1]]
     np.testing.assert_allclose(distances[:, 0], 0.3, rtol=1e-5)
-    for bad in ({"radius": -1.0}, {"radius": nan}, {"radius": 1.0, "box": 0.0}):  # traced, so not refused
+    for bad in (
+        {"radius": -1.0},
+        {"radius": nan},
+        {"radius": 1.0, "box": 0.0},
+    ):  # traced, so not refused
         assert not find(np.ones((2, 2)), 1, **bad).counts.any()
 
 
@@ -146,15 +167,21 @@ def test_the_radius_applies_to_the_returned_distance(kernels):
     distances, _ = search(kernels, points, 60, queries=points[:1])
 
     def within(radii, **options):
-        return jax.vmap(lambda r: jaxknn.radius_neighbors(points, r, 0, queries=points[:1], **options).counts[0])(radii)
+        return jax.vmap(
+            lambda r: jaxknn.radius_neighbors(points, r, 0, queries=points[:1], **options).counts[0]
+        )(radii)
 
     assert kernels.run(within, distances[0]).tolist() == list(range(1, 61))
     assert kernels.run(within, np.nextafter(distances[0, 1:], 0)).tolist() == list(range(1, 60))
 
 
-@pytest.mark.parametrize(("points", "queries"), [((0, 3), (4, 3)), ((4, 3), (0, 3)), ((0, 5, 3), (4, 3))], ids=str)
+@pytest.mark.parametrize(
+    ("points", "queries"), [((0, 3), (4, 3)), ((4, 3), (0, 3)), ((0, 5, 3), (4, 3))], ids=str
+)
 def test_empty_clouds(backend, points, queries):
-    distances, indices, counts = search(backend, np.zeros(points), 2, 1.0, queries=np.zeros(queries))
+    distances, indices, counts = search(
+        backend, np.zeros(points), 2, 1.0, queries=np.zeros(queries)
+    )
     assert distances.shape == indices.shape == (*counts.shape, 2) == (*points[:-2], queries[0], 2)
     assert (indices == -1).all()
     assert (distances == inf).all()
@@ -171,7 +198,9 @@ def test_batch_axes_broadcast(backend, batches):
         assert_exact([x[entry] for x in got], brute_force(next(one), 3, next(one)))
 
 
-@pytest.mark.parametrize("options", [{}, {"box": np.array([1.5, inf])}, {"metric": "cosine"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"box": np.array([1.5, inf])}, {"metric": "cosine"}], ids=str
+)
 def test_distances_have_two_derivatives(x64, options):
     def distances(points, queries, factor):
         given = options | ({"box": options["box"] + factor} if "box" in options else {})

@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from helpers import assert_same_bits, launches, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from scipy.spatial import cKDTree
 
 import jaxknn
-from helpers import assert_same_bits, launches, normal
 
 POINTS = normal(0, (8, 3))
 IDS = np.zeros(8, int)
@@ -44,7 +44,9 @@ def test_a_sharded_batch_stays_sharded():
 
 
 def test_export_and_other_platforms():
-    exported = jax.export.export(jax.jit(everything), disabled_checks=jaxknn.export_checks())(POINTS, IDS)
+    exported = jax.export.export(jax.jit(everything), disabled_checks=jaxknn.export_checks())(
+        POINTS, IDS
+    )
     assert_same_bits(exported.call(POINTS, IDS), everything(POINTS, IDS))
     assert launches(jax.jit(everything).trace(POINTS, IDS).lower(lowering_platforms=("tpu",))) == []
 
@@ -76,13 +78,17 @@ def test_a_batch_of_70000_tiny_clouds():
     points = normal(0, (70_000, 3, 2))
     distances = np.linalg.norm(points[:, :, None] - points[:, None], axis=-1)
     np.testing.assert_allclose(jaxknn.knn(points, 3).distances, np.sort(distances), rtol=1e-6)
-    np.testing.assert_array_equal(jaxknn.farthest_point_sample(points, 2)[:, 1], distances[:, 0].argmax(-1))
+    np.testing.assert_array_equal(
+        jaxknn.farthest_point_sample(points, 2)[:, 1], distances[:, 0].argmax(-1)
+    )
 
 
 @pytest.mark.parametrize("implementation", ["kernel", "reference"])
 def test_memory_is_far_from_quadratic(implementation):
     points = jax.ShapeDtypeStruct((100_000, 3), np.float32)
-    compiled = jax.jit(lambda x: jaxknn.knn(x, 16, implementation=implementation)).lower(points).compile()
+    compiled = (
+        jax.jit(lambda x: jaxknn.knn(x, 16, implementation=implementation)).lower(points).compile()
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < 1000 * len(points)
 
 
@@ -97,12 +103,20 @@ ERRORS = {
     r"k is 2,049; the limit is 2,048": lambda: jaxknn.knn(POINTS, 2049),
     r"max_neighbors is 1\.5": lambda: jaxknn.radius_neighbors(POINTS, 1, 1.5),
     r"points has shape \(8,\).*points\[:, None\]": lambda: jaxknn.knn(POINTS[:, 0], 1),
-    r"\(8, 3\) and queries has shape \(8, 2\)": lambda: jaxknn.knn(POINTS, 1, queries=POINTS[:, :2]),
-    r"\(2, 8, 3\).*\(3, 8\).*broadcast": lambda: jaxknn.knn(np.ones((2, 8, 3)), 1, segment_ids=np.ones((3, 8), int)),
-    r"segment_ids has shape \(7,\); expected \[\.\.\., 8\]": lambda: jaxknn.knn(POINTS, 1, segment_ids=IDS[1:]),
+    r"\(8, 3\) and queries has shape \(8, 2\)": lambda: jaxknn.knn(
+        POINTS, 1, queries=POINTS[:, :2]
+    ),
+    r"\(2, 8, 3\).*\(3, 8\).*broadcast": lambda: jaxknn.knn(
+        np.ones((2, 8, 3)), 1, segment_ids=np.ones((3, 8), int)
+    ),
+    r"segment_ids has shape \(7,\); expected \[\.\.\., 8\]": lambda: jaxknn.knn(
+        POINTS, 1, segment_ids=IDS[1:]
+    ),
     r"largest of segment_ids": lambda: jaxknn.morton_order(POINTS, segment_ids=IDS + 2**32),
     r"query_segment_ids is None": lambda: jaxknn.knn(POINTS, 1, queries=POINTS, segment_ids=IDS),
-    r"query_segment_ids is given without queries": lambda: jaxknn.knn(POINTS, 1, query_segment_ids=IDS),
+    r"query_segment_ids is given without queries": lambda: jaxknn.knn(
+        POINTS, 1, query_segment_ids=IDS
+    ),
     r"sample_segment_ids is None": lambda: jaxknn.farthest_point_sample(POINTS, 1, segment_ids=IDS),
     r"exclude_self goes by index": lambda: jaxknn.knn(POINTS, 1, queries=POINTS, exclude_self=True),
     r"metric is 'l1'": lambda: jaxknn.knn(POINTS, 1, metric="l1"),
@@ -110,7 +124,9 @@ ERRORS = {
     r"box has shape \(2,\)": lambda: jaxknn.knn(POINTS, 1, box=[1, 2]),
     r"box is 0; expected more than 0": lambda: jaxknn.knn(POINTS, 1, box=0),
     r"radius is -1": lambda: jaxknn.radius_neighbors(POINTS, -1, 1),
-    r"radius is 3, more than half .* 5": lambda: jaxknn.radius_neighbors(POINTS, 3, 1, box=[np.inf, 5, 9]),
+    r"radius is 3, more than half .* 5": lambda: jaxknn.radius_neighbors(
+        POINTS, 3, 1, box=[np.inf, 5, 9]
+    ),
     r"num_samples is -2": lambda: jaxknn.farthest_point_sample(POINTS, -2),
 }
 

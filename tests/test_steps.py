@@ -1,8 +1,6 @@
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import (
     DTYPES,
@@ -13,6 +11,8 @@ from helpers import (
     table_problem,
     with_gradients,
 )
+
+import jaxknn
 
 
 def each_step(x, indices, implementation=None):
@@ -80,7 +80,9 @@ def test_empty_slots_are_zero_and_ignored(backend):
 def test_a_zero_weight_hides_its_value_and_still_has_a_gradient(backend):
     def total(weights, value, implementation):
         def output(weights):
-            return jaxknn.aggregate(weights, value, [[0, 1, 2]], implementation=implementation).sum()
+            return jaxknn.aggregate(
+                weights, value, [[0, 1, 2]], implementation=implementation
+            ).sum()
 
         return jax.value_and_grad(output)(weights)
 

@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from helpers import (
     assert_same_bits,
     attend,
@@ -13,6 +11,8 @@ from helpers import (
     table_problem,
     with_gradients,
 )
+
+import jaxknn
 
 
 @pytest.mark.parametrize(

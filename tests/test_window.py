@@ -3,13 +3,13 @@
 import itertools
 import subprocess
 
+import emulator
 import jax
 import numpy as np
 import pytest
-
-import emulator
-import jaxknn
 from helpers import normal
+
+import jaxknn
 from jaxknn import Window
 
 
@@ -44,7 +44,9 @@ def test_the_kernels_geometry_both_ways_on_every_small_axis():
     lines = "".join(" ".join(str(int(x)) for x in axis) + "\n" for axis in axes)
     program = emulator.program().with_name("window_links")
     found = subprocess.run([program], input=lines, capture_output=True, text=True, check=True)
-    rows = [np.array(line.split(), int).reshape(-1, 4).tolist() for line in found.stdout.splitlines()]
+    rows = [
+        np.array(line.split(), int).reshape(-1, 4).tolist() for line in found.stdout.splitlines()
+    ]
     for axis, by_query, by_key in zip(axes, rows[::2], rows[1::2], strict=True):
         assert by_query == sorted(by_key) == [list(x) for x in by_definition(*axis)], axis
 
@@ -54,7 +56,10 @@ def test_the_reference_on_every_small_axis(length):
     for axis in (axis for axis in small_axes(length) if axis[0] == length):
         _, size, dilation, stride, causal, periodic = axis
         window = Window([size], dilation=dilation, stride=stride, causal=causal, periodic=periodic)
-        keys, offsets = np.asarray(window.indices([length])), np.asarray(window.bias_indices([length]))
+        keys, offsets = (
+            np.asarray(window.indices([length])),
+            np.asarray(window.bias_indices([length])),
+        )
         found = [(q, s, keys[q, s], offsets[q, s]) for q, s in np.argwhere(keys != -1)]
         assert found == list(by_definition(*axis)), axis
 
@@ -105,20 +110,30 @@ ERRORS = {
     r"slots in \(5000, 5000\) is 25,000,000": lambda: Window((5000, 5000)),
     r"grid is \(4,\)": lambda: Window((3, 3)).indices((4,)),
     r"Axis 0 .* length 2, .* size \* dilation, 3 \* 1 = 3": lambda: attend(query=(2, 1, 4)),
-    r"Axis 1 .*\(9, 8, 1, 4\) has length 8.* 3 \* 3 = 9": lambda: attend(Window((3, 3), dilation=3), (9, 8, 1, 4)),
+    r"Axis 1 .*\(9, 8, 1, 4\) has length 8.* 3 \* 3 = 9": lambda: attend(
+        Window((3, 3), dilation=3), (9, 8, 1, 4)
+    ),
     r"length 8; being periodic.* 3 \* 1 = 3": lambda: attend(Window((3,), stride=3, periodic=True)),
-    r"\(4, 2, 4\).*\(6, 2, 4\).*axis 0 the lengths are 4 and 6": lambda: attend((3,), (4, 2, 4), (6, 2, 4)),
+    r"\(4, 2, 4\).*\(6, 2, 4\).*axis 0 the lengths are 4 and 6": lambda: attend(
+        (3,), (4, 2, 4), (6, 2, 4)
+    ),
     r"value has shape \(9, 2, 4\).*8 and 9": lambda: attend(value=(9, 2, 4)),
     r"\(3, 13, 13\); expected \[2, 13\]": lambda: attend((7,), position_bias=ones(3, 13, 13)),
     r"\(2, 4\); expected \[2, 5\].*axis 1": lambda: attend(position_bias=ones(2, 4)),
     r"key_mask has shape \(7,\).*8 and 7": lambda: attend(key_mask=np.ones(7, bool)),
-    r"key_mask has shape \(3, 8\).*broadcast": lambda: attend(query=(2, 8, 2, 4), key_mask=np.ones((3, 8), bool)),
+    r"key_mask has shape \(3, 8\).*broadcast": lambda: attend(
+        query=(2, 8, 2, 4), key_mask=np.ones((3, 8), bool)
+    ),
     r"extra_value is None": lambda: attend(extra_key=ones(1, 2, 4)),
-    r"extra_key has shape \(1, 2, 5\)": lambda: attend(extra_key=ones(1, 2, 5), extra_value=ones(1, 2, 4)),
+    r"extra_key has shape \(1, 2, 5\)": lambda: attend(
+        extra_key=ones(1, 2, 5), extra_value=ones(1, 2, 4)
+    ),
     r"X, Y, heads, dim.*Add a heads axis": lambda: attend((3, 3), (8, 8, 4)),
     r"length of axis 0.*limit is 1,073,741,824": lambda: attend(query=(2**30 + 1, 1, 1)),
     r"logits must be \[\.\.\., 8, 3, heads\]": lambda: jaxknn.softmax(ones(8, 4, 2), (3,)),
-    r"weights must be \[\.\.\., 8, 3, heads\]": lambda: jaxknn.aggregate(ones(7, 3, 2), ones(8, 2, 4), (3,)),
+    r"weights must be \[\.\.\., 8, 3, heads\]": lambda: jaxknn.aggregate(
+        ones(7, 3, 2), ones(8, 2, 4), (3,)
+    ),
 }
 
 

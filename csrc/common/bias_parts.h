@@ -26,7 +26,8 @@ struct BiasParts {
 
   template <class Real>
   JAXKNN_PORTABLE Real* at(int entry, int head, int part) const {
-    return reinterpret_cast<Real*>(data) + ((int64_t{entry} * heads + head) * count + part) * offsets;
+    return reinterpret_cast<Real*>(data) +
+           ((int64_t{entry} * heads + head) * count + part) * offsets;
   }
 };
 

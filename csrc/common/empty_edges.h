@@ -18,7 +18,9 @@ struct ClearEmptyEdges {
   int halves;  // the 16-bit units in one edge's results
 
   ClearEmptyEdges(const Problem& p, const Edges& edges, const PairOperand& results)
-      : edges(edges), batch(p.batch), results(results),
+      : edges(edges),
+        batch(p.batch),
+        results(results),
         halves(p.heads * (results.narrow ? 2 : larger(size_of(p.dtype), 4)) / 2) {}
 
   // For one of `workers` that share a batch entry.

@@ -15,10 +15,10 @@ struct Batch {
 };
 
 struct Operand {
-  char* data = nullptr;       // null when the array is absent or has no elements
-  int64_t entry_bytes = 0;    // from one batch entry to the next
+  char* data = nullptr;     // null when the array is absent or has no elements
+  int64_t entry_bytes = 0;  // from one batch entry to the next
   int token_bytes = 0;  // from one token to the next, in an array of features or of rows' numbers
-  uint32_t shared_axes = 0;   // bit i is set where the array has length 1 on Batch::extents[i]
+  uint32_t shared_axes = 0;  // bit i is set where the array has length 1 on Batch::extents[i]
 
   JAXKNN_PORTABLE explicit operator bool() const { return data != nullptr; }
 

@@ -37,7 +37,8 @@ struct ScaleShare {
     sum += d_logit * score, excess += d_logit, mean_score += weight * score;
   }
 
-  // Delta comes from the rounded output. Its error would enter times the mean score, which is large.
+  // Delta comes from the rounded output. Its error would enter times the mean score, which is
+  // large.
   JAXKNN_PORTABLE Real total() const { return sum - excess * mean_score; }
 };
 
@@ -48,11 +49,11 @@ struct Problem {
   Divisor group;  // query heads for each key head
   int dim, value_dim;
 
-  Operand query, d_query;    // [queries, heads, dim]
-  Operand key, d_key;        // [keys, key_heads, dim]
-  Operand value, d_value;    // [keys, key_heads, value_dim]
-  Operand output, d_output;  // [queries, heads, value_dim]
-  Operand scale;             // []
+  Operand query, d_query;           // [queries, heads, dim]
+  Operand key, d_key;               // [keys, key_heads, dim]
+  Operand value, d_value;           // [keys, key_heads, value_dim]
+  Operand output, d_output;         // [queries, heads, value_dim]
+  Operand scale;                    // []
   PairOperand bias, d_bias, pairs;  // a position bias is a `bias` that all queries share
   Operand d_position_bias;          // [heads, offsets]
 

@@ -83,20 +83,21 @@ struct Forward {
   void run(const Row& row, int token, int head, Real* sums) const {
     const int key_head = a.p.group.quotient(head);
     Real peak = kLowest<Real>, total = 0;
-    for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
-      const T* rows[kBlock];
-      Real weight[kBlock];
-      links.point(a.key, key_head, rows);
-      M::dots(a.query.row(token, head), rows, links.count, a.p.dim, weight);
-      a.logits(links, weight, weight);
-      const Real old_peak = peak;
-      for (int i = 0; i < links.count; ++i) peak = larger(peak, weight[i]);
-      M::exponentiate(weight, peak, links.count);
-      const Real decay = total == 0 ? 0 : std::exp(old_peak - peak);
-      total = decay * total + std::accumulate(weight, weight + links.count, Real{0});
-      links.point(a.value, key_head, rows);
-      M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
-    });
+    for_each_links<M, kSide>(
+        row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
+          const T* rows[kBlock];
+          Real weight[kBlock];
+          links.point(a.key, key_head, rows);
+          M::dots(a.query.row(token, head), rows, links.count, a.p.dim, weight);
+          a.logits(links, weight, weight);
+          const Real old_peak = peak;
+          for (int i = 0; i < links.count; ++i) peak = larger(peak, weight[i]);
+          M::exponentiate(weight, peak, links.count);
+          const Real decay = total == 0 ? 0 : std::exp(old_peak - peak);
+          total = decay * total + std::accumulate(weight, weight + links.count, Real{0});
+          links.point(a.value, key_head, rows);
+          M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
+        });
     M::flush(a.output.row(token, head), total == 0 ? 0 : 1 / total, sums, a.p.value_dim);
     a.save_total(token, head, peak, total);
   }
@@ -130,28 +131,33 @@ struct BackwardByQuery {
 
     if (d_bias) d_bias.clear(token, row, head);
     ScaleShare<double> d_scale = {0, -start.d_logsumexp, 0};
-    for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
-      const T* rows[kBlock];
-      Real score[kBlock], weight[kBlock], d_logit[kBlock];
-      links.point(a.value, key_head, rows);
-      M::dots(d_output, rows, links.count, p.value_dim, d_logit);
-      links.point(a.key, key_head, rows);
-      M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
-      a.logits(links, score, weight);
-      for (int i = 0; i < links.count; i += M::kWidth) {
-        const auto shifted = load<M::kWidth>(weight + i) - start.terms.logsumexp - start.residue;
-        const auto weights = exponential<M::kWidth, Real>(shifted);
-        store<M::kWidth>(weight + i, weights);
-        store<M::kWidth>(d_logit + i, weights * (load<M::kWidth>(d_logit + i) - start.terms.delta));
-      }
-      M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
-      ScaleShare<Real> part;  // on its own first, which keeps a long row's rounding error small
-      for (int i = 0; p.d_scale && i < links.count; ++i) part.add(weight[i], d_logit[i], score[i]);
-      d_scale.sum += part.sum, d_scale.excess += part.excess, d_scale.mean_score += part.mean_score;
-      for (int i = 0; d_bias && i < links.count; ++i) {
-        d_bias.store(token, links.slot[i], head, d_logit[i]);
-      }
-    });
+    for_each_links<M, kSide>(
+        row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
+          const T* rows[kBlock];
+          Real score[kBlock], weight[kBlock], d_logit[kBlock];
+          links.point(a.value, key_head, rows);
+          M::dots(d_output, rows, links.count, p.value_dim, d_logit);
+          links.point(a.key, key_head, rows);
+          M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
+          a.logits(links, score, weight);
+          for (int i = 0; i < links.count; i += M::kWidth) {
+            const auto shifted =
+                load<M::kWidth>(weight + i) - start.terms.logsumexp - start.residue;
+            const auto weights = exponential<M::kWidth, Real>(shifted);
+            store<M::kWidth>(weight + i, weights);
+            store<M::kWidth>(d_logit + i,
+                             weights * (load<M::kWidth>(d_logit + i) - start.terms.delta));
+          }
+          M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
+          ScaleShare<Real> part;  // on its own first, which keeps a long row's rounding error small
+          for (int i = 0; p.d_scale && i < links.count; ++i)
+            part.add(weight[i], d_logit[i], score[i]);
+          d_scale.sum += part.sum, d_scale.excess += part.excess,
+              d_scale.mean_score += part.mean_score;
+          for (int i = 0; d_bias && i < links.count; ++i) {
+            d_bias.store(token, links.slot[i], head, d_logit[i]);
+          }
+        });
     M::flush(d_query.row(token, head), a.scale, sums, p.dim);
     if (p.d_scale) p.d_scale.at<Real>(a.entry)[a.row_of(token, head)] = d_scale.total();
   }
@@ -182,30 +188,32 @@ struct BackwardByKey {
     const Problem& p = a.p;
     const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(a.entry);
     for (int head = key_head * p.group.value(); head < (key_head + 1) * p.group.value(); ++head) {
-      for_each_links<M, kSide>(row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
-        const T *queries[kBlock], *d_outputs[kBlock];
-        Real weight[kBlock], d_logit[kBlock];
-        links.point(a.query, head, queries);
-        links.point(a.d_output, head, d_outputs);
-        M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
-        M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
-        a.logits(links, weight, weight);
-        for (int first = 0; first < links.count; first += M::kWidth) {
-          typename M::V logsumexp, delta, residue = {};
-          for (int i = 0; i < M::kWidth; ++i) {
-            const int64_t at = a.row_of(links.token[first + i], head);
-            logsumexp[i] = row_terms[at].logsumexp;
-            delta[i] = row_terms[at].delta;
-            if (p.residue) residue[i] = a.residue[at];
-          }
-          const auto weights =
-              exponential<M::kWidth, Real>(load<M::kWidth>(weight + first) - logsumexp - residue);
-          store<M::kWidth>(weight + first, weights);
-          store<M::kWidth>(d_logit + first, weights * (load<M::kWidth>(d_logit + first) - delta));
-        }
-        M::accumulate(sums, 1, d_logit, queries, links.count, p.dim);
-        M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
-      });
+      for_each_links<M, kSide>(
+          row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
+            const T *queries[kBlock], *d_outputs[kBlock];
+            Real weight[kBlock], d_logit[kBlock];
+            links.point(a.query, head, queries);
+            links.point(a.d_output, head, d_outputs);
+            M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
+            M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
+            a.logits(links, weight, weight);
+            for (int first = 0; first < links.count; first += M::kWidth) {
+              typename M::V logsumexp, delta, residue = {};
+              for (int i = 0; i < M::kWidth; ++i) {
+                const int64_t at = a.row_of(links.token[first + i], head);
+                logsumexp[i] = row_terms[at].logsumexp;
+                delta[i] = row_terms[at].delta;
+                if (p.residue) residue[i] = a.residue[at];
+              }
+              const auto weights = exponential<M::kWidth, Real>(load<M::kWidth>(weight + first) -
+                                                                logsumexp - residue);
+              store<M::kWidth>(weight + first, weights);
+              store<M::kWidth>(d_logit + first,
+                               weights * (load<M::kWidth>(d_logit + first) - delta));
+            }
+            M::accumulate(sums, 1, d_logit, queries, links.count, p.dim);
+            M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
+          });
     }
     M::flush(d_key.row(token, key_head), a.scale, sums, p.dim);
     M::flush(d_value.row(token, key_head), 1, sums + p.dim, p.value_dim);

@@ -16,7 +16,8 @@ struct Backend {
   void search(const Search& search) const;
 };
 
-void attend_in_patches(Pass pass, const Problem& problem, const Window& window, const Workers& workers);
+void attend_in_patches(Pass pass, const Problem& problem, const Window& window,
+                       const Workers& workers);
 
 // The widest vectors that the kernels use on this processor.
 int vector_bytes();

@@ -7,7 +7,7 @@
 namespace jaxknn::cpu {
 
 int vector_bytes() {
-  return with_target([](auto target) { return target.kVectorBytes; });
+  return with_widest_target([](auto target) { return target.kVectorBytes; });
 }
 
 void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }

@@ -63,8 +63,10 @@ template <class Target, class T, class G>
 void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& workers) {
   using M = RowMath<T, Target::kVectorBytes>;
   if (pass == Pass::kScores) run_kernel<Target, Scores<M>>(p, geometry, workers);
-  if (pass == Pass::kAggregate) run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
-  if (pass == Pass::kAggregateToKeys) run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
+  if (pass == Pass::kAggregate)
+    run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
+  if (pass == Pass::kAggregateToKeys)
+    run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
   // A window's fused passes run on patches.
   if constexpr (!std::is_same_v<G, Window>) {
     if (pass == Pass::kForward) run_kernel<Target, Forward<M>>(p, geometry, workers);

@@ -17,7 +17,8 @@ class Selection {
   Candidate<Real> worst;  // only what comes before it can enter
   int within = 0;
 
-  Selection(const Search& s, int entry) : s_(s), entry_(entry), limit_(squared_limit<Real>(s, entry)), list_(s.width) {}
+  Selection(const Search& s, int entry)
+      : s_(s), entry_(entry), limit_(squared_limit<Real>(s, entry)), list_(s.width) {}
 
   void start(uint32_t query) {
     query_ = query, within = filled_ = 0;
@@ -39,7 +40,8 @@ class Selection {
   void offer(const Cloud<Real>& cloud, int first, const Real (&squared)[kFan], Wanted wanted) {
     const Real bound = worst.squared;
     uint32_t close = 0;
-    for (int i = 0; i < kFan; ++i) close |= static_cast<uint32_t>(wanted(i) & (squared[i] <= bound)) << i;
+    for (int i = 0; i < kFan; ++i)
+      close |= static_cast<uint32_t>(wanted(i) & (squared[i] <= bound)) << i;
     for (; close != 0; close &= close - 1) {
       const int i = __builtin_ctz(close);
       const Candidate<Real> point = {squared[i], cloud.index(first + i)};
@@ -48,7 +50,8 @@ class Selection {
   }
 
   void write() const {
-    for (int rank = 0; rank < s_.width; ++rank) answer().write(rank, rank < filled_ ? list_[rank] : Candidate<Real>{});
+    for (int rank = 0; rank < s_.width; ++rank)
+      answer().write(rank, rank < filled_ ? list_[rank] : Candidate<Real>{});
     answer().write_count(within);
   }
 
@@ -110,7 +113,9 @@ struct Descent {
     const int first = parent * kFan, start = exists ? tree.starts[kLevel] + first : 0;
     const Real *boxes = tree.box(start), limit = selection.limit();
     for (int i = 0; i < (exists ? kFan : 0); ++i) {
-      const auto child = Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i, tree.lowest[start + i], limit, !kPlain && selection.counts());
+      const auto child =
+          Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i, tree.lowest[start + i],
+                                  limit, !kPlain && selection.counts());
       near[i] = child.best.squared, lowest[i] = child.best.index, turn[i] = child.turn(i);
       must_visit[i] = child.must_visit, within[i] = child.within;
     }
@@ -135,14 +140,16 @@ struct Descent {
 
 // Each of these two answers the queries [begin, end) of one batch entry.
 template <class Real, int kDim>
-void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& located, const Cloud<Real>& queries, int begin, int end) {
+void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& located,
+                    const Cloud<Real>& queries, int begin, int end) {
   const Tree<Real, kDim> tree = located.trees[s.cloud_of(entry)];
   Selection<Real> selection(s, entry);
   for (int position = begin; position < end; ++position) {
     const Home& home = located.home(s, entry, position);
     selection.start(queries.index(position));
     if (s.box || s.radius) {
-      Descent<Real, kDim, false>{tree, {queries, position, Space<Real>(s, entry)}, home, selection}.run();
+      Descent<Real, kDim, false>{tree, {queries, position, Space<Real>(s, entry)}, home, selection}
+          .run();
     } else {
       Descent<Real, kDim, true>{tree, {queries, position}, home, selection}.run();
     }
@@ -151,7 +158,8 @@ void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& locat
 }
 
 template <class Real>
-void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds, const Cloud<Real>& queries, int begin, int end) {
+void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds,
+                    const Cloud<Real>& queries, int begin, int end) {
   const Cloud<Real> cloud = clouds[s.cloud_of(entry)];
   const Space<Real> space(s, entry);
   std::vector<Selection<Real>> selections(end - begin, Selection<Real>(s, entry));
@@ -168,7 +176,8 @@ void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds, const
         const Real *own = queries.point(q), *others = cloud.point(first);
         for (int a = 0; a < cloud.axes; ++a, own += kFan, others += kFan) {
           const Real period = space.period(a);
-          for (int i = 0; i < kFan; ++i) squared[i] = add_axis<periodic()>(squared[i], *own, others[i], period);
+          for (int i = 0; i < kFan; ++i)
+            squared[i] = add_axis<periodic()>(squared[i], *own, others[i], period);
         }
       };
       space.box ? add_axes(std::true_type()) : add_axes(std::false_type());

@@ -40,6 +40,12 @@ struct PatchKernel : Attention<M> {
     return bias == kMinusInfinity<Real> ? bias : this->scale * scores + bias;
   }
   static V exp(V x) { return exponential<M::kWidth, Real>(x); }
+  V weights(V scores, V bias, V logsumexp, V residue) const {
+    return exp(bias == kMinusInfinity<Real> ? bias
+                                            : this->scale * scores + bias - logsumexp - residue);
+  }
+  // A weight of 0 hides a NaN.
+  static V times(V weight, V x) { return weight == 0 ? weight : weight * x; }
 
   const int offsets;
   const uint8_t* const mask;
@@ -59,16 +65,20 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
     auto& k = *this;
     patch.read(k.query, head, k.own_first.data());
     V peak = kLowest<Real> + V{}, total = {};
-    patch.for_each_met(k.bias_of(head), [&](int key) { return k.is_visible(key); }, [&](const Met<M>& met) {
-      V x[kBlock], top = peak, sum = {};
-      k.first.point(met, k.p.group.quotient(head)), k.second.point(met, k.p.group.quotient(head));
-      k.first.dots(k.own_first.data(), x);
-      for (int i = 0; i < met.count; ++i) x[i] = k.logits(x[i], met.bias[i]), top = x[i] > top ? x[i] : top;
-      for (int i = 0; i < met.count; ++i) sum += x[i] = k.exp(x[i] - top);
-      const V decay = k.exp(peak - top);
-      total = decay * total + sum, peak = top;
-      k.second.accumulate(k.second_sums.data(), decay, x);
-    });
+    patch.for_each_met(
+        k.bias_of(head), [&](int key) { return k.is_visible(key); },
+        [&](const Met<M>& met) {
+          V x[kBlock], top = peak, sum = {};
+          k.first.point(met, k.p.group.quotient(head));
+          k.second.point(met, k.p.group.quotient(head));
+          k.first.dots(k.own_first.data(), x);
+          for (int i = 0; i < met.count; ++i)
+            x[i] = k.logits(x[i], met.bias[i]), top = x[i] > top ? x[i] : top;
+          for (int i = 0; i < met.count; ++i) sum += x[i] = k.exp(x[i] - top);
+          const V decay = k.exp(peak - top);
+          total = decay * total + sum, peak = top;
+          k.second.accumulate(k.second_sums.data(), decay, x);
+        });
     patch.flush(k.output, head, total == 0 ? V{} : 1 / total, k.second_sums.data());
     for (int lane = 0; lane < M::kWidth; ++lane) {
       if (patch.token[lane] >= 0) k.save_total(patch.token[lane], head, peak[lane], total[lane]);
@@ -96,26 +106,29 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
       logsumexp[lane] = row.terms.logsumexp, delta[lane] = row.terms.delta;
       residue[lane] = row.residue, d_scale.excess[lane] = -row.d_logsumexp;
     }
-    patch.for_each_met(k.bias_of(head), [&](int key) { return k.is_visible(key); }, [&](const Met<M>& met) {
-      V score[kBlock], d_logit[kBlock];
-      k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
-      k.first.dots(k.own_first.data(), score);
-      k.second.dots(k.own_second.data(), d_logit);
-      for (int i = 0; i < met.count; ++i) {
-        const auto seen = met.bias[i] != kMinusInfinity<Real>;
-        const V weight = seen ? k.exp(k.logits(score[i], met.bias[i]) - logsumexp - residue) : V{};
-        d_logit[i] = seen ? weight * (d_logit[i] - delta) : V{};
-        if (p.d_scale) d_scale.add(weight, d_logit[i], seen ? score[i] : V{});
-        if (!k.bias_sums) continue;
-        Real* const sums = k.bias_sums + int64_t{head} * k.offsets;
-        JAXKNN_UNROLL_ALL
-        for (int lane = 0; lane < M::kWidth; ++lane) {
-          if (seen[lane]) sums[met.offset[i] + patch.offset[lane]] += d_logit[i][lane];
-        }
-      }
-      k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
-    });
-    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.scale + V{}, k.first_sums.data());
+    patch.for_each_met(
+        k.bias_of(head), [&](int key) { return k.is_visible(key); },
+        [&](const Met<M>& met) {
+          V score[kBlock], d_logit[kBlock];
+          k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
+          k.first.dots(k.own_first.data(), score);
+          k.second.dots(k.own_second.data(), d_logit);
+          for (int i = 0; i < met.count; ++i) {
+            const V weight = k.weights(score[i], met.bias[i], logsumexp, residue);
+            d_logit[i] = k.times(weight, d_logit[i] - delta);
+            if (p.d_scale) d_scale.add(weight, d_logit[i], weight > 0 ? score[i] : V{});
+            if (!k.bias_sums) continue;
+            Real* const sums = k.bias_sums + int64_t{head} * k.offsets;
+            JAXKNN_UNROLL_ALL
+            for (int lane = 0; lane < M::kWidth; ++lane) {
+              if (met.bias[i][lane] != kMinusInfinity<Real>)
+                sums[met.entry[i][lane]] += d_logit[i][lane];
+            }
+          }
+          k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
+        });
+    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.scale + V{},
+                k.first_sums.data());
     for (int lane = 0; p.d_scale && lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
       p.d_scale.at<Real>(k.entry)[k.row_of(patch.token[lane], head)] = d_scale.total()[lane];
@@ -150,23 +163,25 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
         k.second.dots(k.own_second.data(), d_logit);
         for (int i = 0; i < met.count; ++i) {
           const int64_t row = k.row_of(met.token[i], head);
-          const V shifted = k.logits(weight[i], met.bias[i]) - row_terms[row].logsumexp;
-          const auto seen = met.bias[i] != kMinusInfinity<Real>;
-          weight[i] = seen ? k.exp(shifted - (p.residue ? k.residue[row] : 0)) : V{};
-          d_logit[i] = seen ? weight[i] * (d_logit[i] - row_terms[row].delta) : V{};
+          const V residue = V{} + (p.residue ? k.residue[row] : 0);
+          weight[i] = k.weights(weight[i], met.bias[i], V{} + row_terms[row].logsumexp, residue);
+          d_logit[i] = k.times(weight[i], d_logit[i] - row_terms[row].delta);
         }
         k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
         k.second.accumulate(k.second_sums.data(), 1 + V{}, weight);
       });
     }
-    patch.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, key_head, k.scale + V{}, k.first_sums.data());
-    patch.flush({p, p.d_value, k.entry, Side::kKeys, p.value_dim}, key_head, 1 + V{}, k.second_sums.data());
+    patch.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, key_head, k.scale + V{},
+                k.first_sums.data());
+    patch.flush({p, p.d_value, k.entry, Side::kKeys, p.value_dim}, key_head, 1 + V{},
+                k.second_sums.data());
   }
 };
 
 // Each task takes a part of one batch entry's patches, and sums its own part of a bias's gradient.
 template <class Target, template <class> class KernelOf, class M>
-void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias, const Workers& workers) {
+void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias,
+                      const Workers& workers) {
   using Kernel = KernelOf<M>;
   using Real = typename M::Real;
   const Patching patching(window, Kernel::kSide, M::kWidth);
@@ -181,7 +196,9 @@ void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias, co
     Target::run([&] {
       Kernel kernel(p, window, static_cast<int>(task / parts));
       if (sums_bias) std::fill_n(kernel.bias_sums = sums + task * size, size, 0);
-      const auto bound = [&](int64_t part) { return static_cast<int>(part * patching.count() / parts); };
+      const auto bound = [&](int64_t part) {
+        return static_cast<int>(part * patching.count() / parts);
+      };
       for (int box = bound(task % parts), end = bound(task % parts + 1); box < end; ++box) {
         const Patch<M, Kernel::kSide> patch(window, patching, box);
         for (int head = 0; head < heads; ++head) kernel.run(patch, head);
@@ -201,8 +218,10 @@ void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias, co
 template <class Target, class T>
 void run_patch_pass(Pass pass, const Problem& p, const Window& window, const Workers& workers) {
   using M = RowMath<T, Target::kVectorBytes>;
-  if (pass == Pass::kForward) return run_patch_kernel<Target, PatchForward, M>(p, window, false, workers);
-  run_patch_kernel<Target, PatchBackwardByQuery, M>(p, window, static_cast<bool>(p.d_position_bias), workers);
+  if (pass == Pass::kForward)
+    return run_patch_kernel<Target, PatchForward, M>(p, window, false, workers);
+  run_patch_kernel<Target, PatchBackwardByQuery, M>(p, window, static_cast<bool>(p.d_position_bias),
+                                                    workers);
   run_patch_kernel<Target, PatchBackwardByKey, M>(p, window, false, workers);
 }
 

@@ -27,7 +27,8 @@ struct Patching {
           const int middle = places / 2 / tried[a] * tried[a];
           runs[a] = ceil_div(places, tried[a]);
           patches *= runs[a];
-          met *= axis.reach(side, Interval{middle, smaller(middle + tried[a], places)}, count).size();
+          met *=
+              axis.reach(side, Interval{middle, smaller(middle + tried[a], places)}, count).size();
         }
         if (patches * (met + 16) >= lowest) continue;
         lowest = patches * (met + 16);
@@ -44,10 +45,12 @@ struct Patching {
 // Some of the tokens that a patch meets.
 template <class M>
 struct Met {
+  using V = typename M::V;
+
   int count;
   int token[kBlock];
-  int offset[kBlock];          // a pair's entry in the position bias is this plus its lane's
-  typename M::V bias[kBlock];  // -inf for the lanes that do not meet the token
+  V bias[kBlock];                     // -inf for the lanes that do not meet the token
+  decltype(V{} < V{}) entry[kBlock];  // in the position bias, if there is one; 0 for those lanes
 };
 
 template <class M, Side kSide>
@@ -59,12 +62,11 @@ class Patch {
   using Ints = decltype(V{} < V{});
   static constexpr int kLanes = M::kWidth, kSign = kSide == Side::kQueries ? 1 : -1;
 
-  int token[kLanes];   // negative past the grid's end
-  int offset[kLanes];  // see Met
+  int token[kLanes];  // negative past the grid's end
 
   Patch(const Window& window, const Patching& patching, int box) : window_(window) {
     int place[kLanes][kAxes];
-    for (int lane = 0; lane < kLanes; ++lane) token[lane] = offset[lane] = 0;
+    for (int lane = 0; lane < kLanes; ++lane) token[lane] = 0;
     for (int a = kAxes - 1, inner = 1, step = 1; a >= 0; --a) {
       const WindowAxis& axis = window.axes[a];
       int run = box % patching.boxes[a];
@@ -73,13 +75,14 @@ class Patch {
       in_.count[a] = axis.count(in_.group[a]);
       const int begin = run * patching.extent[a];
       const int end = smaller(begin + patching.extent[a], axis.count_on(kSide, in_.count[a]));
-      reach_[a] = begin < end ? axis.reach(kSide, Interval{begin, end}, in_.count[a]) : Interval{0, 0};
+      reach_[a] =
+          begin < end ? axis.reach(kSide, Interval{begin, end}, in_.count[a]) : Interval{0, 0};
       steps_[a] = kSign * step;
       for (int lane = 0; lane < kLanes; ++lane) {
         const int own = place[lane][a] = begin + lane / inner % patching.extent[a];
         const Interval met = own < end ? axis.reach(kSide, own, in_.count[a]) : Interval{0, 0};
         begins_[a][lane] = met.begin, ends_[a][lane] = met.end;
-        offset[lane] += (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
+        offset_[lane] += (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
         if (own >= end) token[lane] = -1;
       }
       inner *= patching.extent[a], step *= axis.offsets();
@@ -95,28 +98,30 @@ class Patch {
   // Calls `body` on blocks of the tokens for which `is_visible` holds. `bias` may be null.
   template <class IsVisible, class Body>
   void for_each_met(const Real* bias, IsVisible is_visible, Body body) const {
-    const auto meets = [&](int a, int at) { return (begins_[a] <= at) & (at < ends_[a]); };
-    const auto part = [&](int a, int at) { return window_.token_part(opposite(kSide), in_, a, at); };
+    // Negative in the lanes that miss. GCC would combine 64-byte comparisons lane by lane.
+    const auto margin = [&](int a, int at) { return (at - begins_[a]) | (ends_[a] - 1 - at); };
+    const auto part = [&](int a, int at) {
+      return window_.token_part(opposite(kSide), in_, a, at);
+    };
     const auto shift = [&](int a, int at) { return (at - reach_[a].begin) * steps_[a]; };
     Met<M> met;
     met.count = 0;
     for (int z = reach_[0].begin; z < reach_[0].end; ++z) {
       for (int y = reach_[1].begin; y < reach_[1].end; ++y) {
-        const Ints in_line = meets(0, z) & meets(1, y);
+        const Ints in_line = margin(0, z) | margin(1, y);
         const int line = part(0, z) + part(1, y), line_offset = shift(0, z) + shift(1, y);
         for (int x = reach_[2].begin; x < reach_[2].end; ++x) {
           const int i = met.count, other = line + part(2, x);
           if (!is_visible(other)) continue;
-          const Ints seen = in_line & meets(2, x);
+          const Ints missed = (in_line | margin(2, x)) >> (8 * sizeof(Real) - 1);
           V numbers = {};
-          met.token[i] = other, met.offset[i] = line_offset + shift(2, x);
+          met.token[i] = other;
           if (bias) {
+            const Ints entry = met.entry[i] = (offset_ + line_offset + shift(2, x)) & ~missed;
             JAXKNN_UNROLL_ALL
-            for (int lane = 0; lane < kLanes; ++lane) {
-              numbers[lane] = bias[(met.offset[i] + offset[lane]) & seen[lane]];
-            }
+            for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = bias[entry[lane]];
           }
-          met.bias[i] = seen ? numbers : kMinusInfinity<Real> + V{};
+          met.bias[i] = missed != 0 ? kMinusInfinity<Real> + V{} : numbers;
           if (++met.count == kBlock) body(met), met.count = 0;
         }
       }
@@ -126,18 +131,40 @@ class Patch {
 
   // The lanes' rows as `dim` vectors.
   void read(const Features<T>& array, int head, Real* columns) const {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const T* row = array.row(larger(token[lane], 0), head);
-      for (int c = 0; c < array.dim; ++c) columns[c * kLanes + lane] = widen(row[c]);
+    const T* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) rows[lane] = array.row(larger(token[lane], 0), head);
+    int c = 0;
+    for (; c + kLanes <= array.dim; c += kLanes) {
+      V square[kLanes];
+      JAXKNN_UNROLL_ALL
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load<kLanes>(rows[lane] + c);
+      transpose(square);
+      JAXKNN_UNROLL_ALL
+      for (int i = 0; i < kLanes; ++i) store<kLanes>(columns + (c + i) * kLanes, square[i]);
+    }
+    for (; c < array.dim; ++c) {
+      for (int lane = 0; lane < kLanes; ++lane) columns[c * kLanes + lane] = widen(rows[lane][c]);
     }
   }
 
   // Writes the vectors times `factor`, and clears them.
   void flush(const Features<T>& array, int head, V factor, Real* columns) const {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (token[lane] < 0) continue;
-      T* row = array.row(token[lane], head);
-      for (int c = 0; c < array.dim; ++c) row[c] = narrow<T>(factor[lane] * columns[c * kLanes + lane]);
+    int c = 0;
+    for (; c + kLanes <= array.dim; c += kLanes) {
+      V square[kLanes];
+      JAXKNN_UNROLL_ALL
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = factor * load<kLanes>(columns + (c + i) * kLanes);
+      transpose(square);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (token[lane] >= 0) store<kLanes>(array.row(token[lane], head) + c, square[lane]);
+      }
+    }
+    for (; c < array.dim; ++c) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (token[lane] < 0) continue;
+        array.row(token[lane], head)[c] = narrow<T>(factor[lane] * columns[c * kLanes + lane]);
+      }
     }
     std::fill_n(columns, array.dim * kLanes, 0);
   }
@@ -148,6 +175,7 @@ class Patch {
   Interval reach_[kAxes];
   int steps_[kAxes];
   Ints begins_[kAxes], ends_[kAxes];
+  Ints offset_ = {};  // each lane's entry in the position bias, for the first token in reach
 };
 
 // The rows of some met tokens, and their products with a patch's transposed rows.
@@ -170,7 +198,8 @@ class MetRows {
       } else {
         Real* const wide = widened_.data() + i * array_.dim;
         int c = 0;
-        for (; c + kLanes <= array_.dim; c += kLanes) store<kLanes>(wide + c, load<kLanes>(row + c));
+        for (; c + kLanes <= array_.dim; c += kLanes)
+          store<kLanes>(wide + c, load<kLanes>(row + c));
         for (; c < array_.dim; ++c) wide[c] = widen(row[c]);
         rows_[i] = wide;
       }
@@ -195,14 +224,15 @@ class MetRows {
   void accumulate(Real* columns, V decay, const V* weights) const {
     int first = 0;
     const auto some = [&](auto count) {
-      for (; first + count <= array_.dim; first += count) {
-        V sums[count()] = {};
+      constexpr int kCount = decltype(count)::value;
+      for (; first + kCount <= array_.dim; first += kCount) {
+        V sums[kCount] = {};
         for (int i = 0; i < count_; ++i) {
           JAXKNN_UNROLL_ALL
-          for (int c = 0; c < count(); ++c) sums[c] += weights[i] * rows_[i][first + c];
+          for (int c = 0; c < kCount; ++c) sums[c] += weights[i] * rows_[i][first + c];
         }
         JAXKNN_UNROLL_ALL
-        for (int c = 0; c < count(); ++c) {
+        for (int c = 0; c < kCount; ++c) {
           Real* const column = columns + (first + c) * kLanes;
           store<kLanes>(column, decay * load<kLanes>(column) + sums[c]);
         }

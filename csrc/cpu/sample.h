@@ -27,13 +27,15 @@ Farthest<Real> farthest_in(int begin, int end, Item item) {
 }
 
 template <class Real>
-void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>& cloud, const SampleState<Real>& state) {
+void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>& cloud,
+            const SampleState<Real>& state) {
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     return farthest_in<Real>(0, cloud.pitch / kFan, [&](int leaf) {
       const int first = leaf * kFan;
       Real squared[kFan] = {};
       for (int a = 0; a < cloud.axes; ++a) {
-        const Real own = cloud.point(last.position)[a * kFan], *others = cloud.point(first) + a * kFan;
+        const Real own = cloud.point(last.position)[a * kFan],
+                   *others = cloud.point(first) + a * kFan;
         for (int i = 0; i < kFan; ++i) squared[i] = add_square(squared[i], own - others[i]);
       }
       return farthest_in<Real>(first, first + kFan, [&](int position) {
@@ -46,26 +48,32 @@ void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>&
 
 // Skips the leaves, and their parents, that a sample is too far from to change.
 template <class Real, int kDim>
-void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, kDim>& tree, const SampleState<Real>& state) {
-  const int begin = tree.cloud.first_from(run.segment), end = tree.cloud.first_from(run.segment + 1);
+void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, kDim>& tree,
+            const SampleState<Real>& state) {
+  const int begin = tree.cloud.first_from(run.segment),
+            end = tree.cloud.first_from(run.segment + 1);
   const int first_leaf = begin / kFan, end_leaf = ceil_div(end, kFan);
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     if (begin >= end) return Farthest<Real>{};
     const Query<Real, kDim, false> at(tree.cloud, last.position);
     const auto refresh = [&](int level, Farthest<Real>* bests, int first, int past, auto redo) {
       return farthest_in<Real>(first, past, [&](int i) {
-        if (is_touched(tree, level, i, bests[i].squared, at, last)) bests[i] = redo(i * kFan, (i + 1) * kFan);
+        if (is_touched(tree, level, i, bests[i].squared, at, last))
+          bests[i] = redo(i * kFan, (i + 1) * kFan);
         return bests[i];
       });
     };
     const auto redo_leaf = [&](int first, int past) {
       return farthest_in<Real>(larger(first, begin), smaller(past, end), [&](int position) {
-        return state.update(tree.cloud, position, at.squared_to(tree.cloud.template point<kDim>(position)), last);
+        return state.update(tree.cloud, position,
+                            at.squared_to(tree.cloud.template point<kDim>(position)), last);
       });
     };
-    return refresh(1, state.nodes, first_leaf / kFan, ceil_div(end_leaf, kFan), [&](int first, int past) {
-      return refresh(0, state.leaves, larger(first, first_leaf), smaller(past, end_leaf), redo_leaf);
-    });
+    return refresh(1, state.nodes, first_leaf / kFan, ceil_div(end_leaf, kFan),
+                   [&](int first, int past) {
+                     return refresh(0, state.leaves, larger(first, first_leaf),
+                                    smaller(past, end_leaf), redo_leaf);
+                   });
   });
 }
 

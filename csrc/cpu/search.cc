@@ -54,7 +54,8 @@ struct Device {
     for (; length < count; length *= 2) {
       in_runs(clouds, count, 2 * length, [&](int64_t cloud, int begin, int end) {
         Item *const first = items + cloud * count + begin, *const last = first + (end - begin);
-        Item *const middle = first + smaller(length, end - begin), *const merged = spare + (first - items);
+        Item *const middle = first + smaller(length, end - begin), *const merged =
+                                                                       spare + (first - items);
         std::copy(merged, std::merge(first, middle, middle, last, merged), first);
       });
     }
@@ -64,7 +65,8 @@ struct Device {
   void neighbors(const Search& s, const Points& points, const Cloud<Real>& queries) const {
     in_runs(s.batch.size, s.query_count, s.use_tree ? 256 : 32, [&](int entry, int begin, int end) {
       with_target([&](auto target) {
-        target.run([&] { find_neighbors(s, entry, points, queries[s.queries_of(entry)], begin, end); });
+        target.run(
+            [&] { find_neighbors(s, entry, points, queries[s.queries_of(entry)], begin, end); });
       });
     });
   }
@@ -75,7 +77,9 @@ struct Device {
       const SampleRun run(s, entry, number);
       if (run.begin == run.end) return;
       with_target([&](auto target) {
-        target.run([&] { cpu::sample(s, entry, run, points[s.cloud_of(entry)], states.of(entry, number)); });
+        target.run([&] {
+          cpu::sample(s, entry, run, points[s.cloud_of(entry)], states.of(entry, number));
+        });
       });
     });
   }

@@ -57,7 +57,8 @@ inline void store(T* address, const Vector<RealOf<T>, kCount>& values) {
     const Bits bits = (Bits)values, magnitude = bits & 0x7fffffff;
     Bits result;
     if constexpr (std::is_same_v<T, BFloat16>) {
-      result = magnitude > 0x7f800000 ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      result =
+          magnitude > 0x7f800000 ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     } else {
       // Adding 0.5 leaves a small number's multiple of 2^-24 in the last bits, rounded.
       const Bits subnormal = (Bits)((Vector<float, kCount>)magnitude + 0.5f) - 0x3f000000;
@@ -98,10 +99,33 @@ inline V sum_each(V (&vectors)[kCount]) {
   for (int count = kCount / 2; count > 0; count /= 2) {
 #pragma GCC unroll 8
     for (int i = 0; i < count; ++i) {
-      vectors[i] = add_pairs(vectors[2 * i], vectors[2 * i + 1], std::make_index_sequence<kCount>());
+      vectors[i] =
+          add_pairs(vectors[2 * i], vectors[2 * i + 1], std::make_index_sequence<kCount>());
     }
   }
   return vectors[0];
+}
+
+// The lanes of a and b in turn, from lane `kFirst` on.
+template <int kFirst, class V, size_t... kLane>
+inline V interleave(const V& a, const V& b, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(a, b, kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane)...);
+}
+
+template <int kCount, class V>
+inline void transpose(V (&vectors)[kCount]) {
+  JAXKNN_UNROLL_ALL
+  for (int size = 1; size < kCount; size *= 2) {
+    V mixed[kCount];
+    JAXKNN_UNROLL_ALL
+    for (int i = 0; i < kCount / 2; ++i) {
+      const V a = vectors[i], b = vectors[i + kCount / 2];
+      mixed[2 * i] = interleave<0>(a, b, std::make_index_sequence<kCount>());
+      mixed[2 * i + 1] = interleave<kCount / 2>(a, b, std::make_index_sequence<kCount>());
+    }
+    JAXKNN_UNROLL_ALL
+    for (int i = 0; i < kCount; ++i) vectors[i] = mixed[i];
+  }
 }
 
 // For x up to about 88. It is exactly 1 at 0, 0 below -87, and keeps a NaN.
@@ -116,7 +140,8 @@ inline Vector<Real, kCount> exponential(Vector<Real, kCount> x) {
     const V shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
     const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
     V series = r * (1.0f / 5040) + 1.0f / 720;
-    for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
+    series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
     const V power = (V)(((Vector<uint32_t, kCount>)shifted + 127) << 23);
     return x < -87.0f ? V{} : series * power;
   }

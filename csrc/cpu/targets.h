@@ -22,10 +22,23 @@ struct Baseline {
 struct Avx2 {
   static constexpr int kVectorBytes = 32;
 
-  static bool supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+  static bool supported() {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  }
 
   template <class Body>
   __attribute__((flatten, target("avx2,fma"))) static void run(Body body) {
+    body();
+  }
+};
+
+struct Avx512 {
+  static constexpr int kVectorBytes = 64;
+
+  static bool supported() { return __builtin_cpu_supports("avx512dq") && Avx2::supported(); }
+
+  template <class Body>
+  __attribute__((flatten, target("avx512f,avx512dq,fma"))) static void run(Body body) {
     body();
   }
 };
@@ -39,6 +52,15 @@ auto with_target(Body body) {
   if (Avx2::supported() && Avx2::kVectorBytes <= vector_bytes_limit) return body(Avx2{});
 #endif
   return body(Baseline{});
+}
+
+// For kernels that arithmetic bounds. Those that gather wait for memory at any width.
+template <class Body>
+auto with_widest_target(Body body) {
+#ifdef __x86_64__
+  if (Avx512::supported() && Avx512::kVectorBytes <= vector_bytes_limit) return body(Avx512{});
+#endif
+  return with_target(body);
 }
 
 }  // namespace jaxknn::cpu

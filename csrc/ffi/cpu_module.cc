@@ -8,10 +8,9 @@ namespace {
 
 struct PooledBackend : cpu::Backend {
   explicit PooledBackend(ffi::ThreadPool pool)
-      : Backend{cpu::Workers(static_cast<int>(pool.num_threads()),
-                             [pool](std::function<void()> task) mutable {
-                               pool.Schedule(std::move(task));
-                             })} {}
+      : Backend{cpu::Workers(
+            static_cast<int>(pool.num_threads()),
+            [pool](std::function<void()> task) mutable { pool.Schedule(std::move(task)); })} {}
 };
 
 XLA_FFI_DEFINE_HANDLER(kHandler, (handle<PooledBackend, ffi::ThreadPool>),

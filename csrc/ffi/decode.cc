@@ -13,12 +13,11 @@ constexpr auto kWhole = Reader::kWhole;
 constexpr int64_t kMaxFeatures = 1 << 22, kMaxAxis = 1 << 30, kMaxSlots = 1 << 24;
 
 Pass decode_pass(const std::string& operation) {
-  static const std::map<std::string, Pass> passes = {
-      {"attention_forward", Pass::kForward},
-      {"attention_backward", Pass::kBackward},
-      {"scores", Pass::kScores},
-      {"aggregate", Pass::kAggregate},
-      {"aggregate_to_keys", Pass::kAggregateToKeys}};
+  static const std::map<std::string, Pass> passes = {{"attention_forward", Pass::kForward},
+                                                     {"attention_backward", Pass::kBackward},
+                                                     {"scores", Pass::kScores},
+                                                     {"aggregate", Pass::kAggregate},
+                                                     {"aggregate_to_keys", Pass::kAggregateToKeys}};
   require(passes.count(operation), operation, "is not an operation");
   return passes.at(operation);
 }
@@ -72,7 +71,8 @@ Edges decode_edges(const Reader& in, const Problem& p, bool by_key) {
                          in.operand(others, DType::kInt32, {edges.pairs}, kMayShare), tokens};
   };
   edges.by[0] = sorted("query", "sorted_senders", p.queries);
-  edges.by[1] = by_key ? sorted("key", "sorted_receivers", p.keys) : Edges::Sorted{{}, {}, {}, p.keys};
+  edges.by[1] =
+      by_key ? sorted("key", "sorted_receivers", p.keys) : Edges::Sorted{{}, {}, {}, p.keys};
   return edges;
 }
 
@@ -83,10 +83,14 @@ Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
   for (WindowAxis& axis : window.axes) {
     int length = 0, key_length = 0, size = 0, dilation = 0, stride = 0, causal = 0, periodic = 0;
     words >> length >> key_length >> size >> dilation >> stride >> causal >> periodic;
-    const bool is_dense = size == key_length && dilation == 1 && stride == 1 && !causal && !periodic;
-    const bool fits = 0 < stride && stride <= size && 0 < dilation && int64_t{size} * dilation <= key_length;
-    require(words && fits && 0 < length && length <= kMaxAxis && (length == key_length || is_dense) &&
-                !(periodic && (causal || length % (stride * dilation) != 0)) && (slots *= size) <= kMaxSlots,
+    const bool is_dense =
+        size == key_length && dilation == 1 && stride == 1 && !causal && !periodic;
+    const bool fits =
+        0 < stride && stride <= size && 0 < dilation && int64_t{size} * dilation <= key_length;
+    require(words && fits && 0 < length && length <= kMaxAxis &&
+                (length == key_length || is_dense) &&
+                !(periodic && (causal || length % (stride * dilation) != 0)) &&
+                (slots *= size) <= kMaxSlots,
             "the window", "does not fit its grid");
     queries = to_int(queries * length, "the grid"), keys = to_int(keys * key_length, "the grid");
     axis = WindowAxis(length, key_length, size, dilation, stride, causal, periodic);
@@ -105,8 +109,8 @@ void decode_position_bias(const Reader& in, const Window& window, Problem& p) {
 }
 
 // Weights, a bias and its gradient are stored either like the features or like their sums.
-PairOperand decode_pairs(const Reader& in, const std::string& name, const Problem& p, const Reader::Shape& pairs,
-                        Reader::Sharing sharing) {
+PairOperand decode_pairs(const Reader& in, const std::string& name, const Problem& p,
+                         const Reader::Shape& pairs, Reader::Sharing sharing) {
   if (!in.has(name)) return {};
   const DType dtype = in.buffer(name).dtype == p.dtype ? p.dtype : real_of(p.dtype);
   return in.pairs(name, dtype, pairs, sharing);
@@ -124,7 +128,8 @@ void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Probl
   p.bias = decode_pairs(in, "bias", p, pairs, kMayShare);
   p.output = in.operand("output", p.dtype, outputs, saved);
   p.logsumexp = in.operand("logsumexp", real, rows, saved);
-  if (in.has("bias") || in.has("position_bias")) p.residue = in.operand("residue", real, rows, saved);
+  if (in.has("bias") || in.has("position_bias"))
+    p.residue = in.operand("residue", real, rows, saved);
   if (pass == Pass::kForward) return;
 
   p.d_output = in.operand("d_output", p.dtype, outputs, kMayShare);

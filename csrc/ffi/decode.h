@@ -1,4 +1,5 @@
-// From a Call to a kernel's arguments. Throws std::invalid_argument on any buffer that does not fit.
+// From a Call to a kernel's arguments. Throws std::invalid_argument on any buffer that does not
+// fit.
 #pragma once
 
 #include "common/problem.h"

@@ -53,7 +53,8 @@ class Reader {
 
   // Whether the whole batch has one such array, or none.
   bool is_shared(const std::string& name) const {
-    return !has(name) || Shape(buffer(name).shape.begin(), buffer(name).shape.begin() + rank_) == Shape(rank_, 1);
+    return !has(name) ||
+           Shape(buffer(name).shape.begin(), buffer(name).shape.begin() + rank_) == Shape(rank_, 1);
   }
 
   // The length of an axis, counted from the first one after the batch.
@@ -71,7 +72,8 @@ class Reader {
     Operand result;
     result.entry_bytes = size_of(dtype);
     for (int64_t extent : core) result.entry_bytes *= extent;
-    if (!core.empty() && core[0] > 0) result.token_bytes = static_cast<int>(result.entry_bytes / core[0]);
+    if (!core.empty() && core[0] > 0)
+      result.token_bytes = static_cast<int>(result.entry_bytes / core[0]);
     if (result.entry_bytes == 0 || batch_.size == 0) return result;
     result.data = static_cast<char*>(found.data);
     int bit = 0;

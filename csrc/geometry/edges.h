@@ -27,7 +27,9 @@ struct Edges {
     const int *others, *order;
     int size, other_tokens, edges;
 
-    JAXKNN_PORTABLE Link fetch(uint32_t position) const { return {others[position], order[position]}; }
+    JAXKNN_PORTABLE Link fetch(uint32_t position) const {
+      return {others[position], order[position]};
+    }
     JAXKNN_PORTABLE Link link(const Link& stored, int) const {
       if (!in_range(stored.slot, edges)) return {-1, -1};
       return {in_range(stored.token, other_tokens) ? stored.token : -1, stored.slot};
@@ -46,19 +48,26 @@ struct Edges {
     const int* order = sorted(kSide).order.template at<const int>(batch, entry);
     return [this, others, order, all = ranges(kSide, batch, entry)](int token) {
       const Range range = all.of(token);
-      return Row{kept(others + range.begin), kept(order + range.begin), range.size, sorted(opposite(kSide)).tokens, pairs};
+      return Row{kept(others + range.begin), kept(order + range.begin), range.size,
+                 sorted(opposite(kSide)).tokens, pairs};
     };
   }
 
-  JAXKNN_PORTABLE auto keys_of(const Batch& batch, int entry) const { return rows<Side::kQueries>(batch, entry); }
-  JAXKNN_PORTABLE auto queries_of(const Batch& batch, int entry) const { return rows<Side::kKeys>(batch, entry); }
+  JAXKNN_PORTABLE auto keys_of(const Batch& batch, int entry) const {
+    return rows<Side::kQueries>(batch, entry);
+  }
+  JAXKNN_PORTABLE auto queries_of(const Batch& batch, int entry) const {
+    return rows<Side::kKeys>(batch, entry);
+  }
 
   // Calls `body` with every `stride`-th of the edges that belong to no row.
   template <class Body>
-  JAXKNN_PORTABLE void for_each_empty(const Batch& batch, int entry, int first, int stride, Body body) const {
+  JAXKNN_PORTABLE void for_each_empty(const Batch& batch, int entry, int first, int stride,
+                                      Body body) const {
     const Ranges all = ranges(Side::kQueries, batch, entry);
     const int* order = sorted(Side::kQueries).order.at<const int>(batch, entry);
-    for (int64_t i = int64_t{clamp(all.offsets[all.tokens], 0, pairs)} + first; i < pairs; i += stride) {
+    for (int64_t i = int64_t{clamp(all.offsets[all.tokens], 0, pairs)} + first; i < pairs;
+         i += stride) {
       if (in_range(order[i], pairs)) body(order[i]);
     }
   }

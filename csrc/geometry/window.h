@@ -15,8 +15,8 @@ struct Window {
   Divisor sizes[kAxes];
   int steps[2][kAxes];  // by side: tokens from one index of an axis to the next
   int slots;
-  int offsets;    // entries in one head's position bias
-  bool flat;      // whether the first axis has length 1
+  int offsets;  // entries in one head's position bias
+  bool flat;    // whether the first axis has length 1
   // The common case, whose links take half the instructions: flat, with no stride, wrapping, mask
   // or position bias.
   bool simple;
@@ -115,7 +115,8 @@ struct Window {
       const int column = divide(rest, 2);
       if (window->simple) return simple_link(rest, column, position);
       const int line = divide(rest, 1);
-      return link_to({reach[0].begin + rest, reach[1].begin + line, reach[2].begin + column}, position);
+      return link_to({reach[0].begin + rest, reach[1].begin + line, reach[2].begin + column},
+                     position);
     }
 
     // The link to a place in reach, or by query to that of any slot.
@@ -146,10 +147,13 @@ struct Window {
 
    private:
     JAXKNN_PORTABLE Link simple_link(int line, int column, int position) const {
-      const int token = corner + line * window->line_step + column * window->axes[2].dilation.value();
-      if (kByQuery) return {line < reach[1].size() && column < reach[2].size() ? token : -1, position};
+      const int token =
+          corner + line * window->line_step + column * window->axes[2].dilation.value();
+      if (kByQuery)
+        return {line < reach[1].size() && column < reach[2].size() ? token : -1, position};
       const auto slot = [&](int a, int at) {
-        return own.place[a] - window->axes[a].template first_slot<true>(reach[a].begin + at, own.in.count[a]);
+        return own.place[a] -
+               window->axes[a].template first_slot<true>(reach[a].begin + at, own.in.count[a]);
       };
       return {token, slot(1, line) * window->axes[2].size + slot(2, column)};
     }

@@ -40,9 +40,7 @@ struct WindowAxis {
         lead(causal ? size - stride : size / 2 - stride / 2),
         shift(ceil_div(3 * size, stride) * stride) {}
 
-  JAXKNN_PORTABLE int count(int group) const {
-    return dilation.quotient(length - 1 - group) + 1;
-  }
+  JAXKNN_PORTABLE int count(int group) const { return dilation.quotient(length - 1 - group) + 1; }
 
   // The same for either side.
   JAXKNN_PORTABLE int count_on(Side side, int count) const {

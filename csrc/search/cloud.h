@@ -1,4 +1,5 @@
-// Prepared points in the workspace, a leaf's worth of each axis together, for a warp or a vector to read at once.
+// Prepared points in the workspace, a leaf's worth of each axis together, for a warp or a vector to
+// read at once.
 #pragma once
 
 #include <stdexcept>
@@ -58,24 +59,30 @@ struct Cloud {
   // Its coordinates lie kFan apart. kAxes is `axes`, where that is a constant.
   template <int kAxes = 0>
   JAXKNN_PORTABLE Real* point(uint32_t position) const {
-    return coordinates + int64_t{position / kFan} * ((kAxes ? kAxes : axes) * kFan) + position % kFan;
+    return coordinates + int64_t{position / kFan} * ((kAxes ? kAxes : axes) * kFan) +
+           position % kFan;
   }
-  JAXKNN_PORTABLE uint32_t index(int position) const { return indices ? indices[position] : position; }
+  JAXKNN_PORTABLE uint32_t index(int position) const {
+    return indices ? indices[position] : position;
+  }
 
   // Each of these two fills one position of one cloud, padding included.
   JAXKNN_PORTABLE void copy(const Search& s, bool of_queries, int entry, int position) const {
-    const Operand &points = of_queries ? s.queries : s.points, &ids = of_queries ? s.query_segment_ids : s.segment_ids;
+    const Operand &points = of_queries ? s.queries : s.points,
+                  &ids = of_queries ? s.query_segment_ids : s.segment_ids;
     for (int a = position < count ? s.dim : 0; a < axes; ++a) point(position)[a * kFan] = 0;
     segments[position] = kNoSegment;
     if (position >= count) return;
     segments[position] = Space<Real>(s, entry).prepare(
         points.at<const Real>(s.batch, entry) + int64_t{position} * s.dim,
-        ids ? ids.at<const int>(s.batch, entry)[position] : 0, [&](int a, Real x) { point(position)[a * kFan] = x; });
+        ids ? ids.at<const int>(s.batch, entry)[position] : 0,
+        [&](int a, Real x) { point(position)[a * kFan] = x; });
   }
 
   template <int kDim>
   JAXKNN_PORTABLE void spread(const Record<Real, kDim>* sorted, int position) const {
-    const auto record = position < count ? sorted[position] : Record<Real, kDim>{{}, 0, kNoSegment, -1};
+    const auto record =
+        position < count ? sorted[position] : Record<Real, kDim>{{}, 0, kNoSegment, -1};
     JAXKNN_UNROLL
     for (int a = 0; a < kDim; ++a) point(position)[a * kFan] = record.coordinates[a];
     segments[position] = record.segment, indices[position] = record.index;
@@ -83,7 +90,8 @@ struct Cloud {
 
   JAXKNN_PORTABLE Real squared_between(int first, int second) const {
     Real sum = 0;
-    for (int a = 0; a < axes; ++a) sum = add_square(sum, point(first)[a * kFan] - point(second)[a * kFan]);
+    for (int a = 0; a < axes; ++a)
+      sum = add_square(sum, point(first)[a * kFan] - point(second)[a * kFan]);
     return sum;
   }
 

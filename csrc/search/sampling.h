@@ -30,7 +30,9 @@ struct SampleState {
   Farthest<Real>* nodes;   // the same for their parents
 
   SampleState(Arena& arena, const Search& s, int pitch)
-      : pitch(pitch), runs(s.run_starts ? s.width : 1), slots(s.use_tree ? pitch / kFan + runs : 0) {
+      : pitch(pitch),
+        runs(s.run_starts ? s.width : 1),
+        slots(s.use_tree ? pitch / kFan + runs : 0) {
     nearest = arena.take<Real>(int64_t{s.batch.size} * pitch);
     leaves = arena.take<Farthest<Real>>(int64_t{s.batch.size} * slots);
     nodes = arena.take<Farthest<Real>>(int64_t{s.batch.size} * slots);
@@ -44,7 +46,8 @@ struct SampleState {
     return one;
   }
 
-  JAXKNN_PORTABLE Farthest<Real> update(const Cloud<Real>& cloud, int position, Real squared, const Farthest<Real>& last) const {
+  JAXKNN_PORTABLE Farthest<Real> update(const Cloud<Real>& cloud, int position, Real squared,
+                                        const Farthest<Real>& last) const {
     nearest[position] = nearest_after(last, position, nearest[position], squared);
     return {nearest[position], cloud.index(position), position};
   }
@@ -53,14 +56,18 @@ struct SampleState {
 // A point's squared distance to the nearest sample, once it knows of the last. Before the first
 // sample, `last.index` is kNoIndex and `old` means nothing.
 template <class Real>
-JAXKNN_PORTABLE Real nearest_after(const Farthest<Real>& last, int position, Real old, Real squared) {
-  return last.index == kNoIndex ? kInfinity<Real> : position == last.position ? -1 : smaller(old, squared);
+JAXKNN_PORTABLE Real nearest_after(const Farthest<Real>& last, int position, Real old,
+                                   Real squared) {
+  return last.index == kNoIndex      ? kInfinity<Real>
+         : position == last.position ? -1
+                                     : smaller(old, squared);
 }
 
 // Whether a sample can change the farthest point of a leaf or of a leaf's parent.
 template <class Real, int kDim>
 JAXKNN_PORTABLE bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest,
-                                const Query<Real, kDim, false>& sample, const Farthest<Real>& last) {
+                                const Query<Real, kDim, false>& sample,
+                                const Farthest<Real>& last) {
   const bool is_near = sample.bound(tree.box(tree.starts[level] + i)) < farthest;
   return is_near | (last.index == kNoIndex) | (i == last.position >> kFanBits * (level + 1));
 }

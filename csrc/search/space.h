@@ -25,7 +25,9 @@ struct alignas(2 * sizeof(Real)) Candidate {
 
  private:
   // As signed integers, the bits of distances and of -1 are in the order of their values.
-  JAXKNN_PORTABLE int64_t packed() const { return uint64_t{bit_cast<uint32_t>(squared)} << 32 | index; }
+  JAXKNN_PORTABLE int64_t packed() const {
+    return uint64_t{bit_cast<uint32_t>(squared)} << 32 | index;
+  }
 };
 
 // For sampling. A point that is taken or invalid has a negative distance.
@@ -84,10 +86,14 @@ struct Space {
   JAXKNN_PORTABLE Space(const Search& s, int entry)
       : box(s.box ? s.box.at<const Real>(s.batch, entry) : nullptr), dim(s.dim), cosine(s.cosine) {}
 
-  JAXKNN_PORTABLE Real period(int axis) const { return box && axis < dim ? box[axis] : kInfinity<Real>; }
+  JAXKNN_PORTABLE Real period(int axis) const {
+    return box && axis < dim ? box[axis] : kInfinity<Real>;
+  }
 
   // Half the squared distance between unit vectors is one minus their cosine.
-  JAXKNN_PORTABLE Real distance(Real squared) const { return cosine ? squared / 2 : std::sqrt(squared); }
+  JAXKNN_PORTABLE Real distance(Real squared) const {
+    return cosine ? squared / 2 : std::sqrt(squared);
+  }
 
   // Gives `write(axis, coordinate)` a point as the kernels hold it: wrapped into the box, or of
   // unit length, or zeros if it is invalid. Returns its segment.
@@ -100,7 +106,8 @@ struct Space {
       largest = larger(largest, std::fabs(point[axis]));
     }
     valid &= !cosine || largest > 0;
-    for (int axis = 0; cosine && valid && axis < dim; ++axis) squared = add_square(squared, point[axis] / largest);
+    for (int axis = 0; cosine && valid && axis < dim; ++axis)
+      squared = add_square(squared, point[axis] / largest);
     const Real length = std::sqrt(squared);
     for (int axis = 0; axis < dim; ++axis) {
       Real x = valid ? point[axis] : 0;
@@ -124,7 +131,8 @@ JAXKNN_PORTABLE Real squared_limit(const Search& s, int entry) {
   if (!(radius >= 0)) return -1;
   Bits bits = bit_cast<Bits>(radius * radius);
   while (std::sqrt(bit_cast<Real>(bits)) > radius) --bits;
-  while (bit_cast<Real>(bits) < kInfinity<Real> && std::sqrt(bit_cast<Real>(bits + 1)) <= radius) ++bits;
+  while (bit_cast<Real>(bits) < kInfinity<Real> && std::sqrt(bit_cast<Real>(bits + 1)) <= radius)
+    ++bits;
   return bit_cast<Real>(bits);
 }
 

@@ -11,7 +11,9 @@ struct CopyPoints {
   Search s;
   Cloud<Real> clouds;
   bool of_queries;
-  JAXKNN_PORTABLE void operator()(int cloud, int i) const { clouds[cloud].copy(s, of_queries, cloud, i); }
+  JAXKNN_PORTABLE void operator()(int cloud, int i) const {
+    clouds[cloud].copy(s, of_queries, cloud, i);
+  }
 };
 
 template <class Real, int kDim>
@@ -36,7 +38,9 @@ template <class Real, int kDim>
 struct BuildLevel {
   Tree<Real, kDim> trees;
   int below, start;
-  JAXKNN_PORTABLE void operator()(int cloud, int i) const { trees[cloud].build(start == 0, below, start, i); }
+  JAXKNN_PORTABLE void operator()(int cloud, int i) const {
+    trees[cloud].build(start == 0, below, start, i);
+  }
 };
 
 // The trees, and each query's home in its own.
@@ -56,7 +60,8 @@ struct FindHomes {
   Located<Real, kDim> located;
   Cloud<Real> queries;
   JAXKNN_PORTABLE void operator()(int entry, int i) const {
-    located.home(s, entry, i) = located.trees[s.cloud_of(entry)].home(queries[entry], i, !s.has_queries);
+    located.home(s, entry, i) =
+        located.trees[s.cloud_of(entry)].home(queries[entry], i, !s.has_queries);
   }
 };
 
@@ -92,7 +97,8 @@ Tree<Real, kDim> build_trees(const Search& s, Arena& arena, const Device& device
 }
 
 template <class Real, class Device>
-Cloud<Real> copy_points(const Search& s, bool of_queries, int axes, Arena& arena, const Device& device) {
+Cloud<Real> copy_points(const Search& s, bool of_queries, int axes, Arena& arena,
+                        const Device& device) {
   const int count = of_queries ? s.batch.size : s.clouds;
   const Cloud<Real> clouds(arena, count, of_queries ? s.query_count : s.point_count, axes, false);
   device.for_each(count, clouds.pitch, CopyPoints<Real>{s, clouds, of_queries});
@@ -139,7 +145,8 @@ struct Answer {
   JAXKNN_PORTABLE void write(int rank, const Candidate<Real>& neighbor) const {
     const int64_t at = int64_t{query} * s.width + rank;
     s.found.at<uint32_t>(entry)[at] = neighbor.index;
-    s.distances.at<Real>(entry)[at] = Space<Real>(s, entry).distance(neighbor.index == kNoIndex ? kInfinity<Real> : neighbor.squared);
+    s.distances.at<Real>(entry)[at] = Space<Real>(s, entry).distance(
+        neighbor.index == kNoIndex ? kInfinity<Real> : neighbor.squared);
   }
 
   // `within` counts the query itself, if it is one of the points and finds anything at all.

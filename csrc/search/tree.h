@@ -14,7 +14,8 @@ struct alignas(16) Home {
   // How many of its segment's points an item of a level covers. Points are level -1.
   JAXKNN_PORTABLE int share_of(int level, int item) const {
     const int64_t size = int64_t{1} << kFanBits * (level + 1), first = item * size;
-    return static_cast<int>(larger<int64_t>(smaller<int64_t>(first + size, end) - larger<int64_t>(first, begin), 0));
+    return static_cast<int>(
+        larger<int64_t>(smaller<int64_t>(first + size, end) - larger<int64_t>(first, begin), 0));
   }
 
   JAXKNN_PORTABLE bool overlaps(int level, int item) const {
@@ -36,7 +37,8 @@ struct Query {
   JAXKNN_PORTABLE Real squared_to(const Real* point) const {
     Real sum = 0;
     JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a) sum = add_axis<kPeriodic>(sum, at[a], point[a * kFan], period[a]);
+    for (int a = 0; a < kDim; ++a)
+      sum = add_axis<kPeriodic>(sum, at[a], point[a * kFan], period[a]);
     return sum;
   }
 
@@ -50,7 +52,8 @@ struct Query {
       const Real below = box[a * kFan] - at[a], above = at[a] - box[(kDim + a) * kFan];
       const Real gap = greatest(greatest(below, above), Real{0}), span = greatest(-below, -above);
       const Real direct = kFar ? span : gap;
-      sum = add_square(sum, kPeriodic ? shorter_way(direct, period[a] - (kFar ? gap : span)) : direct);
+      sum = add_square(sum,
+                       kPeriodic ? shorter_way(direct, period[a] - (kFar ? gap : span)) : direct);
     }
     return sum;
   }
@@ -84,7 +87,9 @@ struct Tree {
   }
 
   // Its numbers lie kFan apart.
-  JAXKNN_PORTABLE Real* box(uint32_t node) const { return boxes + (node / kFan * (2 * kDim * kFan) + node % kFan); }
+  JAXKNN_PORTABLE Real* box(uint32_t node) const {
+    return boxes + (node / kFan * (2 * kDim * kFan) + node % kFan);
+  }
 
   // Fills node `i` of a level from its children, which start at `below` among the nodes.
   JAXKNN_PORTABLE void build(bool is_leaf, int below, int start, int i) const {
@@ -102,9 +107,12 @@ struct Tree {
         low[a] = smaller(low[a], counts ? lows[a * kFan] : low[a]);
         high[a] = larger(high[a], counts ? highs[a * kFan] : high[a]);
       }
-      first = smaller(first, !counts ? first : is_leaf ? cloud.indices[child] : lowest[below + child]);
+      first = smaller(first, !counts   ? first
+                             : is_leaf ? cloud.indices[child]
+                                       : lowest[below + child]);
     }
-    for (int a = 0; a < kDim; ++a) box(start + i)[a * kFan] = low[a], box(start + i)[(kDim + a) * kFan] = high[a];
+    for (int a = 0; a < kDim; ++a)
+      box(start + i)[a * kFan] = low[a], box(start + i)[(kDim + a) * kFan] = high[a];
     lowest[start + i] = first;
   }
 
@@ -120,7 +128,9 @@ struct Tree {
       return result;
     };
     const auto own = record(queries, position);
-    found.leaf = first_where(found.begin, found.end - 1, [&](int at) { return !(record(cloud, at) < own); }) / kFan;
+    found.leaf = first_where(found.begin, found.end - 1,
+                             [&](int at) { return !(record(cloud, at) < own); }) /
+                 kFan;
     return found;
   }
 };
@@ -139,14 +149,16 @@ struct Prospect {
 
   template <class Query>
   JAXKNN_PORTABLE static Prospect of_node(const Query& query, const Home& home, int level, int item,
-                                          const Real* box, uint32_t lowest, Real limit, bool counts) {
+                                          const Real* box, uint32_t lowest, Real limit,
+                                          bool counts) {
     const bool overlaps = home.overlaps(level, item);
     const Real near = query.bound(box);
     // The home leaf has been offered already.
     const bool is_new = overlaps & (level > 0 || item != home.leaf);
     Prospect result = {{is_new ? near : kInfinity<Real>, is_new ? lowest : kNoIndex}};
     if (counts) {
-      const bool in_reach = overlaps & (near <= limit), inside = query.template bound<true>(box) <= limit;
+      const bool in_reach = overlaps & (near <= limit),
+                 inside = query.template bound<true>(box) <= limit;
       result.must_visit = in_reach & !inside;
       result.within = in_reach & inside ? home.share_of(level, item) : 0;
     }

@@ -18,7 +18,9 @@ def shaped(**given: tuple[Any, str]) -> list[jax.Array]:
         array = (_checks.indices if layout.startswith("int ") else _checks.floats)(name, value)
         layout = layout.removeprefix("int ")
         axes = layout.split(", ")
-        if array.ndim != len(axes) or any(a.isdigit() and int(a) != n for a, n in zip(axes, array.shape, strict=True)):
+        if array.ndim != len(axes) or any(
+            a.isdigit() and int(a) != n for a, n in zip(axes, array.shape, strict=True)
+        ):
             raise ValueError(f"{name} has shape {array.shape}; expected [{layout}].")
         for axis, length in zip(axes, array.shape, strict=True):
             other, first, expected = seen.setdefault(axis, (name, array, length))

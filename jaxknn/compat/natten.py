@@ -90,16 +90,24 @@ def natten_qkrpb(
     window = Window((size, size))
     axes = axes_on(window, query.shape[2:4], f" of query {query.shape}")
     # Heads pass for a batch axis, which saves transposing.
-    products = _steps.scores(query[..., None, :], key[..., None, :], window, implementation=implementation)
+    products = _steps.scores(
+        query[..., None, :], key[..., None, :], window, implementation=implementation
+    )
     # Selecting and summing has a gradient without the atomic additions that indexing has.
-    rows, columns = (axis.slots()[1][..., None] == jnp.arange(2 * size - 1)[None, None] for axis in axes)
+    rows, columns = (
+        axis.slots()[1][..., None] == jnp.arange(2 * size - 1)[None, None] for axis in axes
+    )
     bias = jnp.where(columns[None, None], rpb.astype(products.dtype)[:, :, None, None], 0).sum(-1)
-    bias = jnp.where(rows[None, :, None, :, None], jnp.moveaxis(bias, 1, -1)[:, None, :, None], 0).sum(-1)
+    bias = jnp.where(
+        rows[None, :, None, :, None], jnp.moveaxis(bias, 1, -1)[:, None, :, None], 0
+    ).sum(-1)
     logits = products[..., 0] + bias.reshape(1, *products.shape[1:-1])
     return logits.astype(jnp.result_type(query, key))
 
 
-def natten_av(attn: ArrayLike, value: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+def natten_av(
+    attn: ArrayLike, value: ArrayLike, *, implementation: Implementation = None
+) -> jax.Array:
     """The weighted sum of the values in a `k` by `k` window.
 
     Args:
@@ -116,4 +124,6 @@ def natten_av(attn: ArrayLike, value: ArrayLike, *, implementation: Implementati
         raise ValueError(f"attn has shape {attn.shape}; its last axis must be a square, k * k.")
     window = Window((size, size))
     axes_on(window, value.shape[2:4], f" of value {value.shape}")
-    return _steps.aggregate(attn[..., None], value[..., None, :], window, implementation=implementation)[..., 0, :]
+    return _steps.aggregate(
+        attn[..., None], value[..., None, :], window, implementation=implementation
+    )[..., 0, :]

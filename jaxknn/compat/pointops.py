@@ -13,42 +13,79 @@ from jaxknn._edges import Edges
 from jaxknn._operands import real_dtype
 from jaxknn.compat._arguments import shaped
 
-__all__ = ["aggregation", "attention_fusion_step", "attention_relation_step", "farthest_point_sampling", "knn_query"]
+__all__ = [
+    "aggregation",
+    "attention_fusion_step",
+    "attention_relation_step",
+    "farthest_point_sampling",
+    "knn_query",
+]
 
 
 def attention_relation_step(
-    query: ArrayLike, key: ArrayLike, weight: ArrayLike, index_target: ArrayLike, index_refer: ArrayLike, *, implementation: Implementation = None
+    query: ArrayLike,
+    key: ArrayLike,
+    weight: ArrayLike,
+    index_target: ArrayLike,
+    index_refer: ArrayLike,
+    *,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """`[m, g]`: the sum over `c` of `query[target[m], g, c] * key[refer[m], g, c] * weight[c]`."""
     query, key, weight, receivers, senders = shaped(
-        query=(query, "n, g, c"), key=(key, "keys, g, c"), weight=(weight, "c"),
-        index_target=(index_target, "int m"), index_refer=(index_refer, "int m"),
+        query=(query, "n, g, c"),
+        key=(key, "keys, g, c"),
+        weight=(weight, "c"),
+        index_target=(index_target, "int m"),
+        index_refer=(index_refer, "int m"),
     )
     real = real_dtype(query.dtype)
     weighted = (query.astype(real) * weight.astype(real)[None, None]).astype(query.dtype)
-    return _steps.scores(weighted, key, Edges(senders, receivers, (len(key), len(query))), implementation=implementation)
+    return _steps.scores(
+        weighted,
+        key,
+        Edges(senders, receivers, (len(key), len(query))),
+        implementation=implementation,
+    )
 
 
 def attention_fusion_step(
-    weight: ArrayLike, value: ArrayLike, index_target: ArrayLike, index_refer: ArrayLike, *, implementation: Implementation = None
+    weight: ArrayLike,
+    value: ArrayLike,
+    index_target: ArrayLike,
+    index_refer: ArrayLike,
+    *,
+    implementation: Implementation = None,
 ) -> jax.Array:
-    """Like `value`, `[n, g, c]`: `weight[m, g] * value[refer[m], g]`, summed into row `target[m]`."""
+    """`[n, g, c]`: `weight[m, g] * value[refer[m], g]`, summed into row `target[m]`."""
     weight, value, receivers, senders = shaped(
-        weight=(weight, "m, g"), value=(value, "n, g, c"),
-        index_target=(index_target, "int m"), index_refer=(index_refer, "int m"),
+        weight=(weight, "m, g"),
+        value=(value, "n, g, c"),
+        index_target=(index_target, "int m"),
+        index_refer=(index_refer, "int m"),
     )
-    return _steps.aggregate(weight, value, Edges(senders, receivers, len(value)), implementation=implementation)
+    return _steps.aggregate(
+        weight, value, Edges(senders, receivers, len(value)), implementation=implementation
+    )
 
 
 def aggregation(
-    input: ArrayLike, position: ArrayLike, weight: ArrayLike, idx: ArrayLike, *, implementation: Implementation = None
+    input: ArrayLike,
+    position: ArrayLike,
+    weight: ArrayLike,
+    idx: ArrayLike,
+    *,
+    implementation: Implementation = None,
 ) -> jax.Array:
-    """`[n, c]`: the sum over `j` of `(input[idx[n, j], c] + position[n, j, c]) * weight[n, j, c % w_c]`.
+    """The sum over `j` of `(input[idx[n, j], c] + position[n, j, c]) * weight[n, j, c % w_c]`.
 
-    A slot whose index is out of range adds nothing.
+    The result is `[n, c]`. A slot whose index is out of range adds nothing.
     """
     rows, position, weight, idx = shaped(
-        input=(input, "points, c"), position=(position, "n, k, c"), weight=(weight, "n, k, w_c"), idx=(idx, "int n, k")
+        input=(input, "points, c"),
+        position=(position, "n, k, c"),
+        weight=(weight, "n, k, w_c"),
+        idx=(idx, "int n, k"),
     )
     channels, heads = rows.shape[-1], weight.shape[-1]
     if heads == 0:
@@ -62,7 +99,10 @@ def aggregation(
     gathered = _steps.aggregate(weight, by_head(rows).mT, idx, implementation=implementation).mT
     filled = ((idx >= 0) & (idx < len(rows)))[..., None]
     real = real_dtype(rows.dtype)
-    terms = by_head(jnp.where(filled, position, 0)).astype(real) * jnp.where(filled, weight, 0).astype(real)[:, :, None]
+    terms = (
+        by_head(jnp.where(filled, position, 0)).astype(real)
+        * jnp.where(filled, weight, 0).astype(real)[:, :, None]
+    )
     total = gathered.astype(real) + terms.sum(1)
     return total.reshape(len(total), total.shape[1] * heads)[:, :channels].astype(rows.dtype)
 
@@ -86,26 +126,43 @@ def _count(name: str, points: Any) -> int:
 def _same_clouds(offset: Any, new_offset: Any) -> None:
     if np.shape(offset) != np.shape(new_offset):
         rule = "their numbers of clouds must be equal."
-        raise _checks.mismatch(("offset", np.shape(offset)), ("new_offset", np.shape(new_offset)), rule)
+        raise _checks.mismatch(
+            ("offset", np.shape(offset)), ("new_offset", np.shape(new_offset)), rule
+        )
 
 
 def knn_query(
-    nsample: int, xyz: ArrayLike, offset: ArrayLike, new_xyz: ArrayLike | None = None, new_offset: ArrayLike | None = None, *, implementation: Implementation = None
+    nsample: int,
+    xyz: ArrayLike,
+    offset: ArrayLike,
+    new_xyz: ArrayLike | None = None,
+    new_offset: ArrayLike | None = None,
+    *,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`(idx, dist)`, both `[m, nsample]`: each new point's nearest in its own cloud, padded with -1 and 1e5."""
+    """`(idx, dist)`, both `[m, nsample]`: the nearest in the same cloud, or -1 and 1e5."""
     if (new_xyz is None) != (new_offset is None):
         raise ValueError("Give both new_xyz and new_offset, or neither.")
-    options: dict[str, Any] = {"segment_ids": _segments("offset", offset, _count("xyz", xyz), "points")}
+    options: dict[str, Any] = {
+        "segment_ids": _segments("offset", offset, _count("xyz", xyz), "points")
+    }
     if new_xyz is not None:
         ids = _segments("new_offset", new_offset, _count("new_xyz", new_xyz), "new points")
         _same_clouds(offset, new_offset)
         options |= {"queries": new_xyz, "query_segment_ids": ids}
-    found = _search.knn(xyz, _checks.count("nsample", nsample), **options, implementation=implementation)
+    found = _search.knn(
+        xyz, _checks.count("nsample", nsample), **options, implementation=implementation
+    )
     return found.indices, jnp.where(found.indices < 0, 1e5, found.distances)
 
 
 def farthest_point_sampling(
-    xyz: ArrayLike, offset: ArrayLike, new_offset: ArrayLike, num_samples: int | None = None, *, implementation: Implementation = None
+    xyz: ArrayLike,
+    offset: ArrayLike,
+    new_offset: ArrayLike,
+    num_samples: int | None = None,
+    *,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """The indices of each cloud's samples, whose running ends are `new_offset`.
 
@@ -113,10 +170,14 @@ def farthest_point_sampling(
     """
     if num_samples is None:
         if isinstance(new_offset, jax.core.Tracer):
-            raise ValueError("new_offset is traced, so the result's length is unknown. Pass num_samples.")
+            raise ValueError(
+                "new_offset is traced, so the result's length is unknown. Pass num_samples."
+            )
         num_samples = int(np.max(np.asarray(new_offset), initial=0))
     count = _checks.count("num_samples", num_samples)
     ids = _segments("offset", offset, _count("xyz", xyz), "points")
     sample_ids = _segments("new_offset", new_offset, count, "samples")
     _same_clouds(offset, new_offset)
-    return _search.farthest_point_sample(xyz, count, segment_ids=ids, sample_segment_ids=sample_ids, implementation=implementation)
+    return _search.farthest_point_sample(
+        xyz, count, segment_ids=ids, sample_segment_ids=sample_ids, implementation=implementation
+    )

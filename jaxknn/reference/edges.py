@@ -1,4 +1,4 @@
-"""The reference for edge lists. Per-pair arrays are `[..., 1, edges, heads]`: a table with one row."""
+"""The reference for edge lists. Per-pair arrays are `[..., 1, edges, heads]`: one long row."""
 
 from collections.abc import Callable
 
@@ -7,15 +7,23 @@ import jax.numpy as jnp
 
 from jaxknn.reference.table import TableNeighbors, keep, times
 
-
 Step = Callable[[jax.Array], jax.Array]
 
 
 class EdgeNeighbors(TableNeighbors):
-    def __init__(self, senders: jax.Array, receivers: jax.Array, num_senders: int, num_receivers: int) -> None:
-        filled = (senders >= 0) & (senders < num_senders) & (receivers >= 0) & (receivers < num_receivers)
+    def __init__(
+        self, senders: jax.Array, receivers: jax.Array, num_senders: int, num_receivers: int
+    ) -> None:
+        filled = (
+            (senders >= 0)
+            & (senders < num_senders)
+            & (receivers >= 0)
+            & (receivers < num_receivers)
+        )
         super().__init__(jnp.where(filled, senders, -1)[..., None, :], num_senders)
-        self._receivers = TableNeighbors(jnp.where(filled, receivers, -1)[..., None, :], num_receivers)
+        self._receivers = TableNeighbors(
+            jnp.where(filled, receivers, -1)[..., None, :], num_receivers
+        )
 
     def from_queries(self, rows: jax.Array) -> jax.Array:
         return self._receivers.from_keys(rows, rows.shape[-2])
@@ -30,8 +38,12 @@ class EdgeNeighbors(TableNeighbors):
         def largest(receivers: jax.Array, logits: jax.Array) -> jax.Array:
             return jax.ops.segment_max(logits, receivers, count)
 
-        receivers = times(self._receivers.indices[..., 0, :, None], jnp.ones((1,) * (logits.ndim - 1), jnp.int32))
-        return jnp.vectorize(largest, signature="(e),(e,h)->(q,h)")(receivers[..., 0], logits[..., 0, :, :])
+        receivers = times(
+            self._receivers.indices[..., 0, :, None], jnp.ones((1,) * (logits.ndim - 1), jnp.int32)
+        )
+        return jnp.vectorize(largest, signature="(e),(e,h)->(q,h)")(
+            receivers[..., 0], logits[..., 0, :, :]
+        )
 
     def softmax(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         def total(terms: jax.Array) -> jax.Array:
@@ -39,7 +51,9 @@ class EdgeNeighbors(TableNeighbors):
 
         return self.softmax_by(logits, self.peak, total, self.to_pairs)
 
-    def softmax_by(self, logits: jax.Array, peak_of: Step, sum_of: Step, to_pairs: Step) -> tuple[jax.Array, jax.Array]:
+    def softmax_by(
+        self, logits: jax.Array, peak_of: Step, sum_of: Step, to_pairs: Step
+    ) -> tuple[jax.Array, jax.Array]:
         """The softmax from its three exchanges between edges and queries. Any peak will do that is
         -inf for a query with no edges, and else near its largest logit."""
         logits = keep(self.filled, logits, -jnp.inf)
@@ -47,4 +61,6 @@ class EdgeNeighbors(TableNeighbors):
         peak = peak_of(jax.lax.stop_gradient(logits))
         terms = jnp.where(present, jnp.exp(jnp.where(present, logits - to_pairs(peak), 0)), 0)
         total = jnp.where(peak == -jnp.inf, 1, sum_of(terms))
-        return terms / jnp.where(present, to_pairs(total), 1), jnp.where(peak == -jnp.inf, -jnp.inf, peak + jnp.log(total))
+        return terms / jnp.where(present, to_pairs(total), 1), jnp.where(
+            peak == -jnp.inf, -jnp.inf, peak + jnp.log(total)
+        )

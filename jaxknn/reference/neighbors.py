@@ -39,4 +39,4 @@ class Neighbors(Protocol):
         scale: jax.Array,
         bias: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Output and log-sum-exp. All arrays have equally many batch axes; `scale` has only those."""
+        """Output and log-sum-exp. All have equally many batch axes; `scale` has only those."""

@@ -25,12 +25,16 @@ def distance(a: jax.Array, b: jax.Array, box: jax.Array | None, cosine: bool) ->
     apart = a - b
     if box is not None:
         period = jnp.broadcast_to(jnp.where(box == jnp.inf, 1, box), apart.shape)
-        apart -= jnp.where(jnp.broadcast_to(box, apart.shape) == jnp.inf, 0, period * jnp.round(apart / period))
+        apart -= jnp.where(
+            jnp.broadcast_to(box, apart.shape) == jnp.inf, 0, period * jnp.round(apart / period)
+        )
     squared = jnp.square(apart).sum(-1)
     return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
 
 
-def neighbors(x: dict[str, jax.Array], k: int, cosine: bool, exclude_self: bool) -> dict[str, jax.Array]:
+def neighbors(
+    x: dict[str, jax.Array], k: int, cosine: bool, exclude_self: bool
+) -> dict[str, jax.Array]:
     points, box = x["points"], x.get("box")
     queries = x.get("queries", points)
 
@@ -39,13 +43,17 @@ def neighbors(x: dict[str, jax.Array], k: int, cosine: bool, exclude_self: bool)
         return found if box is None else jnp.where((box > 0).all(), found, -1)
 
     point_segments = segments(points, x.get("segment_ids"))
-    query_segments = segments(queries, x.get("query_segment_ids")) if "queries" in x else point_segments
+    query_segments = (
+        segments(queries, x.get("query_segment_ids")) if "queries" in x else point_segments
+    )
     numbers = jnp.arange(len(points), dtype=jnp.int32)
 
     def one(query: tuple[jax.Array, jax.Array, jax.Array]) -> dict[str, jax.Array]:
         position, segment, number = query
         distances = distance(position[None], points, box, cosine)
-        counts = (point_segments == segment) & (segment >= 0) & (distances <= x.get("radius", jnp.inf))
+        counts = (
+            (point_segments == segment) & (segment >= 0) & (distances <= x.get("radius", jnp.inf))
+        )
         if exclude_self:
             counts &= numbers != number
         padding = (0, max(k - len(points), 0))
@@ -60,7 +68,9 @@ def neighbors(x: dict[str, jax.Array], k: int, cosine: bool, exclude_self: bool)
 
     each = queries, query_segments, jnp.arange(len(queries), dtype=jnp.int32)
     chunk = max(_PAIRS_AT_ONCE // max(points.size, 1), 1)
-    return jax.vmap(one)(each) if len(queries) <= chunk else jax.lax.map(one, each, batch_size=chunk)
+    return (
+        jax.vmap(one)(each) if len(queries) <= chunk else jax.lax.map(one, each, batch_size=chunk)
+    )
 
 
 def sample(x: dict[str, jax.Array], count: int) -> jax.Array:
@@ -74,7 +84,9 @@ def sample(x: dict[str, jax.Array], count: int) -> jax.Array:
         index = jnp.argmax(jnp.where(own, nearest, -1)).astype(jnp.int32)
         found = own[index] & (nearest[index] >= 0)
         squared = jnp.square(points - points[index][None]).sum(-1).at[index].set(-1)
-        return jnp.where(own & found, jnp.minimum(nearest, squared), nearest), jnp.where(found, index, -1)
+        return jnp.where(own & found, jnp.minimum(nearest, squared), nearest), jnp.where(
+            found, index, -1
+        )
 
     wanted = x.get("sample_segment_ids", jnp.zeros(count, jnp.int32))
     return jax.lax.scan(step, jnp.full_like(points[:, 0], jnp.inf), wanted)[1]
@@ -87,5 +99,8 @@ def order(x: dict[str, jax.Array]) -> jax.Array:
     bits = max(len(points) - 1, 1).bit_length()
     ranks = [jnp.searchsorted(jnp.sort(axis), axis, method="sort") for axis in points.T[:8]]
     digits = [(rank >> bit) & 1 for bit in reversed(range(bits)) for rank in ranks]
-    words = [sum(x << (30 - i) for i, x in enumerate(digits[at : at + 31])) for at in range(0, len(digits), 31)]
+    words = [
+        sum(x << (30 - i) for i, x in enumerate(digits[at : at + 31]))
+        for at in range(0, len(digits), 31)
+    ]
     return jnp.lexsort([*reversed(words), segments.astype(jnp.uint32)]).astype(jnp.int32)

@@ -31,7 +31,9 @@ class Axis(NamedTuple):
         elif self.periodic:
             first = start + stride // 2 - size // 2
         else:
-            first = jnp.clip(jnp.minimum(start + stride // 2, count - 1) - size // 2, 0, count - size)
+            first = jnp.clip(
+                jnp.minimum(start + stride // 2, count - 1) - size // 2, 0, count - size
+            )
         seen = first + jnp.arange(size, dtype=jnp.int32)[None]
         keys = group + self.dilation * (seen % count if self.periodic else seen)
         return jnp.where(seen > place, -1, keys) if self.causal else keys, seen - place + size - 1
@@ -64,7 +66,9 @@ class WindowNeighbors(TableNeighbors):
         self._is_full = key_mask is None and not any(axis.causal for axis in axes)
         if key_mask is not None:
             indices = jax.lax.expand_dims(indices, range(key_mask.ndim - 1))
-            indices = jnp.where(jnp.take(key_mask, indices[(0,) * (key_mask.ndim - 1)], -1), indices, -1)
+            indices = jnp.where(
+                jnp.take(key_mask, indices[(0,) * (key_mask.ndim - 1)], -1), indices, -1
+            )
         super().__init__(indices, math.prod(axis.keys for axis in axes))
 
     @property

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from helpers import assert_close, normal
+
 from jaxknn.compat.fused_knn_attn import fused_knn_attention
 
 Q, K, V = (normal(seed, (9, 5)) for seed in range(3))

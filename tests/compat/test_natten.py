@@ -1,10 +1,10 @@
 import jax
 import numpy as np
 import pytest
-
-import jaxknn
 from backends import oracle
 from helpers import assert_close, assert_same_bits, normal, with_gradients
+
+import jaxknn
 from jaxknn.compat import natten
 
 
@@ -14,19 +14,32 @@ def test_todays_functions(rank):
     extras = normal(3, (2, 3, 2, 4)), normal(4, (2, 3, 2, 4))
     got = getattr(natten, f"na{rank}d")(query, key, value, 3, 1, 2, True, 0.3, *extras, True)
     window = jaxknn.Window((3,) * rank, dilation=2, causal=True)
-    options = {"extra_key": extras[0], "extra_value": extras[1], "scale": 0.3, "return_logsumexp": True}
+    options = {
+        "extra_key": extras[0],
+        "extra_value": extras[1],
+        "scale": 0.3,
+        "return_logsumexp": True,
+    }
     assert_same_bits(got, jaxknn.neighborhood_attention(query, key, value, window, **options))
 
 
 def test_the_two_steps_of_2022_make_attention_with_a_bias(backend):
-    inputs = {name: normal(i, (2, 3, 5, 6, 4)) for i, name in enumerate("qkv")} | {"rpb": normal(3, (3, 5, 5))}
+    inputs = {name: normal(i, (2, 3, 5, 6, 4)) for i, name in enumerate("qkv")} | {
+        "rpb": normal(3, (3, 5, 5))
+    }
 
     def steps(x, **options):
-        return natten.natten_av(jax.nn.softmax(natten.natten_qkrpb(x["q"], x["k"], x["rpb"], **options)), x["v"], **options)
+        return natten.natten_av(
+            jax.nn.softmax(natten.natten_qkrpb(x["q"], x["k"], x["rpb"], **options)),
+            x["v"],
+            **options,
+        )
 
     def fused(x, **options):
         arrays = (jax.numpy.moveaxis(x[name], 1, -2) for name in "qkv")
-        output = jaxknn.neighborhood_attention(*arrays, (3, 3), position_bias=x["rpb"], scale=1, **options)
+        output = jaxknn.neighborhood_attention(
+            *arrays, (3, 3), position_bias=x["rpb"], scale=1, **options
+        )
         return jax.numpy.moveaxis(output, -2, 1)
 
     assert_close(backend.run(with_gradients(steps), inputs), oracle(with_gradients(fused), inputs))

@@ -4,15 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 from helpers import assert_close, normal, with_gradients
+
 from jaxknn.compat import pointops, pointops2
 
 RANDOM = np.random.default_rng(0)
 RECEIVERS, SENDERS = np.sort(RANDOM.integers(0, 9, 40)), RANDOM.integers(0, 9, 40)
 OFFSETS = RECEIVERS.searchsorted(np.arange(10))
 RELATIVE, IDX = RANDOM.integers(-1, 6, (40, 3)), RANDOM.integers(-1, 9, (7, 5))
-SHAPES = {"q": (9, 2, 4), "k": (9, 2, 4), "c": (4,), "w": (40, 2), "tq": (5, 2, 4, 3), "tk": (5, 2, 4, 3)}
+SHAPES = {
+    "q": (9, 2, 4),
+    "k": (9, 2, 4),
+    "c": (4,),
+    "w": (40, 2),
+    "tq": (5, 2, 4, 3),
+    "tk": (5, 2, 4, 3),
+}
 SHAPES |= {"input": (9, 8), "position": (7, 5, 8), "weight": (7, 5, 3)}
 INPUTS = {name: normal(i, shape) for i, (name, shape) in enumerate(SHAPES.items())}
 
@@ -41,16 +48,30 @@ PAIRS = {
     ),
     "aggregation": (
         lambda x: pointops.aggregation(x["input"], x["position"], x["weight"], IDX),
-        lambda x: ((x["input"][IDX] + x["position"]) * x["weight"][..., np.arange(8) % 3]).sum(1, where=IDX[..., None] >= 0),
+        lambda x: ((x["input"][IDX] + x["position"]) * x["weight"][..., np.arange(8) % 3]).sum(
+            1, where=IDX[..., None] >= 0
+        ),
     ),
-    "step1": (lambda x: pointops2.attention_step1(x["q"], x["k"], RECEIVERS, SENDERS), lambda x: products(x).sum(-1)),
-    "step2": (lambda x: pointops2.attention_step2(x["w"], x["k"], RECEIVERS, SENDERS), lambda x: to_receivers(x, x["k"][SENDERS])),
+    "step1": (
+        lambda x: pointops2.attention_step1(x["q"], x["k"], RECEIVERS, SENDERS),
+        lambda x: products(x).sum(-1),
+    ),
+    "step2": (
+        lambda x: pointops2.attention_step2(x["w"], x["k"], RECEIVERS, SENDERS),
+        lambda x: to_receivers(x, x["k"][SENDERS]),
+    ),
     "table_scores": (
-        lambda x: pointops2.dot_prod_with_idx_v3(x["q"], OFFSETS, 1, x["k"], SENDERS, x["tq"], x["tk"], RELATIVE),
-        lambda x: (x["q"][RECEIVERS] * look_up(x["tq"]) + x["k"][SENDERS] * look_up(x["tk"])).sum(-1),
+        lambda x: pointops2.dot_prod_with_idx_v3(
+            x["q"], OFFSETS, 1, x["k"], SENDERS, x["tq"], x["tk"], RELATIVE
+        ),
+        lambda x: (x["q"][RECEIVERS] * look_up(x["tq"]) + x["k"][SENDERS] * look_up(x["tk"])).sum(
+            -1
+        ),
     ),
     "table_values": (
-        lambda x: pointops2.attention_step2_with_rel_pos_value_v2(x["w"], x["k"], OFFSETS, 1, SENDERS, x["tk"], RELATIVE),
+        lambda x: pointops2.attention_step2_with_rel_pos_value_v2(
+            x["w"], x["k"], OFFSETS, 1, SENDERS, x["tk"], RELATIVE
+        ),
         lambda x: to_receivers(x, x["k"][SENDERS] + look_up(x["tk"])),
     ),
 }
@@ -72,7 +93,9 @@ def test_both_first_steps_agree_at_their_own_size():
     arrays = [np.random.default_rng(seed).random((35_000, 6, 16), np.float32) for seed in (2, 3)]
     cotangent = normal(0, (800_000, 6))
     first, pullback = jax.vjp(lambda *x: pointops2.attention_step1(*x, receivers, senders), *arrays)
-    second, sorted_pullback = jax.vjp(lambda *x: pointops2.attention_step1_v2(*x, senders[order], offsets, 64), *arrays)
+    second, sorted_pullback = jax.vjp(
+        lambda *x: pointops2.attention_step1_v2(*x, senders[order], offsets, 64), *arrays
+    )
     assert np.square(first[order] - second).max() < 1e-8
     assert_close(pullback(cotangent), sorted_pullback(cotangent[order]))
 

@@ -70,7 +70,9 @@ def _call(operation, geometry, batch_rank, operands, results):
     def callback(raw):
         arrays = {k: np.array(raw[k]).reshape(-1).view(t).reshape(s) for k, (s, t) in types.items()}
         found = run(operation, geometry, batch_rank, arrays, results)
-        return {k: x.reshape(-1).view(np.uint8).reshape(byte_types[k].shape) for k, x in found.items()}
+        return {
+            k: x.reshape(-1).view(np.uint8).reshape(byte_types[k].shape) for k, x in found.items()
+        }
 
     found = jax.pure_callback(callback, byte_types, jax.tree.map(as_bytes, dict(operands)))
     return {k: jax.lax.bitcast_convert_type(found[k], x.dtype) for k, x in results.items()}

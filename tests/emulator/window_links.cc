@@ -18,7 +18,8 @@ void print_links(const Window& window, int length) {
       if (link.token < 0) continue;
       const bool by_query = kSide == Side::kQueries;
       std::cout << (by_query ? token : link.token) << ' ' << link.slot << ' '
-                << (by_query ? link.token : token) << ' ' << link_at(bias_row, position).slot << ' ';
+                << (by_query ? link.token : token) << ' ' << link_at(bias_row, position).slot
+                << ' ';
     }
   }
   std::cout << '\n';
@@ -29,7 +30,8 @@ int main() {
   for (int count = 0; std::cin >> length >> size >> dilation >> stride >> causal >> periodic;) {
     Window window{};
     for (WindowAxis& axis : window.axes) axis = WindowAxis(1, 1, 1, 1, 1, false, false);
-    window.axes[count++ % kAxes] = WindowAxis(length, length, size, dilation, stride, causal, periodic);
+    window.axes[count++ % kAxes] =
+        WindowAxis(length, length, size, dilation, stride, causal, periodic);
     window.complete();
     print_links<Side::kQueries>(window, length);
     print_links<Side::kKeys>(window, length);

@@ -4,8 +4,17 @@ import dataclasses
 from collections.abc import Callable
 
 import pytest
+from helpers import (
+    attend,
+    attend_edges,
+    attend_in,
+    edge_problem,
+    grid_problem,
+    normal,
+    random_indices,
+    table_problem,
+)
 
-from helpers import attend, attend_edges, attend_in, edge_problem, grid_problem, normal, random_indices, table_problem
 from jaxknn import Window
 
 
@@ -43,7 +52,11 @@ def _edges(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
     return inputs, ends
 
 
-KINDS = {"edges": Kind(attend_edges, _edges), "table": Kind(attend, _table), "window": Kind(attend_in(_WINDOW), _window)}
+KINDS = {
+    "edges": Kind(attend_edges, _edges),
+    "table": Kind(attend, _table),
+    "window": Kind(attend_in(_WINDOW), _window),
+}
 
 
 @pytest.fixture(params=KINDS)

@@ -1,9 +1,8 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.test_util import check_grads
-
 from helpers import assert_close, launches
+from jax.test_util import check_grads
 
 
 def loss(kind, structure, implementation):
@@ -77,5 +76,7 @@ def test_forward_mode_needs_the_steps(kind):
     inputs, structure = kind.problem()
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(loss(kind, structure, "kernel"), (inputs,), (inputs,))
-    got, want = (jax.jit(jax.jacfwd(loss(kind, structure, x)))(inputs) for x in ("steps", "reference"))
+    got, want = (
+        jax.jit(jax.jacfwd(loss(kind, structure, x)))(inputs) for x in ("steps", "reference")
+    )
     assert_close(got, want)

@@ -1,10 +1,10 @@
 import functools
 
 import jax
+from helpers import assert_close, attend, table_problem, with_gradients
 from jax import export
 
 import jaxknn
-from helpers import assert_close, attend, table_problem, with_gradients
 
 
 def round_trip(function, *arguments, order=0):

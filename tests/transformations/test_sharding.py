@@ -6,10 +6,9 @@ import re
 
 import jax
 import pytest
+from helpers import assert_close, with_gradients
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-
-from helpers import assert_close, with_gradients
 
 
 def make_mesh(axis_type):
@@ -44,7 +43,9 @@ def place(mesh, arguments, specs):
 
 
 def collectives(compiled):
-    return set(re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", compiled.as_text()))
+    return set(
+        re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", compiled.as_text())
+    )
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "explicit_without_context"])

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import assert_close, attend, launches, table_problem, with_gradients
 
 import jaxknn
-from helpers import assert_close, attend, launches, table_problem, with_gradients
 
 
 def stack(trees):
@@ -27,7 +27,17 @@ def flat(kind, implementation, **options):
 
 @pytest.mark.parametrize(
     "mapped",
-    ["query", "key", "value", "scale", "bias", "structure", "key value", "query bias structure", ""],
+    [
+        "query",
+        "key",
+        "value",
+        "scale",
+        "bias",
+        "structure",
+        "key value",
+        "query bias structure",
+        "",
+    ],
 )
 def test_any_subset_equals_a_loop(kind, implementation, mapped):
     function, entries = flat(kind, implementation)

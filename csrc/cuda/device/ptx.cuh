@@ -29,13 +29,17 @@ __device__ __forceinline__ T shuffle_xor(T value, int mask) {
 }
 
 __device__ __forceinline__ int warp_max(int value) { return __reduce_max_sync(kAllLanes, value); }
-__device__ __forceinline__ uint32_t warp_min(uint32_t value) { return __reduce_min_sync(kAllLanes, value); }
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+  return __reduce_min_sync(kAllLanes, value);
+}
 __device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 __device__ __forceinline__ bool warp_all(bool value) { return __all_sync(kAllLanes, value); }
 __device__ __forceinline__ bool warp_any(bool value) { return __any_sync(kAllLanes, value); }
 
-__device__ __forceinline__ uint32_t warp_ballot(bool value) { return __ballot_sync(kAllLanes, value); }
+__device__ __forceinline__ uint32_t warp_ballot(bool value) {
+  return __ballot_sync(kAllLanes, value);
+}
 
 // The lanes that hold the same value as this one.
 __device__ __forceinline__ uint32_t warp_match(int value) {
@@ -85,8 +89,7 @@ __device__ __forceinline__ T& shared_at(Shared address) {
 // Starts a copy from global to shared memory.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(Shared to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from),
-               "n"(kBytes)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
                : "memory");
 }
 
@@ -100,16 +103,18 @@ __device__ __forceinline__ void copy_or_clear(Shared to, const void* from, bool 
 }
 
 // For this thread's own copies.
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 // Four 8x8 matrices of 16-bit numbers from shared memory. Lane 8m + r names row r of matrix m.
-#define JAXKNN_DEFINE_LOAD_MATRICES(name, modifier)                                           \
-  __device__ __forceinline__ Words name(Shared row) {                                    \
-    Words w;                                                                                  \
+#define JAXKNN_DEFINE_LOAD_MATRICES(name, modifier)                                             \
+  __device__ __forceinline__ Words name(Shared row) {                                           \
+    Words w;                                                                                    \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])         \
-                 : "r"(row));                                                 \
-    return w;                                                                                 \
+                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])           \
+                 : "r"(row));                                                                   \
+    return w;                                                                                   \
   }
 JAXKNN_DEFINE_LOAD_MATRICES(load_matrices, "")
 JAXKNN_DEFINE_LOAD_MATRICES(load_matrices_transposed, ".trans")
@@ -170,13 +175,13 @@ __device__ __forceinline__ uint32_t pack(Float16, float low, float high) {
 }
 
 // c += a b on the tensor cores, for a 16x16 `a` and a 16x8 `b`, in the fragments of mma.m16n8k16.
-#define JAXKNN_DEFINE_MMA(T, ptx_type)                                                            \
-  __device__ __forceinline__ void mma(T, float(&c)[4], const uint32_t(&a)[4], uint32_t b0,        \
-                                      uint32_t b1) {                                              \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ptx_type "." ptx_type                   \
-                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                 \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                 \
+#define JAXKNN_DEFINE_MMA(T, ptx_type)                                                       \
+  __device__ __forceinline__ void mma(T, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, \
+                                      uint32_t b1) {                                         \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ptx_type "." ptx_type              \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));            \
   }
 JAXKNN_DEFINE_MMA(BFloat16, "bf16")
 JAXKNN_DEFINE_MMA(Float16, "f16")

@@ -137,7 +137,8 @@ struct BackwardByQuery {
                    sum_over_links<L>(d_scale.mean_score)};
       }
       if (!job.active) return;
-      if (job.record) return job.write(d_query, p.dim, {d_scale.sum, d_scale.excess, d_scale.mean_score});
+      if (job.record)
+        return job.write(d_query, p.dim, {d_scale.sum, d_scale.excess, d_scale.mean_score});
       d_queries.store(token, d_query);
       if (!at.lanes.leads()) return;
       row_terms[token] = terms;
@@ -194,7 +195,8 @@ struct BackwardByKey {
           Gathered<L> query(queries), d_output(d_outputs);
           gather<L>(link.token, at.lanes, query, d_output);
           const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
-          const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, numbers.terms, numbers.residue);
+          const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, numbers.terms,
+                                        numbers.residue);
           query.add_to(d_key, pair.d_logit);
           d_output.add_to(d_value, pair.weight);
         });

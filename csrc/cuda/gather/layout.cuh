@@ -123,7 +123,8 @@ class Rows {
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
       const T* chunk = address(token, c) + column_shift;
-      if (token >= 0 && c * L::kChunkStride + column_shift < columns_left_) fragment.chunk[c] = read(chunk);
+      if (token >= 0 && c * L::kChunkStride + column_shift < columns_left_)
+        fragment.chunk[c] = read(chunk);
     }
     return fragment;
   }

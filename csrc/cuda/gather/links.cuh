@@ -16,7 +16,8 @@ __device__ __forceinline__ int own_link() {
 template <class L, class Real, class Combine>
 __device__ __forceinline__ Real over_links(Real value, Combine combine) {
 #pragma unroll
-  for (int mask = 1; mask < L::kInFlight; mask *= 2) value = combine(value, shuffle_xor(value, mask));
+  for (int mask = 1; mask < L::kInFlight; mask *= 2)
+    value = combine(value, shuffle_xor(value, mask));
   return value;
 }
 
@@ -40,7 +41,9 @@ struct Span {
     decltype(row.fetch(0)) stored = {}, later = {};
     if (position < size) stored = row.fetch(begin + position);
     if (position + L::kInFlight < size) later = row.fetch(begin + position + L::kInFlight);
-    const auto decode = [&] { return position < size ? row.link(stored, begin + position) : Link{-1, -1}; };
+    const auto decode = [&] {
+      return position < size ? row.link(stored, begin + position) : Link{-1, -1};
+    };
     Link next = decode();
     auto next_numbers = read(next);
 #pragma unroll 1

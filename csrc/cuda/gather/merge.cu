@@ -13,7 +13,8 @@ constexpr int kSharedBytes = kThreads * (sizeof(double) + sizeof(PieceLead));
 template <class Real, class Combine>
 __device__ Real over_block(Real value, int width, Combine combine) {
   Real* const parts = shared_memory<Real>();
-  for (int mask = width; mask < kWarpSize; mask *= 2) value = combine(value, shuffle_xor(value, mask));
+  for (int mask = width; mask < kWarpSize; mask *= 2)
+    value = combine(value, shuffle_xor(value, mask));
   sync_block();
   parts[threadIdx.x] = value;
   sync_block();
@@ -33,7 +34,8 @@ __device__ void merge_row(const Pieces& pieces, const RowSums& sums, int entry, 
 
   Real peak = kLowest<Real>;
   if (sums.is_softmax) {
-    for (int i = threadIdx.x; i < lead.pieces; i += kThreads) peak = fmax(peak, records[i * stride + 1]);
+    for (int i = threadIdx.x; i < lead.pieces; i += kThreads)
+      peak = fmax(peak, records[i * stride + 1]);
     peak = over_block(peak, 1, [](Real a, Real b) { return fmax(a, b); });
   }
   // The sum of one column of the records, for each `width` threads.

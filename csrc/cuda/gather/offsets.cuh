@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kOffsetThreads)
   using Real = typename L::Real;
   const int offset = blockIdx.x % parts.offsets, strip = blockIdx.x / parts.offsets;
   const int head = strip % p.heads, entry = strip / p.heads, part = blockIdx.y;
-  const Lanes lanes = {shape.count, static_cast<int>(threadIdx.x) % shape.count, shape.slabs, 0, false};
+  const Lanes lanes = {shape.count, static_cast<int>(threadIdx.x) % shape.count, shape.slabs, 0,
+                       false};
   const Place<L, false> at = {p, entry, head, lanes};
   const auto queries = at.rows(p.query, p.dim, head);
   const auto d_outputs = at.rows(p.d_output, p.value_dim, head);
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kOffsetThreads)
     const int query = static_cast<int>(smaller<int64_t>(wanted, p.queries - 1));
     Link link = {wanted == query ? key_at(row_of(query), offset) : -1, offset};
     const auto biases = at.bias(p.bias, head);
-    const Real bias = biases.number(biases.template fetch<Side::kQueries>(query, link), link, kMinusInfinity<Real>);
+    const Real bias = biases.number(biases.template fetch<Side::kQueries>(query, link), link,
+                                    kMinusInfinity<Real>);
     if (!warp_any(link.token >= 0)) continue;
     const Real score = dot<L>({queries, query}, OwnRow<L>(keys, link.token), lanes);
     const Real d_weight = dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);

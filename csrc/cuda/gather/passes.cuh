@@ -13,7 +13,8 @@ template <class L, bool kFused = true, class G>
 void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   if (pass == Pass::kScores) launch_gather<Scores<L>, L>(p, geometry, stream);
   if (pass == Pass::kAggregate) launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
-  if (pass == Pass::kAggregateToKeys) launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
+  if (pass == Pass::kAggregateToKeys)
+    launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
   if constexpr (kFused) {
     if (pass == Pass::kForward) launch_gather<Forward<L>, L>(p, geometry, stream);
     if (pass != Pass::kBackward) return;
@@ -31,7 +32,9 @@ void choose_layout(Pass pass, const Problem& p, const G& geometry, Stream stream
     const int chunks = larger(p.dim, p.value_dim) * sizeof(T) / 16;
     // The patch kernels take a window's fused passes on rows this short.
     constexpr bool kFused = !std::is_same_v<G, Window>;
-    const auto run = [&](auto layout) { launch_pass<decltype(layout), kFused>(pass, p, geometry, stream); };
+    const auto run = [&](auto layout) {
+      launch_pass<decltype(layout), kFused>(pass, p, geometry, stream);
+    };
     if (rows_are_aligned(p)) {
       if (chunks > 16 || (!kFused && is_fused(pass))) {
         return launch_pass<Layout<T, true, 2, 16, 32, 2, true>>(pass, p, geometry, stream);

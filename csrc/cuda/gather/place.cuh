@@ -20,7 +20,8 @@ class Pairs {
   template <Side kSide>
   __device__ __forceinline__ Real fetch(int own_token, const Link& link) const {
     if (!present_ || link.token < 0) return 0;
-    const int64_t at = operand_.offset(kSide == Side::kQueries ? own_token : link.token, link.slot, head_);
+    const int64_t at =
+        operand_.offset(kSide == Side::kQueries ? own_token : link.token, link.slot, head_);
     if constexpr (sizeof(T) == 2) {
       if (is_narrow()) return bit_cast<float>(uint32_t{as<T>()[at].bits});
     }
@@ -82,7 +83,8 @@ struct Place {
     return Column<T>(data<T>(array), at_head, array.token_bytes);
   }
 
-  __device__ __forceinline__ Pairs<typename L::Element> bias(const PairOperand& array, int at_head) const {
+  __device__ __forceinline__ Pairs<typename L::Element> bias(const PairOperand& array,
+                                                             int at_head) const {
     return {array, data<char>(array), at_head, has(array)};
   }
 
@@ -91,7 +93,9 @@ struct Place {
     return {p.pairs, data<char>(p.pairs), at_head, true};
   }
 
-  __device__ __forceinline__ typename L::Real scale() const { return *data<typename L::Real>(p.scale); }
+  __device__ __forceinline__ typename L::Real scale() const {
+    return *data<typename L::Real>(p.scale);
+  }
 
   template <class T>
   __device__ __forceinline__ T* data(const Operand& array) const {

@@ -24,12 +24,14 @@ struct Scores {
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
-      links.template for_each<L>([](const Link&) { return 0; }, [&](const Link& link, int) {
-        Gathered<L> key(keys);
-        gather<L>(link.token, at.lanes, key);
-        const Real score = dot(query, key, at.lanes);
-        if (job.writes_pairs()) scores.write(token, link, link.token < 0 ? 0 : score);
-      });
+      links.template for_each<L>([](const Link&) { return 0; },
+                                 [&](const Link& link, int) {
+                                   Gathered<L> key(keys);
+                                   gather<L>(link.token, at.lanes, key);
+                                   const Real score = dot(query, key, at.lanes);
+                                   if (job.writes_pairs())
+                                     scores.write(token, link, link.token < 0 ? 0 : score);
+                                 });
     });
   }
 };
@@ -58,7 +60,9 @@ struct Aggregate {
       for (int member = 0; member < members; ++member) {
         const auto weights = at.template pairs<typename L::Element>(first_head + member);
         const auto others = (kByQuery ? keys : queries).hot(member * p.dim);
-        const auto read = [&](const Link& link) { return weights.template fetch<kSide>(token, link); };
+        const auto read = [&](const Link& link) {
+          return weights.template fetch<kSide>(token, link);
+        };
         links.template for_each<L>(read, [&](Link link, Real fetched) {
           const Real weight = weights.number(fetched, link, 0);
           Gathered<L> rows(others);

@@ -10,8 +10,8 @@
 namespace jaxknn::gpu {
 
 // A block takes some heads of a run of consecutive tokens, so that L1 serves the rows that they
-// share. It works on `round_tokens` of them at a time. A second launch takes the pieces of long rows
-// in place of tokens.
+// share. It works on `round_tokens` of them at a time. A second launch takes the pieces of long
+// rows in place of tokens.
 struct Tiles {
   static constexpr int kMaxThreads = 256;
 
@@ -28,7 +28,12 @@ struct Tiles {
   int slabs;
 
   Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, int rounds, bool on_pieces)
-      : tokens(tokens), on_pieces(on_pieces), fill_rows(lanes.fill_rows), lane_bits(0), lane_count(lanes.count), slabs(lanes.slabs) {
+      : tokens(tokens),
+        on_pieces(on_pieces),
+        fill_rows(lanes.fill_rows),
+        lane_bits(0),
+        lane_count(lanes.count),
+        slabs(lanes.slabs) {
     while ((1 << lane_bits) < lane_count) ++lane_bits;
     choose_block(heads);
     head_tiles = Divisor(heads / tile_heads.value());
@@ -48,7 +53,8 @@ struct Tiles {
       if (heads % some != 0) continue;
       for (int size : {128, 96, 160, 192, 224, kMaxThreads}) {
         const int busy = size - size % (some * lane_count);
-        const double merit = 1.0 * busy / size * (some == heads ? 1 : 1 - 0.5 / (some * lane_count));
+        const double merit =
+            1.0 * busy / size * (some == heads ? 1 : 1 - 0.5 / (some * lane_count));
         if (merit > best) best = merit, threads = size, tile_heads = Divisor(some);
       }
     }
@@ -57,7 +63,7 @@ struct Tiles {
 
 // The leanest builds gain from more warps.
 template <class Kernel, class L, bool kPlain, class G>
-__global__ void JAXKNN_REGISTERS(kPlain && L::kChunks == 1 ? Kernel::kLeanRegisters : 128)
+__global__ void JAXKNN_REGISTERS(kPlain&& L::kChunks == 1 ? Kernel::kLeanRegisters : 128)
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
                   const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
   constexpr Side kSide = Kernel::kSide;
@@ -67,11 +73,12 @@ __global__ void JAXKNN_REGISTERS(kPlain && L::kChunks == 1 ? Kernel::kLeanRegist
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
   const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
-  const int first = tile * tiles.tile_tokens, count = smaller(tiles.tile_tokens, tiles.tokens - first);
+  const int first = tile * tiles.tile_tokens,
+            count = smaller(tiles.tile_tokens, tiles.tokens - first);
 
   const int lane_count = L::kMinLanes == L::kMaxLanes ? L::kMinLanes : tiles.lane_count;
-  const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1),
-                       tiles.slabs, L::kSlabs ? static_cast<int>(blockIdx.y) : 0, tiles.fill_rows};
+  const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1), tiles.slabs,
+                       L::kSlabs ? static_cast<int>(blockIdx.y) : 0, tiles.fill_rows};
   const int unit = threadIdx.x >> tiles.lane_bits;
   const int position = tiles.tile_heads.quotient(unit);
   const int head = first_head + unit - position * tiles.tile_heads.value();
@@ -87,7 +94,8 @@ __global__ void JAXKNN_REGISTERS(kPlain && L::kChunks == 1 ? Kernel::kLeanRegist
         if (on_pieces) {
           const int index = token;
           const Piece piece(pieces, geometry.ranges(kSide, problem.batch, entry), index);
-          if (job.active && head == 0 && lanes.leads()) pieces.leads[entry * pieces.count + index] = piece.lead;
+          if (job.active && head == 0 && lanes.leads())
+            pieces.leads[entry * pieces.count + index] = piece.lead;
           token = piece.token, links = piece.links;
           job.active &= links.size > 0;
           if (!warp_any(job.active)) return;
@@ -116,14 +124,17 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream) {
   }
   Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.slabs * lanes.count * L::kSize;
-  const int rounds = sizeof(typename L::Element) == 2 ? 4 : 2;
+  const int rounds = sizeof(typename L::Element) == 2 && !std::is_same_v<G, Window> ? 4 : 2;
   const auto run = [&](auto kernel, int count, bool on_pieces) {
     const Tiles tiles(p, count, heads, lanes, rounds, on_pieces);
-    const int64_t blocks = int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
-    launch(kernel, Grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads), stream, p, geometry, tiles, pieces);
+    const int64_t blocks =
+        int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
+    launch(kernel, Grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads), stream, p,
+           geometry, tiles, pieces);
   };
   const bool plain = is_plain(p) && (kByQuery || p.group.value() == 1);
-  run(plain ? gather_kernel<Kernel, L, L::kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens, false);
+  run(plain ? gather_kernel<Kernel, L, L::kHasPlain, G> : gather_kernel<Kernel, L, false, G>,
+      tokens, false);
   if (pieces.count > 0) run(gather_kernel<Kernel, L, false, G>, pieces.count, true);
   merge_pieces(p, pieces, sums, stream);
 }

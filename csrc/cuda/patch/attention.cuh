@@ -19,7 +19,9 @@ struct Assignment {
   int entry, head, part;
 
   __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
-  __device__ __forceinline__ bool biased() const { return kOptions == Options::kBias || has(p.bias); }
+  __device__ __forceinline__ bool biased() const {
+    return kOptions == Options::kBias || has(p.bias);
+  }
   __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
     return {array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim};
   }
@@ -28,9 +30,12 @@ struct Assignment {
     char* const first = reinterpret_cast<char*>(array.at<Number, kPlain>(p.batch, entry) + at);
     return *reinterpret_cast<Number*>(advance(first, query, array.token_bytes));
   }
-  __device__ __forceinline__ float scale() const { return *p.scale.at<const float, kPlain>(p.batch, entry); }
+  __device__ __forceinline__ float scale() const {
+    return *p.scale.at<const float, kPlain>(p.batch, entry);
+  }
   __device__ __forceinline__ const float* bias(int at) const {
-    return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets : nullptr;
+    return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets
+                    : nullptr;
   }
   __device__ __forceinline__ bool key_is_visible(int key) const {
     return !has(window.key_mask) || window.key_mask.at<const uint8_t, kPlain>(p.batch, entry)[key];
@@ -48,9 +53,13 @@ struct Assignment {
     const auto fill_tail = [this](int key, Shared tail) {
       shared_at<RowTail>(tail).terms.logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
     };
-    return HaloSource<T, decltype(fill_tail)>{
-        rows(p.key, p.dim, key_head), rows(p.value, p.value_dim, key_head), biased(), bias(head), sums,
-        has(window.key_mask), fill_tail};
+    return HaloSource<T, decltype(fill_tail)>{rows(p.key, p.dim, key_head),
+                                              rows(p.value, p.value_dim, key_head),
+                                              biased(),
+                                              bias(head),
+                                              sums,
+                                              has(window.key_mask),
+                                              fill_tail};
   }
 
   __device__ __forceinline__ auto queries_and_d_outputs(int at) const {
@@ -64,9 +73,13 @@ struct Assignment {
       }
     };
     // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
-    return HaloSource<T, decltype(fill_tail)>{
-        rows(p.query, p.dim, at), rows(p.d_output, p.value_dim, at), biased(), bias(at), nullptr,
-        biased() || has(window.key_mask), fill_tail};
+    return HaloSource<T, decltype(fill_tail)>{rows(p.query, p.dim, at),
+                                              rows(p.d_output, p.value_dim, at),
+                                              biased(),
+                                              bias(at),
+                                              nullptr,
+                                              biased() || has(window.key_mask),
+                                              fill_tail};
   }
 };
 
@@ -77,11 +90,16 @@ struct PatchForward {
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64 ? (kPlain ? 80 : kOptions == Options::kBias ? 96 : 128) : kRowBytes <= 128 ? 128 : 168;
+  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain                       ? 80
+                                                          : kOptions == Options::kBias ? 96
+                                                                                       : 128)
+                                    : kRowBytes <= 128 ? 128
+                                                       : 168;
   // Logits may pass the peak by this much before it moves, so that rescaling is rare.
   static constexpr float kSlack = 5;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at, const Site<kSide>& site, Halo& halo) {
+  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
+                                             const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values();
     halo.start(source);
@@ -92,32 +110,32 @@ struct PatchForward {
     float peak[2] = {kLowest<float>, kLowest<float>}, total[2] = {};
 
     halo.finish(source, {true, true}, [&](const Step& step) {
-          Tile x = queries.template times<false>(step.rows);
-          float top[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
+      Tile x = queries.template times<false>(step.rows);
+      float top[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
 #pragma unroll
-          for (int i = 0; i < Tile::kSize; ++i) {
-            x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
-            top[Tile::row(i)] = i % 4 % 2 + i / 4 ? fmax(top[Tile::row(i)], x[i]) : x[i];
-          }
-          if (warp_any(fmax(top[0] - peak[0], top[1] - peak[1]) > kSlack)) {
+      for (int i = 0; i < Tile::kSize; ++i) {
+        x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
+        top[Tile::row(i)] = i % 4 % 2 + i / 4 ? fmax(top[Tile::row(i)], x[i]) : x[i];
+      }
+      if (warp_any(fmax(top[0] - peak[0], top[1] - peak[1]) > kSlack)) {
 #pragma unroll
-            for (int h = 0; h < 2; ++h) {
-              top[h] = fmax(top[h], shuffle_xor(top[h], 1));
-              top[h] = fmax(top[h], shuffle_xor(top[h], 2));
-              const float new_peak = top[h] - peak[h] > kSlack ? top[h] : peak[h];
-              const float decay = exponential(peak[h] - new_peak);
-              total[h] *= decay;
-              output.scale(h, decay);
-              peak[h] = new_peak;
-            }
-          }
+        for (int h = 0; h < 2; ++h) {
+          top[h] = fmax(top[h], shuffle_xor(top[h], 1));
+          top[h] = fmax(top[h], shuffle_xor(top[h], 2));
+          const float new_peak = top[h] - peak[h] > kSlack ? top[h] : peak[h];
+          const float decay = exponential(peak[h] - new_peak);
+          total[h] *= decay;
+          output.scale(h, decay);
+          peak[h] = new_peak;
+        }
+      }
 #pragma unroll
-          for (int i = 0; i < Tile::kSize; ++i) {
-            x[i] = exponential(x[i] - peak[Tile::row(i)]);
-            total[Tile::row(i)] += x[i];
-          }
-          output.add(x, step.rows.shifted(kRowBytes));
-        });
+      for (int i = 0; i < Tile::kSize; ++i) {
+        x[i] = exponential(x[i] - peak[Tile::row(i)]);
+        total[Tile::row(i)] += x[i];
+      }
+      output.add(x, step.rows.shifted(kRowBytes));
+    });
 
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -133,7 +151,8 @@ struct PatchForward {
     const float log_total = logarithm(own_total), logsumexp = own_peak + log_total;
     at.number(p.logsumexp, query, at.head) = logsumexp;
     if (at.biased()) {
-      at.number(p.residue, query, at.head) = own_total == 0 ? 0 : (own_peak - logsumexp) + log_total;
+      at.number(p.residue, query, at.head) =
+          own_total == 0 ? 0 : (own_peak - logsumexp) + log_total;
     }
   }
 };
@@ -145,9 +164,12 @@ struct PatchBackwardByQuery {
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = !kPlain;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64 ? (kPlain ? 96 : 168) : kRowBytes <= 128 ? (kPlain ? 128 : 168) : 255;
+  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain ? 96 : 168)
+                                    : kRowBytes <= 128 ? (kPlain ? 128 : 168)
+                                                       : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at, const Site<kSide>& site, Halo& halo) {
+  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
+                                             const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values(at.bias_part());
     halo.start(source);
@@ -176,36 +198,41 @@ struct PatchBackwardByQuery {
     }
     PatchSums<T, kDim> d_query;
 
-    const Shared sums = StagedBias<kSide>::sums_start(at.plan, threadIdx.x / kWarpSize) + threadIdx.x % 4 * 4;
+    const Shared sums =
+        StagedBias<kSide>::sums_start(at.plan, threadIdx.x / kWarpSize) + threadIdx.x % 4 * 4;
     halo.finish(source, has_keys, [&](const Step& step) {
-          const Tile score = queries.template times<false>(step.rows);
-          Tile weight, d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes));
+      const Tile score = queries.template times<false>(step.rows);
+      Tile weight, d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes));
 #pragma unroll
-          for (int i = 0; i < Tile::kSize; ++i) {
-            const int h = Tile::row(i);
-            weight[i] = exponential(fma(scale, score[i], step.bias[i]) - terms[h].logsumexp - residue[h]);
-            d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
-          }
-          d_query.add(d_logit, step.rows);
-          if (at.has(p.d_scale)) {
+      for (int i = 0; i < Tile::kSize; ++i) {
+        const int h = Tile::row(i);
+        weight[i] =
+            exponential(fma(scale, score[i], step.bias[i]) - terms[h].logsumexp - residue[h]);
+        d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
+      }
+      d_query.add(d_logit, step.rows);
+      if (at.has(p.d_scale)) {
 #pragma unroll
-            for (int i = 0; i < Tile::kSize; ++i) {
-              if (step.sees(i)) d_scale[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
-            }
-          }
-          if (source.bias_part) {
-            // The lanes that share a copy have one key and different queries, so different cells.
+        for (int i = 0; i < Tile::kSize; ++i) {
+          if (step.sees(i)) d_scale[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
+        }
+      }
+      if (source.bias_part) {
+        // The lanes that share a copy have one key and different queries, so different cells.
 #pragma unroll
-            for (int c = 0; c < 4; ++c) {
-              const int upper = c / 2 * 4 + c % 2, lower = upper + 2;
-              const auto sum = [&](int i) -> float& { return shared_at<float>(sums + kBiasCopies * step.cell(i)); };
-              const float first = step.sees(upper) ? sum(upper) : 0, second = step.sees(lower) ? sum(lower) : 0;
-              if (step.sees(upper)) sum(upper) = first + d_logit[upper];
-              if (step.sees(lower)) sum(lower) = second + d_logit[lower];
-              sync_warp();
-            }
-          }
-        });
+        for (int c = 0; c < 4; ++c) {
+          const int upper = c / 2 * 4 + c % 2, lower = upper + 2;
+          const auto sum = [&](int i) -> float& {
+            return shared_at<float>(sums + kBiasCopies * step.cell(i));
+          };
+          const float first = step.sees(upper) ? sum(upper) : 0,
+                      second = step.sees(lower) ? sum(lower) : 0;
+          if (step.sees(upper)) sum(upper) = first + d_logit[upper];
+          if (step.sees(lower)) sum(lower) = second + d_logit[lower];
+          sync_warp();
+        }
+      }
+    });
 
     d_query.scale(0, scale), d_query.scale(1, scale);
     d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
@@ -231,7 +258,8 @@ struct PatchBackwardByKey {
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at, const Site<kSide>& site, Halo& halo) {
+  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
+                                             const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     int visible[2];
 #pragma unroll
@@ -252,25 +280,26 @@ struct PatchBackwardByKey {
         values.take({at.rows(p.value, p.value_dim, at.head), visible});
       }
       halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const Step& step) {
-            Tile weight = keys.template times<true>(step.rows);
-            Tile d_logit = values.template times<true>(step.rows.shifted(kRowBytes));
-            RowTail tails[4];
+        Tile weight = keys.template times<true>(step.rows);
+        Tile d_logit = values.template times<true>(step.rows.shifted(kRowBytes));
+        RowTail tails[4];
 #pragma unroll
-            for (int c = 0; c < 4; ++c) {
-              const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
-              if (kPlain) tails[c].terms = shared_at<RowTerms<float>>(tail);
-              if (!kPlain) tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
-            }
+        for (int c = 0; c < 4; ++c) {
+          const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
+          if (kPlain) tails[c].terms = shared_at<RowTerms<float>>(tail);
+          if (!kPlain) tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
+        }
 #pragma unroll
-            for (int i = 0; i < Tile::kSize; ++i) {
-              const RowTail& tail = tails[Tile::column(i)];
-              const float shifted = fma(scale, weight[i], step.bias[i]) - tail.terms.logsumexp - (kPlain ? 0 : tail.residue);
-              weight[i] = step.sees(i) ? exponential(shifted) : 0;
-              d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
-            }
-            d_key.add(d_logit, step.rows);
-            d_value.add(weight, step.rows.shifted(kRowBytes));
-          });
+        for (int i = 0; i < Tile::kSize; ++i) {
+          const RowTail& tail = tails[Tile::column(i)];
+          const float shifted = fma(scale, weight[i], step.bias[i]) - tail.terms.logsumexp -
+                                (kPlain ? 0 : tail.residue);
+          weight[i] = step.sees(i) ? exponential(shifted) : 0;
+          d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
+        }
+        d_key.add(d_logit, step.rows);
+        d_value.add(weight, step.rows.shifted(kRowBytes));
+      });
     }
 
     d_key.scale(0, scale), d_key.scale(1, scale);

@@ -75,7 +75,8 @@ class StagedBias {
     const Interval keys = kByQuery ? stage_.along[a] : site_.block.along[a];
     const Interval queries = kByQuery ? site_.block.along[a] : stage_.along[a];
     const int size = window_.axes[a].size;
-    return Interval{keys.begin - queries.end + 1, keys.end - queries.begin}.within({1 - size, size});
+    return Interval{keys.begin - queries.end + 1, keys.end - queries.begin}.within(
+        {1 - size, size});
   }
 
   // Shares the cells out among the block's threads, each with its entry in the whole bias.

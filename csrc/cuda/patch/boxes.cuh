@@ -41,8 +41,8 @@ class SmallDivisor {
 template <Side kSide>
 struct Site {
   Window::Sublattice in;
-  Box block, halo;    // the block's tokens, and what they meet
-  Box patch, reach;   // the same for this warp; either may be empty
+  Box block, halo;      // the block's tokens, and what they meet
+  Box patch, reach;     // the same for this warp; either may be empty
   int place[2][kAxes];  // of this lane's two rows
   int token[2];         // the same as tokens; negative past the grid's end
 
@@ -85,12 +85,15 @@ struct Site {
   __device__ __forceinline__ bool empty() const { return block.volume() == 0; }
 
   // A bit for each of the patch's rows that, along one axis, meets a place in its reach.
-  __device__ __forceinline__ uint32_t rows_meeting(const Window& window, const PatchPlan& plan, int a,
-                                                   int other) const {
+  __device__ __forceinline__ uint32_t rows_meeting(const Window& window, const PatchPlan& plan,
+                                                   int a, int other) const {
     const PatchPlan::Axis& cut = plan.axes[a];
     if (cut.patch_bits == 0) return 0xffff;
-    const Interval rows = window.axes[a].reach(opposite(kSide), other, in.count[a]).within(patch.along[a]);
-    const auto below = [&](int end) { return 1u << ((end - patch.along[a].begin) << cut.inner_bits); };
+    const Interval rows =
+        window.axes[a].reach(opposite(kSide), other, in.count[a]).within(patch.along[a]);
+    const auto below = [&](int end) {
+      return 1u << ((end - patch.along[a].begin) << cut.inner_bits);
+    };
     return rows.size() > 0 ? (below(rows.end) - below(rows.begin)) * cut.repeat : 0;
   }
 

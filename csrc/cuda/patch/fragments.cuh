@@ -25,15 +25,17 @@ struct Tile {
 struct StepRows {
   // What this lane names to ldmatrix, for dot products and for weighted sums.
   Shared for_dots, for_sums;
-  Shared columns[4];    // those of this lane's four tokens
+  Shared columns[4];  // those of this lane's four tokens
 
   __device__ __forceinline__ StepRows shifted(int bytes) const {
-    return {for_dots + bytes, for_sums + bytes,
+    return {for_dots + bytes,
+            for_sums + bytes,
             {columns[0] + bytes, columns[1] + bytes, columns[2] + bytes, columns[3] + bytes}};
   }
 };
 
-// Word i of lane t trades places with word t of lane i, so that global memory sees 16-byte accesses.
+// Word i of lane t trades places with word t of lane i, so that global memory sees 16-byte
+// accesses.
 __device__ __forceinline__ void transpose_in_quad(Words& words) {
 #pragma unroll
   for (int mask = 1; mask <= 2; mask *= 2) {
@@ -135,7 +137,8 @@ struct OwnRows {
       for (int run = 0; run < kCount / 2; ++run) {
         transpose_in_quad(rows.chunk[h][run]);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) operand[2 * run + i / 2][i % 2 * 2 + h] = rows.chunk[h][run].word[i];
+        for (int i = 0; i < 4; ++i)
+          operand[2 * run + i / 2][i % 2 * 2 + h] = rows.chunk[h][run].word[i];
       }
     }
   }
@@ -147,7 +150,7 @@ struct OwnRows {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       const Words b = load_matrices(step.for_dots + 32 * k);
-      const uint32_t(&a)[4] = operand[k];
+      const uint32_t (&a)[4] = operand[k];
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if constexpr (sizeof(T) == 2) {

@@ -37,9 +37,12 @@ template <template <class, int, Options> class KernelOf, class T, int kDim, Opti
 void launch_patches(const Problem& p, const Window& window, Stream stream) {
   using Kernel = KernelOf<T, kDim, kOptions>;
   const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
-  const PatchPlan plan = plan_patches(p, window, {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, this_card()});
+  const PatchPlan plan = plan_patches(
+      p, window,
+      {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, this_card()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
-  launch(patch_kernel<Kernel, T, kOptions>, Grid(blocks, 1, plan.warps * kWarpSize, plan.shared_bytes), stream, p, window, plan);
+  launch(patch_kernel<Kernel, T, kOptions>,
+         Grid(blocks, 1, plan.warps * kWarpSize, plan.shared_bytes), stream, p, window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
 }
 
@@ -47,12 +50,14 @@ template <class T, int kDim, Options kOptions = Options::kAll>
 void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream stream) {
   // Where the matrix products take most of the time, a plain build would gain little.
   if constexpr (kOptions == Options::kAll && sizeof(T) == 2 && kDim <= 64) {
-    if (is_plain(p) && !window.key_mask) return launch_patch_pass<T, kDim, Options::kNone>(pass, p, window, stream);
+    if (is_plain(p) && !window.key_mask)
+      return launch_patch_pass<T, kDim, Options::kNone>(pass, p, window, stream);
     if (is_plain(p, true) && !window.key_mask && pass == Pass::kForward) {
       return launch_patches<PatchForward, T, kDim, Options::kBias>(p, window, stream);
     }
   }
-  if (pass == Pass::kForward) return launch_patches<PatchForward, T, kDim, kOptions>(p, window, stream);
+  if (pass == Pass::kForward)
+    return launch_patches<PatchForward, T, kDim, kOptions>(p, window, stream);
   launch_patches<PatchBackwardByQuery, T, kDim, kOptions>(p, window, stream);
   launch_patches<PatchBackwardByKey, T, kDim, kOptions>(p, window, stream);
 }

@@ -28,7 +28,8 @@ Cut cut(const WindowAxis& axis, Side side, int length) {
   const int looked = smaller(result.runs, kSample);
   for (int i = 0; i < looked; ++i) {
     const int begin = static_cast<int>(int64_t{i} * result.runs / looked) * length;
-    const int reach = axis.reach(side, Interval{begin, smaller(begin + length, places)}, count).size();
+    const int reach =
+        axis.reach(side, Interval{begin, smaller(begin + length, places)}, count).size();
     if (i == (looked - 1) / 2) result.middle_reach = reach;
     result.mean_reach += 1.0 * reach / looked;
     result.max_reach = larger(result.max_reach, reach);
@@ -37,8 +38,8 @@ Cut cut(const WindowAxis& axis, Side side, int length) {
 }
 
 int resident_blocks(const PatchPlan& plan, const PatchNeeds& needs) {
-  return smaller(resident_warps(needs) / plan.warps,
-                 (needs.card.shared_bytes + kSharedPerBlock) / (plan.shared_bytes + kSharedPerBlock));
+  return smaller(resident_warps(needs) / plan.warps, (needs.card.shared_bytes + kSharedPerBlock) /
+                                                         (plan.shared_bytes + kSharedPerBlock));
 }
 
 // More problems for each block save set-ups, and fewer leave less of the card idle at the end.
@@ -75,7 +76,8 @@ class Planner {
   Planner(const Problem& p, const Window& window, const PatchNeeds& needs)
       : p_(p), window_(window), needs_(needs) {
     for (int a = 0; a < kAxes; ++a) {
-      for (int bits = 0; bits < 8; ++bits) cuts_[a][bits] = cut(window.axes[a], needs.side, 1 << bits);
+      for (int bits = 0; bits < 8; ++bits)
+        cuts_[a][bits] = cut(window.axes[a], needs.side, 1 << bits);
     }
   }
 
@@ -116,7 +118,8 @@ class Planner {
     double blocks = 1, halo = 1, stages = 1, own = 1, busiest = 1;
     for (int a = 0; a < kAxes; ++a) {
       const PatchPlan::Axis& axis = plan.axes[a];
-      const Cut &block = cuts_[a][axis.patch_bits + axis.warp_bits], &patch = cuts_[a][axis.patch_bits];
+      const Cut &block = cuts_[a][axis.patch_bits + axis.warp_bits],
+                &patch = cuts_[a][axis.patch_bits];
       blocks *= block.runs, halo *= block.mean_reach, own *= patch.mean_reach;
       stages *= ceil_div(block.max_reach, axis.stage);
       busiest *= smaller<double>(patch.mean_reach, axis.stage);
@@ -125,7 +128,8 @@ class Planner {
     const double steps = (own + larger(own, stages * busiest)) / 2 / kStepTokens;
     // Too few warps on a multiprocessor cannot hide each other's waits.
     const double crowd = resident_blocks(plan, needs_) * plan.warps;
-    return (1 + 8 / crowd) * (1 + 0.5 / resident_blocks(plan, needs_)) * blocks * (kRow * halo + plan.warps * (kSetUp + kStage * stages + steps));
+    return (1 + 8 / crowd) * (1 + 0.5 / resident_blocks(plan, needs_)) * blocks *
+           (kRow * halo + plan.warps * (kSetUp + kStage * stages + steps));
   }
 
   PatchPlan lay_out(const Extents& patch, const Extents& warps) const {
@@ -146,7 +150,8 @@ class Planner {
       stage[a] = blocks.max_reach;
     }
 
-    const int resident = larger(smaller(resident_warps(needs_), kWantedWarps + plan.warps - 1) / plan.warps, 1);
+    const int resident =
+        larger(smaller(resident_warps(needs_), kWantedWarps + plan.warps - 1) / plan.warps, 1);
     const int budget = (needs_.card.shared_bytes + kSharedPerBlock) / resident - kSharedPerBlock;
     // Cuts the outer axes first, into stages of equal size.
     const Extents halo = stage;
@@ -174,12 +179,14 @@ class Planner {
     plan.cells_start = list_bytes, plan.row_cells_start = 2 * list_bytes;
     const int64_t sheets = int64_t{ceil_div(halo[1], stage[1])} * ceil_div(halo[2], stage[2]);
     plan.sheets = sheets <= kMaxSheets ? static_cast<int>(sheets) : 1;
-    int bytes = needs_.row_bytes, own_bytes = p_.bias ? 2 * list_bytes + 4 * kPatchTokens : list_bytes, cells = 1;
+    int bytes = needs_.row_bytes,
+        own_bytes = p_.bias ? 2 * list_bytes + 4 * kPatchTokens : list_bytes, cells = 1;
     for (int a = kAxes - 1; a >= 0; --a) {
       PatchPlan::Axis& axis = plan.axes[a];
       // Padding keeps a list that runs on into the next line clear of bank conflicts.
       while (a == 1 && (bytes - usual_width(plan) * needs_.row_bytes) % 128 != 0) bytes += 16;
-      axis.stage = stage[a], axis.pitch = bytes, axis.masks = own_bytes, axis.cell_pitch = 4 * cells;
+      axis.stage = stage[a], axis.pitch = bytes, axis.masks = own_bytes,
+      axis.cell_pitch = 4 * cells;
       bytes *= stage[a], own_bytes += 2 * stage[a];
       cells *= smaller(stage[a] + axis.block - 1, window_.axes[a].offsets());
     }

@@ -35,11 +35,13 @@ class Sheet {
   }
 
   // Fills the selected slot. A barrier must follow.
-  __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias, bool biased) const {
+  __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias,
+                                       bool biased) const {
     if (biased && threadIdx.x % 4 == 0) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        shared_at<int>(own_list() + plan_.row_cells_start + threadIdx.x % kWarpSize + 32 * h) = bias.row_part(h, 1) + bias.row_part(h, 2);
+        shared_at<int>(own_list() + plan_.row_cells_start + threadIdx.x % kWarpSize + 32 * h) =
+            bias.row_part(h, 1) + bias.row_part(h, 2);
       }
     }
     list_rows(stage);
@@ -53,10 +55,12 @@ class Sheet {
     const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SheetRow);
     const int stride = blockDim.x / kLanes * sizeof(SheetRow);
 #pragma unroll 1
-    for (Shared at = first + threadIdx.x / kLanes * sizeof(SheetRow); at < end; at += kUnroll * stride) {
+    for (Shared at = first + threadIdx.x / kLanes * sizeof(SheetRow); at < end;
+         at += kUnroll * stride) {
       SheetRow rows[kUnroll];
 #pragma unroll
-      for (int i = 0; i < kUnroll; ++i) rows[i] = shared_at<SheetRow>(smaller(at + i * stride, end - 8));
+      for (int i = 0; i < kUnroll; ++i)
+        rows[i] = shared_at<SheetRow>(smaller(at + i * stride, end - 8));
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
         if (at + i * stride < end) body(rows[i]);
@@ -67,12 +71,14 @@ class Sheet {
   // Fills `rows` and `entries` for each of this warp's steps, and calls `body` with the address of
   // the step's cells. An entry has a bit for each of the patch's rows that meets its token.
   template <class Body>
-  __device__ __forceinline__ void for_each_step(Shared plane, StepRows& rows, uint32_t (&entries)[4],
-                                                Body body) const {
+  __device__ __forceinline__ void for_each_step(Shared plane, StepRows& rows,
+                                                uint32_t (&entries)[4], Body body) const {
     const int lane = threadIdx.x % kWarpSize;
-    const Shared dots_half = kept(plane + lane / 8 % 2 * 16), sums_half = kept(plane + lane / 16 * 16);
+    const Shared dots_half = kept(plane + lane / 8 % 2 * 16),
+                 sums_half = kept(plane + lane / 16 * 16);
     const Shared dots = kept(own_list() + (lane / 16 * 8 + lane % 8) * 4 + 2);
-    const Shared sums = kept(own_list() + lane % 16 * 4 + 2), first = kept(own_list() + lane % 4 * 8);
+    const Shared sums = kept(own_list() + lane % 16 * 4 + 2),
+                 first = kept(own_list() + lane % 4 * 8);
     const int end = steps_ * 4 * kStepTokens;
 #pragma unroll 1
     for (int at = 0; at < end; at += 4 * kStepTokens) {
@@ -147,8 +153,10 @@ class Sheet {
       const uint32_t mask = i < count ? mask_at(1, line) & mask_at(2, column) : 0;
       line += box.along[1].begin - stage.along[1].begin;
       column += box.along[2].begin - stage.along[2].begin;
-      shared_at<uint32_t>(own_list() + 4 * i) = static_cast<uint32_t>(offset_of(line, column)) << (kRowBits - 4) | mask;
-      if (biased) shared_at<int>(own_list() + plan_.cells_start + 4 * i) = bias.column_part(line, column);
+      shared_at<uint32_t>(own_list() + 4 * i) =
+          static_cast<uint32_t>(offset_of(line, column)) << (kRowBits - 4) | mask;
+      if (biased)
+        shared_at<int>(own_list() + plan_.cells_start + 4 * i) = bias.column_part(line, column);
     }
   }
 

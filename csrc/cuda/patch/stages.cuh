@@ -94,7 +94,9 @@ class Stages {
   }
 
  private:
-  __device__ __forceinline__ StagedBias<kSide> bias() const { return {window_, plan_, site_, stage_}; }
+  __device__ __forceinline__ StagedBias<kSide> bias() const {
+    return {window_, plan_, site_, stage_};
+  }
 
   __device__ __forceinline__ Interval stage_from(int a, int begin) const {
     return {begin, smaller(begin + plan_.axes[a].stage, site_.halo.along[a].end)};
@@ -121,17 +123,20 @@ class Stages {
   __device__ __forceinline__ void for_each_plane(Body body) const {
 #pragma unroll 1
     for (int place = stage_.along[0].begin; place < stage_.along[0].end; ++place) {
-      body(window_.flat ? 0 : window_.token_part(opposite(kSide), site_.in, 0, place), plane_at(place));
+      body(window_.flat ? 0 : window_.token_part(opposite(kSide), site_.in, 0, place),
+           plane_at(place));
     }
   }
 
   template <class Source>
   __device__ __forceinline__ void load(const Source& source, int first_token, Shared plane) const {
-    constexpr int kRowLanes = Row::kSecond % 128 == 0 ? 8 : 4, kRuns = Row::kSecond / kRowLanes / 16;
+    constexpr int kRowLanes = Row::kSecond % 128 == 0 ? 8 : 4,
+                  kRuns = Row::kSecond / kRowLanes / 16;
     const int column = threadIdx.x % kRowLanes * 16;
     char* const first = kept(source.first.row(first_token) + column);
     char* const second = kept(source.second.row(first_token) + column);
-    const int first_left = kept(source.first.bytes - column), second_left = kept(source.second.bytes - column);
+    const int first_left = kept(source.first.bytes - column),
+              second_left = kept(source.second.bytes - column);
     const Shared rows = kept(plane + column);
     sheet_.template for_each_row<kRowLanes>([&](const SheetRow& row) {
       const char* const from_first = advance(first, row.token, source.first.stride);
@@ -152,7 +157,8 @@ class Stages {
     return shared_at<RowTail>(row + Row::kTail).terms.logsumexp == kMinusInfinity<float>;
   }
 
-  // Waits for the whole stage. A hidden token's rows may hold NaN, which a weight of 0 would pass on.
+  // Waits for the whole stage. A hidden token's rows may hold NaN, which a weight of 0 would pass
+  // on.
   __device__ __forceinline__ bool clear_hidden() const {
     const auto for_each_hidden = [&](auto body) {
       for_each_plane([&](int, Shared plane) {
@@ -186,14 +192,16 @@ class Stages {
       for (int h = 0; h < 2; ++h) {
         step.row_bits[h] = kept(wanted[h] ? meeting & 1u << (lane / 4 + 8 * h) : 0);
         if (!biased) continue;
-        step.row_cells[h] = sheet_.row_cell(lane / 4 + 8 * h) + bias().plane_part(place - stage_.along[0].begin);
+        step.row_cells[h] =
+            sheet_.row_cell(lane / 4 + 8 * h) + bias().plane_part(place - stage_.along[0].begin);
         if (!window_.flat) step.row_cells[h] += bias().row_part(h, 0);
       }
       const Shared plane = kept(plane_at(place));
       sheet_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
         if (some_hidden) {
 #pragma unroll
-          for (int c = 0; c < 4; ++c) step.entries[c] = is_hidden(step.rows.columns[c]) ? 0 : step.entries[c];
+          for (int c = 0; c < 4; ++c)
+            step.entries[c] = is_hidden(step.rows.columns[c]) ? 0 : step.entries[c];
         }
         if (biased) {
           sheet_.read_for_columns(cells, step.column_cells);

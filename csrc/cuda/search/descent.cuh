@@ -1,4 +1,5 @@
-// Neighbors from the tree. A warp takes one query, and its lanes a node's children or a leaf's points.
+// Neighbors from the tree. A warp takes one query, and its lanes a node's children or a leaf's
+// points.
 #pragma once
 
 #include "cuda/search/selection.cuh"
@@ -23,7 +24,8 @@ struct Descent {
   __device__ __forceinline__ void visit_leaf(uint32_t leaf, bool is_first) {
     const Real squared = query.squared_to(step(points, leaf, kDim * kFan));
     const uint32_t index = *step(indices, leaf, kFan);
-    const bool in_segment = in_range(leaf * kFan + lane_index() - home.begin, home.end - home.begin);
+    const bool in_segment =
+        in_range(leaf * kFan + lane_index() - home.begin, home.end - home.begin);
     if (!kPlain && !is_first) within += in_segment & (squared <= limit);
     if (!kPlain && !is_first && static_cast<int>(leaf) == home.leaf) return;
     selection.offer({squared, index}, in_segment & (index != excluded));
@@ -37,13 +39,15 @@ struct Descent {
     Prospect<Real> own;
     if (exists) {
       const uint32_t family = layout.starts[kLevel] / kFan + parent;
-      own = Prospect<Real>::of_node(query, home, kLevel, parent * kFan + lane_index(), step(boxes, family, 2 * kDim * kFan),
+      own = Prospect<Real>::of_node(query, home, kLevel, parent * kFan + lane_index(),
+                                    step(boxes, family, 2 * kDim * kFan),
                                     *step(lowest, family, kFan), limit, !kPlain && counts);
     }
     uint32_t turn = own.turn(lane_index());
 #pragma unroll 1
     do {
-      const uint32_t next = exists ? warp_min(own.must_visit | (own.best < selection.worst) ? turn : ~0u) : 0;
+      const uint32_t next =
+          exists ? warp_min(own.must_visit | (own.best < selection.worst) ? turn : ~0u) : 0;
       if (next == ~0u) break;
       if (next == turn) turn = ~0u, own.within = 0;
       if constexpr (kLevel == 0) {
@@ -58,13 +62,15 @@ struct Descent {
  private:
   template <class T>
   __device__ __forceinline__ static const T* step(const T* first, uint32_t count, int stride) {
-    return reinterpret_cast<const T*>(advance(reinterpret_cast<char*>(const_cast<T*>(first)), count, stride * sizeof(T)));
+    return reinterpret_cast<const T*>(
+        advance(reinterpret_cast<char*>(const_cast<T*>(first)), count, stride * sizeof(T)));
   }
 };
 
 template <class Real, int kDim, class Selection, bool kPlain>
 __global__ void __launch_bounds__(128)
-    descent_kernel(const __grid_constant__ Search s, const __grid_constant__ Located<Real, kDim> located,
+    descent_kernel(const __grid_constant__ Search s,
+                   const __grid_constant__ Located<Real, kDim> located,
                    const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
   int entry = blockIdx.x;
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0), lane = lane_index();
@@ -84,7 +90,8 @@ __global__ void __launch_bounds__(128)
       kept(tree.boxes + lane),
       kept(tree.cloud.indices + lane),
       kept(tree.lowest + lane)};
-  descent.selection.start(s.width, descent.limit, shared_memory<Candidate<Real>>() + warp * s.width);
+  descent.selection.start(s.width, descent.limit,
+                          shared_memory<Candidate<Real>>() + warp * s.width);
   if (descent.home.begin < descent.home.end) {
     descent.visit_leaf(descent.home.leaf, true);
     descent.template visit<Tree<Real, kDim>::kMaxLevels - 1>(0);

@@ -24,7 +24,8 @@ __device__ __forceinline__ Farthest<Real> warp_farthest(const Farthest<Real>& ow
 
 // `step(last)` gives the farthest of this thread's points, once they know of the last sample.
 template <class Real, class Step>
-__device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run, Step step) {
+__device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
+                                             Step step) {
   int* const found = s.found.at<int>(entry);
   const int warps = blockDim.x / kWarpSize;
   Farthest<Real> last;
@@ -68,7 +69,8 @@ __device__ __forceinline__ void sample_held(const Search& s, int entry, const Sa
       Real squared = 0;
 #pragma unroll
       for (int a = 0; a < 3; ++a) squared = add_square(squared, sample.at[a] - points[i][a]);
-      if (last.index != kNoIndex) held[i].squared = nearest_after(last, held[i].position, held[i].squared, squared);
+      if (last.index != kNoIndex)
+        held[i].squared = nearest_after(last, held[i].position, held[i].squared, squared);
       if (held[i].beats(best)) best = held[i];
     }
     return best;
@@ -78,12 +80,14 @@ __device__ __forceinline__ void sample_held(const Search& s, int entry, const Sa
 // Looks at every position for every sample.
 template <class Real>
 __device__ __forceinline__ void sample_flat(const Search& s, int entry, const SampleRun& run,
-                                            const Cloud<Real>& cloud, const SampleState<Real>& state) {
+                                            const Cloud<Real>& cloud,
+                                            const SampleState<Real>& state) {
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     Farthest<Real> best;
     for (int position = threadIdx.x; position < cloud.count; position += blockDim.x) {
       if (cloud.segments[position] != run.segment) continue;
-      const Farthest<Real> point = state.update(cloud, position, cloud.squared_between(position, last.position), last);
+      const Farthest<Real> point =
+          state.update(cloud, position, cloud.squared_between(position, last.position), last);
       if (point.beats(best)) best = point;
     }
     return best;
@@ -105,7 +109,8 @@ struct TreeSampler {
     const int lane = lane_index(), own = node * kFan + lane;
     Farthest<Real> best;
     if (home.overlaps(0, own) && last.index != kNoIndex) best = state.leaves[own];
-    const bool touched = is_touched(tree, 0, own, best.squared, sample, last) & home.overlaps(0, own);
+    const bool touched =
+        is_touched(tree, 0, own, best.squared, sample, last) & home.overlaps(0, own);
     for (uint32_t waiting = warp_ballot(touched); waiting != 0;) {
       int leaves[kAtOnce];
       Farthest<Real> points[kAtOnce];
@@ -120,7 +125,8 @@ struct TreeSampler {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (home.overlaps(-1, points[i].position)) state.nearest[points[i].position] = points[i].squared;
+        if (home.overlaps(-1, points[i].position))
+          state.nearest[points[i].position] = points[i].squared;
         const Farthest<Real> found = warp_farthest(points[i]);
         if (lane == leaves[i]) best = found;
       }
@@ -132,7 +138,8 @@ struct TreeSampler {
   // Brings the farthest point of this lane's node up to date. Lanes are `apart` nodes apart.
   __device__ __forceinline__ bool refresh(int first, int apart, Farthest<Real>& best) const {
     const int own = first + lane_index() * apart;
-    const bool touched = home.overlaps(1, own) && is_touched(tree, 1, own, best.squared, sample, last);
+    const bool touched =
+        home.overlaps(1, own) && is_touched(tree, 1, own, best.squared, sample, last);
     for (uint32_t waiting = warp_ballot(touched); waiting != 0; waiting &= waiting - 1) {
       const Farthest<Real> found = warp_farthest(redo(first + lowest_bit(waiting) * apart));
       if (lane_index() == lowest_bit(waiting)) best = found;
@@ -143,9 +150,11 @@ struct TreeSampler {
 
 template <class Real, int kDim>
 __device__ __forceinline__ void sample_tree(const Search& s, int entry, const SampleRun& run,
-                                            const Tree<Real, kDim>& tree, const SampleState<Real>& state, const Home& home) {
+                                            const Tree<Real, kDim>& tree,
+                                            const SampleState<Real>& state, const Home& home) {
   // Adjacent nodes go to different warps, since they are touched together.
-  const int warps = blockDim.x / kWarpSize, first = home.begin / (kFan * kFan) + threadIdx.x / kWarpSize;
+  const int warps = blockDim.x / kWarpSize,
+            first = home.begin / (kFan * kFan) + threadIdx.x / kWarpSize;
   Farthest<Real> held;  // of this thread's first node
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     const TreeSampler<Real, kDim> sampler = {tree, state, home, last, {tree.cloud, last.position}};
@@ -183,7 +192,8 @@ __global__ void __launch_bounds__(kSampleThreads, 1)
         sample_flat(s, entry, run, points, state);
       }
     } else {
-      const Home home = {points.cloud.first_from(run.segment), points.cloud.first_from(run.segment + 1), 0};
+      const Home home = {points.cloud.first_from(run.segment),
+                         points.cloud.first_from(run.segment + 1), 0};
       if (home.begin >= home.end) {
         take_samples<Real>(s, entry, run, [](const Farthest<Real>&) { return Farthest<Real>{}; });
       } else if (can_hold(points.cloud, home.end - home.begin)) {

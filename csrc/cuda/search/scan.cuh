@@ -19,8 +19,9 @@ struct alignas(smaller<int>(kCount * sizeof(T), 16)) Adjacent {
 inline constexpr int kLanePoints = 4;
 
 template <bool kPeriodic, class Real, int kQueries>
-__device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_point, const Cloud<Real>& queries,
-                                         int first_query, const Space<Real>& space,
+__device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_point,
+                                         const Cloud<Real>& queries, int first_query,
+                                         const Space<Real>& space,
                                          Real (&squared)[kQueries][kLanePoints]) {
   const Real *point = points.point(first_point), *query = queries.point(first_query);
   constexpr int kUnroll = kPeriodic ? 1 : 4;
@@ -52,23 +53,28 @@ __global__ void __launch_bounds__(128)
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
   const auto own_segments = Adjacent<uint32_t, kQueries>::from(queries.segments + first);
-  const auto answer = [&](int q) { return Answer<Real>{s, entry, static_cast<uint32_t>(first + q)}; };
+  const auto answer = [&](int q) {
+    return Answer<Real>{s, entry, static_cast<uint32_t>(first + q)};
+  };
 
   Selection selections[kQueries];
   int within[kQueries] = {};
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) {
-    selections[q].start(s.width, limit, shared_memory<Candidate<Real>>() + (warp * kQueries + q) * s.width);
+    selections[q].start(s.width, limit,
+                        shared_memory<Candidate<Real>>() + (warp * kQueries + q) * s.width);
   }
 #pragma unroll 1
   for (int tile = 0; tile < points.pitch; tile += kLanePoints * kWarpSize) {
-    const int wanted = tile + kLanePoints * lane_index(), own = smaller(wanted, points.pitch - kLanePoints);
+    const int wanted = tile + kLanePoints * lane_index(),
+              own = smaller(wanted, points.pitch - kLanePoints);
     const auto segments = Adjacent<uint32_t, kLanePoints>::from(points.segments + own);
     uint32_t matches = 0;  // a bit for each pair that shares a segment
 #pragma unroll
     for (int i = 0; i < kQueries * kLanePoints; ++i) {
       const uint32_t segment = segments.at[i % kLanePoints];
-      matches |= uint32_t{segment != kNoSegment && segment == own_segments.at[i / kLanePoints]} << i;
+      matches |= uint32_t{segment != kNoSegment && segment == own_segments.at[i / kLanePoints]}
+                 << i;
     }
     if (wanted != own) matches = 0;
     if (!warp_any(matches != 0)) continue;
@@ -81,7 +87,8 @@ __global__ void __launch_bounds__(128)
     }
     // The points move up through the registers, so that the selection's code is there once a query.
 #pragma unroll 1
-    for (uint32_t index = own; index < own + static_cast<uint32_t>(kLanePoints); ++index, matches >>= 1) {
+    for (uint32_t index = own; index < own + static_cast<uint32_t>(kLanePoints);
+         ++index, matches >>= 1) {
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
         const bool counts = matches >> q * kLanePoints & 1;

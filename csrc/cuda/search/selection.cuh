@@ -16,7 +16,8 @@ __device__ __forceinline__ Candidate<Real> from_lane(const Candidate<Real>& own,
 
 // Without a branch.
 template <class Real>
-__device__ __forceinline__ Candidate<Real> choose(bool first, const Candidate<Real>& a, const Candidate<Real>& b) {
+__device__ __forceinline__ Candidate<Real> choose(bool first, const Candidate<Real>& a,
+                                                  const Candidate<Real>& b) {
   return {first ? a.squared : b.squared, first ? a.index : b.index};
 }
 
@@ -33,7 +34,8 @@ __device__ __forceinline__ void merge_lanes(Candidate<Real>& own, int size, bool
 template <class Real>
 __device__ __forceinline__ void sort_lanes(Candidate<Real>& own, bool rising) {
 #pragma unroll
-  for (int size = 2; size <= kWarpSize; size *= 2) merge_lanes(own, size, rising == !(lane_index() & size));
+  for (int size = 2; size <= kWarpSize; size *= 2)
+    merge_lanes(own, size, rising == !(lane_index() & size));
 }
 
 // For k up to 32: lane i holds the candidate of rank i.
@@ -61,7 +63,8 @@ class LaneSelection {
       do {
         const Candidate<Real> next = from_lane(candidate, lowest_bit(waiting));
         const Candidate<Real> before = from_lane(own_, (lane_index() - 1) & (kWarpSize - 1));
-        own_ = choose(next < own_, choose((lane_index() > 0) & (next < before), before, next), own_);
+        own_ =
+            choose(next < own_, choose((lane_index() > 0) & (next < before), before, next), own_);
       } while (waiting &= waiting - 1);
     }
     worst = from_lane(own_, k_ - 1);
@@ -101,13 +104,15 @@ class ListSelection {
       const Candidate<Real> moving = list_[larger(i, unmoved)];
       int shift = 0;  // the candidates that come before it
 #pragma unroll
-      for (int step = kWarpSize / 2; step > 0; step /= 2) shift += shuffle(before, shift + step - 1) <= i ? step : 0;
+      for (int step = kWarpSize / 2; step > 0; step /= 2)
+        shift += shuffle(before, shift + step - 1) <= i ? step : 0;
       shift += shuffle(before, kWarpSize - 1) <= i;
       sync_warp();
       if (i >= unmoved && i + shift < k_) list_[i + shift] = moving;
     }
     sync_warp();
-    if (lane_index() < entering && before + lane_index() < k_) list_[before + lane_index()] = candidate;
+    if (lane_index() < entering && before + lane_index() < k_)
+      list_[before + lane_index()] = candidate;
     sync_warp();
     filled_ = smaller(filled_ + entering, k_);
     worst = list_[k_ - 1];

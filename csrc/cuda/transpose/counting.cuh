@@ -34,13 +34,14 @@ __device__ __forceinline__ void exclusive_scan(int* numbers, int count, int firs
   }
 }
 
-__global__ void __launch_bounds__(1024) counting_kernel(const Transposition t, const Counting plan) {
+__global__ void __launch_bounds__(1024)
+    counting_kernel(const Transposition t, const Counting plan) {
   const int64_t table = blockIdx.x / plan.parts;
   const int first_key = blockIdx.x % plan.parts * plan.block_keys;
   const int keys = smaller(plan.block_keys, t.keys + 1 - first_key);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warps = blockDim.x / kWarpSize;
-  int* const starts = shared_memory<int>();  // [block_keys]
+  int* const starts = shared_memory<int>();       // [block_keys]
   int* const earlier = starts + plan.block_keys;  // slots whose keys belong to earlier blocks
   int* const counters = earlier + 1;              // [warps, block_keys]
   int* const own_counters = counters + warp * plan.block_keys;

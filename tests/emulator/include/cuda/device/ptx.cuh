@@ -17,7 +17,8 @@ using std::fmax;
 template <class T>
 T shuffle(T value, int lane) {
   T result;
-  std::memcpy(&result, emulator::exchange("shuffle", &value, sizeof(T))[lane % 32].data(), sizeof(T));
+  std::memcpy(&result, emulator::exchange("shuffle", &value, sizeof(T))[lane % 32].data(),
+              sizeof(T));
   return result;
 }
 
@@ -102,7 +103,8 @@ inline Shared shared_start() { return 1024; }
 template <class T>
 T& shared_at(Shared address) {
   if (address % alignof(T) != 0) emulator::fail("a misaligned access");
-  return *reinterpret_cast<T*>(emulator::shared_memory() + static_cast<int>(address - shared_start()));
+  return *reinterpret_cast<T*>(emulator::shared_memory() +
+                               static_cast<int>(address - shared_start()));
 }
 
 // A copy lands only when its thread waits, so that a missing wait shows.
@@ -116,7 +118,8 @@ inline std::vector<PendingCopy> pending_copies[1024];
 template <int kBytes>
 void copy_async(Shared to, const void* from) {
   if ((to | reinterpret_cast<uintptr_t>(from)) % kBytes != 0) emulator::fail("a misaligned copy");
-  PendingCopy& copy = pending_copies[threadIdx.x].emplace_back(PendingCopy{&shared_at<char>(to), {}, kBytes});
+  PendingCopy& copy =
+      pending_copies[threadIdx.x].emplace_back(PendingCopy{&shared_at<char>(to), {}, kBytes});
   std::memcpy(&copy.data, from, kBytes);
 }
 
@@ -126,7 +129,8 @@ inline void copy_or_clear(Shared to, const void* from, bool wanted) {
 }
 
 inline void wait_for_copies() {
-  for (const PendingCopy& copy : pending_copies[threadIdx.x]) std::memcpy(copy.to, &copy.data, copy.bytes);
+  for (const PendingCopy& copy : pending_copies[threadIdx.x])
+    std::memcpy(copy.to, &copy.data, copy.bytes);
   pending_copies[threadIdx.x].clear();
 }
 
@@ -141,7 +145,9 @@ inline Words load_matrices(Shared row) {
 inline Words load_matrices_transposed(Shared row) {
   const auto rows = from_all_lanes("ldmatrix.trans", shared_at<Words>(row));
   const int lane = threadIdx.x % 32, column = lane / 4;
-  const auto element = [&](int at) { return rows[at].word[column / 2] >> 16 * (column % 2) & 0xffff; };
+  const auto element = [&](int at) {
+    return rows[at].word[column / 2] >> 16 * (column % 2) & 0xffff;
+  };
   Words result;
   for (int m = 0; m < 4; ++m) {
     result.word[m] = element(8 * m + lane % 4 * 2) | element(8 * m + lane % 4 * 2 + 1) << 16;
