@@ -178,6 +178,14 @@ def _two_steps(small: bool) -> Workload:
     return Workload(inputs, None, steps, {}, checked, inputs["query"].size // 32 * 49, fused=False)
 
 
+def _nearby(name: str, shape: tuple[int, ...], size: tuple[int, ...]) -> Case:
+    """A size near the main cases', to compare their times per pair."""
+    case = _case(name, shape, Window(size), "bfloat16")
+    return dataclasses.replace(
+        case, build=lambda small: dataclasses.replace(case.build(small), plain={})
+    )
+
+
 _SEVEN = Window((7, 7))
 # fmt: off
 CASES = [
@@ -197,5 +205,11 @@ CASES = [
     _case("G8", (1, 30, 48, 80, 8, 128), Window((18, 24, 24), stride=(16, 8, 8)), "bfloat16",
           "NATTEN 8.86 / 56.6"),
     _case("G9", (64, 56, 56, 2, 32), _SEVEN, "float32", "NATTEN 0.972 / 6.16"),
+    _nearby("W1", (64, 56, 56, 2, 32), (5, 9)),
+    _nearby("W2", (64, 50, 66, 2, 32), (7, 7)),
+    _nearby("W3", (64, 56, 56, 3, 32), (7, 7)),
+    _nearby("W4", (4, 256, 256, 4, 48), (7, 7)),
+    _nearby("W5", (4, 256, 256, 4, 96), (7, 7)),
+    _nearby("W6", (8, 120, 136, 3, 64), (11, 15)),
 ]
 # fmt: on

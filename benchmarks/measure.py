@@ -47,7 +47,7 @@ def _nbytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _with_backward(function: Function) -> Callable[..., Any]:
+def with_backward(function: Function) -> Callable[..., Any]:
     def both(inputs: Any, fixed: Any, cotangents: Any) -> Any:
         results, pullback = jax.vjp(lambda inputs: function(inputs, fixed), inputs)
         return results, pullback(cotangents)
@@ -64,7 +64,7 @@ def _error(work: Workload, inputs: Any, fixed: Any) -> jax.Array:
     def run(function: Function) -> Any:
         if not work.differentiable:
             return function(inputs, fixed)
-        return _with_backward(function)(inputs, fixed, _cotangents(function, work))
+        return with_backward(function)(inputs, fixed, _cotangents(function, work))
 
     def relative(got: jax.Array, want: jax.Array) -> jax.Array:
         return jnp.abs(got.astype("f") - want.astype("f")).max() / jnp.abs(want).max()
@@ -72,12 +72,12 @@ def _error(work: Workload, inputs: Any, fixed: Any) -> jax.Array:
     return jnp.stack(jax.tree.leaves(jax.tree.map(relative, *map(run, work.checked)))).max()
 
 
-def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
-    """Each time is a list: forward, and then forward and backward together."""
+def prepare(work: Workload, with_plain: bool = True) -> Callable[[], dict[str, Any]]:
+    """Compiles a workload's programs, and gives the function that measures them."""
     forward = work.inputs, work.fixed
     passes: list[tuple[Callable[[Function], Any], tuple[Any, ...]]] = [(lambda f: f, forward)]
     if work.differentiable:
-        passes.append((_with_backward, (*forward, _cotangents(work.ours, work))))
+        passes.append((with_backward, (*forward, _cotangents(work.ours, work))))
 
     def build(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return pool.submit(jax.jit(function).lower(*arguments).compile)
@@ -85,24 +85,32 @@ def measure(work: Workload, with_plain: bool = True) -> dict[str, Any]:
     with ThreadPoolExecutor() as pool:
         check = build(functools.partial(_error, work), forward)
         programs = {
-            name: [build(wrap(function), arguments) for wrap, arguments in passes]
+            name: [(build(wrap(function), given), given) for wrap, given in passes]
             for name, function in {"ours": work.ours, **(work.plain if with_plain else {})}.items()
         }
+    return functools.partial(_measure, work, check, programs, with_plain)
+
+
+def _measure(
+    work: Workload, check: Any, programs: dict[str, Any], with_plain: bool
+) -> dict[str, Any]:
+    """Each time is a list: forward, and then forward and backward together."""
+    forward = work.inputs, work.fixed
     error = float(check.result()(*forward))
     if not error <= TOLERANCE[jax.tree.leaves(work.inputs)[0].dtype.name]:
         raise AssertionError(f"The kernels differ from the reference by {error:.1e}.")
 
     times = {
-        name: [milliseconds(x.result(), *given) for x, (_, given) in zip(own, passes, strict=True)]
+        name: [milliseconds(x.result(), *given) for x, given in own]
         for name, own in programs.items()
     }
     temporary = {
-        k: x[-1].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()
+        k: x[-1][0].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()
     }
     results = jax.eval_shape(work.ours, *forward)
     moved = _nbytes((forward, results))
     # The backward pass reads all of that again and the cotangents, and writes the gradients.
-    floor = [moved, 2 * moved + _nbytes((results, work.inputs))][: len(passes)]
+    floor = [moved, 2 * moved + _nbytes((results, work.inputs))][: 1 + work.differentiable]
     found = {
         "error": error,
         "pairs": work.pairs,

@@ -48,6 +48,9 @@ def cells(result: dict[str, Any]) -> dict[str, str]:
         "plain, ms": _figures(plain),
         "speed-up": ratio(plain, result["ms"]),
         "times the floor": ratio(result["ms"], result["floor_ms"]),
+        "ns per 1,000 pairs": _figures(
+            [1e9 * ms / result["pairs"] for ms in result["ms"] if result["pairs"]]
+        ),
         "temporary MB / bound": megabytes("temporary_bytes", "temporary_bound"),
         "plain, MB": megabytes("plain_temporary_bytes"),
     }

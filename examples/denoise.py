@@ -1,18 +1,18 @@
 """Trains a small KNN attention network to remove range noise from a real scan."""
 
 import argparse
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from matplotlib.colors import LightSource
 from matplotlib.figure import Figure
-from tqdm import trange
 
 import jaxknn
 from examples import motorcycle
+from examples.training import Training, adam
 
 NOISE = 0.004  # metres along each point's ray, and the network's unit of length
 NEIGHBORS, LAYERS, HEADS, DIM = 24, 3, 4, 8
@@ -47,7 +47,9 @@ def initial_layer(key: jax.Array) -> dict[str, jax.Array]:
     return layer | {"offset": jnp.zeros(WIDTH), "step": jnp.zeros(WIDTH)}
 
 
-def network(layers: list[dict[str, jax.Array]], cloud: Cloud) -> jax.Array:
+def network(
+    layers: list[dict[str, jax.Array]], cloud: Cloud, implementation: Any = None
+) -> jax.Array:
     """Each layer looks at a point's neighbors, and then moves the point along its ray."""
     ranges = cloud.ranges
     hidden = jnp.zeros((len(ranges), WIDTH))
@@ -56,31 +58,39 @@ def network(layers: list[dict[str, jax.Array]], cloud: Cloud) -> jax.Array:
         # One channel of each head carries the range, and comes back as a shift from the own one.
         value = value.at[..., 0].set(ranges[:, None])
         bias = (cloud.geometry[..., None] * layer["bias"]).sum(-2)
-        seen = jaxknn.knn_attention(query, key, value, cloud.table, bias=bias)
+        seen = jaxknn.knn_attention(
+            query, key, value, cloud.table, bias=bias, implementation=implementation
+        )
         seen = seen.at[..., 0].add(-ranges[:, None]).reshape(-1, WIDTH)
         hidden += jax.nn.gelu(jnp.hstack([hidden, seen]) @ layer["mix"] + layer["offset"])
         ranges += (hidden * layer["step"]).sum(-1)
     return ranges
 
 
-def train(cloud: Cloud, truth: jax.Array, used: jax.Array, steps: int) -> Any:
-    layers = [initial_layer(key) for key in jax.random.split(jax.random.key(0), LAYERS)]
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps), b2=0.95)
+def noisy_scan() -> tuple[np.ndarray, ...]:
+    """The points and their pixels, their true and noisy ranges, and which are held out."""
+    points, pixels = motorcycle.points()
+    if jax.default_backend() == "cpu":
+        inside = ((pixels >= CPU_CROP[0]) & (pixels < CPU_CROP[1])).all(-1)
+        points, pixels = points[inside], pixels[inside]
+    truth = np.linalg.norm(points, axis=-1) / NOISE
+    noisy = truth + np.random.default_rng(0).standard_normal(len(points), np.float32)
+    points = points / NOISE * (noisy / truth)[:, None]
+    left, right = np.quantile(pixels[:, 1], [0.55, 0.8])
+    held_out = (pixels[:, 1] >= left) & (pixels[:, 1] < right)
+    # Attention is fastest when near points are near in memory too.
+    order = np.asarray(jax.jit(jaxknn.morton_order)(points))
+    return tuple(x[order] for x in (points, pixels, truth, noisy, held_out))
 
+
+def training(steps: int, implementation: Any = None) -> Training:
     def loss(layers: Any, cloud: Cloud, truth: jax.Array, used: jax.Array) -> jax.Array:
-        return jnp.square(network(layers, cloud) - truth).mean(where=used)
+        return jnp.square(network(layers, cloud, implementation) - truth).mean(where=used)
 
-    @jax.jit
-    def step(layers: Any, state: Any, *data: Any) -> Any:
-        error, gradients = jax.value_and_grad(loss)(layers, *data)
-        updates, state = optimizer.update(gradients, state)
-        return optax.apply_updates(layers, updates), state, error
-
-    state = optimizer.init(layers)
-    for _ in (bar := trange(steps, desc="training")):
-        layers, state, error = step(layers, state, cloud, truth, used)
-        bar.set_postfix_str(f"{1e3 * NOISE * float(error) ** 0.5:.2f} mm", refresh=False)
-    return layers
+    points, _, truth, _, held_out = noisy_scan()
+    batch = jax.jit(describe)(points), jnp.asarray(truth), jnp.asarray(~held_out)
+    layers = [initial_layer(key) for key in jax.random.split(jax.random.key(0), LAYERS)]
+    return Training(loss, layers, adam(0.02, steps), itertools.repeat(batch))
 
 
 def draw(path: str, pixels: np.ndarray, panels: dict[str, Any], held_out: np.ndarray) -> None:
@@ -103,22 +113,10 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--picture", default="denoised.png")
     options = parser.parse_args(arguments)
 
-    points, pixels = motorcycle.points()
-    if jax.default_backend() == "cpu":
-        inside = ((pixels >= CPU_CROP[0]) & (pixels < CPU_CROP[1])).all(-1)
-        points, pixels = points[inside], pixels[inside]
+    points, pixels, truth, noisy, held_out = noisy_scan()
     print(f"{len(points):,} points, on the {jaxknn.backend()} backend")
-    truth = np.linalg.norm(points, axis=-1) / NOISE
-    noisy = truth + np.random.default_rng(0).standard_normal(len(points), np.float32)
-    points = points / NOISE * (noisy / truth)[:, None]
-    # Attention is fastest when near points are near in memory too.
-    order = np.asarray(jax.jit(jaxknn.morton_order)(points))
-    points, pixels, truth, noisy = points[order], pixels[order], truth[order], noisy[order]
-    left, right = np.quantile(pixels[:, 1], [0.55, 0.8])
-    held_out = (pixels[:, 1] >= left) & (pixels[:, 1] < right)
-
+    layers = training(options.steps).run(options.steps)
     cloud = jax.jit(describe)(points)
-    layers = train(cloud, jnp.asarray(truth), jnp.asarray(~held_out), options.steps)
     estimates = {
         "noisy": noisy,
         "mean of neighbors": noisy[cloud.table.indices].mean(-1),

@@ -1,11 +1,14 @@
 """Attention over a neighborhood, for JAX."""
 
+import importlib as _importlib
 from importlib.metadata import version as _version
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jaxknn import compat
 from jaxknn._edge_attention import edge_attention
 from jaxknn._edges import Edges
 from jaxknn._knn_attention import knn_attention
+from jaxknn._match_attention import match_attention
 from jaxknn._merge import merge_attention
 from jaxknn._native import backend, export_checks
 from jaxknn._neighborhood_attention import neighborhood_attention
@@ -37,6 +40,7 @@ __all__ = [
     "farthest_point_sample",
     "knn",
     "knn_attention",
+    "match_attention",
     "merge_attention",
     "morton_order",
     "neighborhood_attention",
@@ -44,3 +48,14 @@ __all__ = [
     "scores",
     "softmax",
 ]
+
+if _TYPE_CHECKING:
+    from jaxknn import linen as linen
+    from jaxknn import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> object:
+        # These two need Flax, which is optional and slow to import.
+        if name in ("nnx", "linen"):
+            return _importlib.import_module(f"jaxknn.{name}")
+        raise AttributeError(f"module 'jaxknn' has no attribute {name!r}")

@@ -90,7 +90,7 @@ def count(name: str, value: Any) -> int:
 
 def features(token_axes: int, /, **given: Any) -> Arrays:
     """Arrays of `[..., tokens or *grid, heads, dim]`, promoted to one dtype."""
-    tokens = "tokens" if token_axes == 1 else ", ".join("XYZ"[:token_axes])
+    tokens = "tokens" if token_axes <= 1 else ", ".join("XYZ"[:token_axes])
     arrays = {name: floats(name, value) for name, value in given.items()}
     for name, x in arrays.items():
         if x.ndim < token_axes + 2:

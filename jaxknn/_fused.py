@@ -145,11 +145,23 @@ _BACKWARD.derive_jvp_from_definition()
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Saved:
+class Saved:
     pattern: Pattern
     inputs: Arrays
     results: Arrays
     perturbed: frozenset[str] = dataclasses.field(metadata={"static": True})
+
+
+def input_cotangents(saved: Saved, gradients: Arrays) -> dict[str, jax.Array | None]:
+    """From a backward kernel's results, which are for the whole batch."""
+    if "d_scale" in gradients:
+        gradients = gradients | {"d_scale": gradients["d_scale"].sum((-2, -1))}
+    return {
+        name: _sharding.sum_to(gradients[f"d_{name}"], jax.typeof(x))
+        if name in saved.perturbed
+        else None
+        for name, x in saved.inputs.items()
+    }
 
 
 @jax.custom_vjp
@@ -158,14 +170,14 @@ def _fused(pattern: Pattern, inputs: Arrays) -> Outputs:
     return results["output"], results["logsumexp"]
 
 
-def _fused_forward(pattern: Any, inputs: Any) -> tuple[Outputs, _Saved]:
+def _fused_forward(pattern: Any, inputs: Any) -> tuple[Outputs, Saved]:
     perturbed = frozenset(name for name, x in inputs.items() if x.perturbed)
     pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
     results = _FORWARD(pattern, inputs)
-    return (results["output"], results["logsumexp"]), _Saved(pattern, inputs, results, perturbed)
+    return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, perturbed)
 
 
-def _fused_backward(saved: _Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
+def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
     d_output, d_logsumexp = cotangents
     if isinstance(d_output, SymbolicZero):
         d_output = jnp.zeros_like(saved.results["output"])
@@ -174,14 +186,7 @@ def _fused_backward(saved: _Saved, cotangents: Any) -> tuple[None, dict[str, Any
         operands["d_logsumexp"] = d_logsumexp
     wanted = saved.perturbed & {"scale", *_BIASES}
     gradients = _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
-    if "scale" in wanted:
-        gradients["d_scale"] = gradients["d_scale"].sum((-2, -1))
-    return None, {
-        name: _sharding.sum_to(gradients[f"d_{name}"], jax.typeof(x))
-        if name in saved.perturbed
-        else None
-        for name, x in saved.inputs.items()
-    }
+    return None, input_cotangents(saved, gradients)
 
 
 _fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)

@@ -21,6 +21,10 @@ class Geometry(Hashable, Protocol):
     def has_long_rows(self) -> bool:
         """Whether a token may have far more pairs than the others."""
 
+    @property
+    def has_separate_queries(self) -> bool:
+        """Whether any run of the queries, with its rows of the arrays, is a problem of its own."""
+
     def describe(self) -> str:
         """The handler's `geometry` attribute."""
 

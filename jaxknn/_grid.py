@@ -16,6 +16,7 @@ from jaxknn._window import Window, axes_on
 class GridGeometry:
     axes: tuple[reference.Axis, ...]
     has_long_rows = False
+    has_separate_queries = False
 
     @property
     def num_keys(self) -> int:

@@ -17,6 +17,8 @@ OPERATIONS = (
     "transpose",
     "attention_forward",
     "attention_backward",
+    "match_forward",
+    "match_backward",
     "scores",
     "aggregate",
     "aggregate_to_keys",
@@ -67,6 +69,10 @@ def _cuda_devices() -> list[Any]:
         return []
 
 
+def platform_of(device: Any) -> str:
+    return "cuda" if device in _cuda_devices() else device.platform
+
+
 def obstacle(platform: str) -> str | None:
     """Why the kernels cannot run on a platform, with the remedy; None if they can."""
     if platform == "cpu":
@@ -91,7 +97,7 @@ def backend(device: Any = None) -> str:
       device: a `jax.Device`; by default the first of JAX's default backend.
     """
     device = jax.local_devices()[0] if device is None else device
-    platform = "cuda" if device in _cuda_devices() else device.platform
+    platform = platform_of(device)
     return "reference" if obstacle(platform) else platform
 
 

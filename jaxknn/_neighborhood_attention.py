@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _fused, _grid, reference
+from jaxknn import _checks, _fused, _grid, _halo, reference
 from jaxknn._checks import FusedImplementation
 from jaxknn._geometry import Pattern
 from jaxknn._merge import merge_attention
@@ -81,9 +81,8 @@ def _attend_to_all(x: Arrays, implementation: FusedImplementation) -> _fused.Out
     pattern = Pattern({}, geometry, implementation == "kernel")
     output, logsumexp = _fused.attention(pattern, inputs, implementation)
     rows = (*output.shape[:-4], runs * length, heads)
-    return output.reshape(*rows, output.shape[-1])[..., :queries, :, :], logsumexp.reshape(rows)[
-        ..., :queries, :
-    ]
+    output, logsumexp = output.reshape(*rows, output.shape[-1]), logsumexp.reshape(rows)
+    return output[..., :queries, :, :], logsumexp[..., :queries, :]
 
 
 def neighborhood_attention(
@@ -98,6 +97,7 @@ def neighborhood_attention(
     extra_value: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     return_logsumexp: bool = False,
+    axis_name: Sequence[_halo.MeshAxis | None] | None = None,
     implementation: FusedImplementation = None,
 ) -> Any:
     """Attention in which each token of a grid sees a window around itself.
@@ -115,6 +115,8 @@ def neighborhood_attention(
       extra_value: `[..., tokens, key_heads, value_dim]`.
       scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
       return_logsumexp: whether to return the log of each softmax's sum too.
+      axis_name: inside `shard_map`, for each axis of the grid the mesh axis that it is split over,
+        or `None`. Neighboring devices then exchange halos, and the result is the whole grid's.
       implementation: as for `knn_attention`.
 
     Returns:
@@ -127,7 +129,8 @@ def neighborhood_attention(
     arrays = _checks.features(rank, query=query, key=key, value=value)
     query, key, value = arrays.values()
     _checks.query_and_key(query, key)
-    pattern = _grid.as_pattern("window", window, implementation == "kernel", query, ("key", key))
+    grid = query.shape[-2 - rank : -2]
+    _grid.same_grid(("query", query.shape), ("key", key.shape), (grid, key.shape[-2 - rank : -2]))
     _grid.same_grid(
         ("key", key.shape),
         ("value", value.shape),
@@ -138,22 +141,30 @@ def neighborhood_attention(
     shapes = {
         name: (x.shape, 3 if name in extras else rank + 2) for name, x in (arrays | extras).items()
     }
-    if key_mask is not None:
-        mask = _key_mask(key_mask, rank, key)
-        shapes["key_mask"] = mask.shape, rank
-        flat_mask = mask.reshape(*mask.shape[:-rank], pattern.geometry.num_keys)
-        pattern = dataclasses.replace(pattern, arrays={"key_mask": flat_mask})
-    _checks.batch(shapes)
+    mask = None if key_mask is None else _key_mask(key_mask, rank, key)
+    _checks.batch(shapes | ({} if mask is None else {"key_mask": (mask.shape, rank)}))
+    halos = _halo.Halos.plan(window, grid, axis_name, f" of query {query.shape}")
 
     dtype = jnp.result_type(*arrays.values(), *extras.values())
-    inputs = {name: pattern.flat_tokens(x.astype(dtype)) for name, x in arrays.items()}
-    inputs["scale"] = _checks.scale(scale, inputs["query"])
+    query, key, value = (x.astype(dtype) for x in arrays.values())
+    numbers = {"scale": _checks.scale(scale, query)}
     if position_bias is not None:
-        inputs["position_bias"] = _position_bias(position_bias, window, query.astype(dtype))
+        numbers["position_bias"] = _position_bias(position_bias, window, query)
+    wide = {"query": halos.pad(query), "key": halos.extend(key), "value": halos.extend(value)}
+    pattern = _grid.as_pattern("window", halos.window, implementation == "kernel", wide["query"])
+    if mask is not None:
+        flat_mask = halos.extend(mask, 0).reshape(*mask.shape[:-rank], pattern.geometry.num_keys)
+        pattern = dataclasses.replace(pattern, arrays={"key_mask": flat_mask})
+    inputs = {name: pattern.flat_tokens(x) for name, x in wide.items()} | numbers
     output, logsumexp = _fused.attention(pattern, inputs, implementation)
+    output = halos.crop(pattern.user_queries(output))
+    logsumexp = halos.crop(pattern.user_queries(logsumexp, 1), 1)
     if extras and extras["extra_key"].shape[-3] > 0:
-        inputs |= {name.removeprefix("extra_"): x.astype(dtype) for name, x in extras.items()}
-        parts = (output, logsumexp), _attend_to_all(inputs, implementation)
+        inputs = {name.removeprefix("extra_"): x.astype(dtype) for name, x in extras.items()}
+        inputs |= {"query": pattern.flat_tokens(query), "scale": numbers["scale"]}
+        own = pattern.flat_tokens(output), pattern.flat_tokens(logsumexp[..., None])[..., 0]
+        parts = own, _attend_to_all(inputs, implementation)
         output, logsumexp = merge_attention(*zip(*parts, strict=True))
-    output, logsumexp = pattern.user_queries(output), pattern.user_queries(logsumexp, 1)
+        output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
+        logsumexp = logsumexp.reshape(output.shape[:-1])
     return (output, logsumexp) if return_logsumexp else output

@@ -11,10 +11,11 @@ Buffers = dict[str, jax.ShapeDtypeStruct]
 Named = tuple[str, jax.Array]  # an argument, for error messages
 Shape = tuple[int, ...]
 
+QUERIES = "queries"
 HEADS = "heads"
 KEY_HEADS = "key_heads"
 
-_QUERY_ROWS = ("queries", HEADS)
+_QUERY_ROWS = (QUERIES, HEADS)
 _PAIRS = ("queries", "slots", HEADS)
 _AXES: dict[str, tuple[str, ...]] = {
     "query": (*_QUERY_ROWS, "dim"),
@@ -22,6 +23,7 @@ _AXES: dict[str, tuple[str, ...]] = {
     "value": ("keys", KEY_HEADS, "value_dim"),
     "output": (*_QUERY_ROWS, "value_dim"),
     "key_sample": ("first_key", KEY_HEADS, "first_column"),
+    "centers": (*_QUERY_ROWS, "axes"),
     "scale": (),
     "bias": _PAIRS,
     "position_bias": (HEADS, "offsets"),

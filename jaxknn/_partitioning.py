@@ -38,9 +38,11 @@ def _can_partition(context: Any) -> bool:
     return len(devices) > 1 and has_mesh and not exported
 
 
-def _propagation_rule(operands: Mapping[str, Any], results: Mapping[str, Any]) -> SdyShardingRule:
-    """Ties together the batch axes, and the heads, of all operands and results."""
-    lengths = extents({**operands, **results})
+def _propagation_rule(
+    operands: Mapping[str, Any], results: Mapping[str, Any], by_query: bool
+) -> SdyShardingRule:
+    """Ties together the batch axes, heads and perhaps queries of all operands and results."""
+    lengths = extents({**operands, **results}, by_query)
     # Tying grouped heads to their key heads could split a mesh axis, which JAX cannot describe.
     key_factor = HEADS if lengths.get(KEY_HEADS) == lengths.get(HEADS) else KEY_HEADS
     whole: list[str] = []
@@ -49,7 +51,13 @@ def _propagation_rule(operands: Mapping[str, Any], results: Mapping[str, Any]) -
         if length == 1 or length != lengths.get(label):
             whole.append(f"{name}_{label}")
             return whole[-1]
-        return key_factor if label == KEY_HEADS else HEADS if label == HEADS else f"batch_{label}"
+        return (
+            key_factor
+            if label == KEY_HEADS
+            else label
+            if isinstance(label, str)
+            else f"batch_{label}"
+        )
 
     def mappings(arrays: Mapping[str, Any]) -> tuple[ArrayMapping, ...]:
         return tuple(
@@ -70,6 +78,7 @@ def partition(
     operands: Arrays,
     results: Mapping[str, Any],
     options: dict[str, Any],
+    by_query: bool,
 ) -> Arrays:
     """Inside a lowering rule, runs `function` on whichever shards XLA settles on."""
     if not _can_partition(context):
@@ -78,7 +87,7 @@ def partition(
     def plan(mesh: Any, arrays: Mapping[str, Any]) -> Plan:
         specs = {name: x.sharding.spec for name, x in arrays.items() if x.sharding is not None}
         ordered = {name: specs[name] for name in (*operands, *results) if name in specs}
-        return Plan.following(mesh, {**operands, **results}, ordered)
+        return Plan.following(mesh, {**operands, **results}, ordered, by_query)
 
     def shardings(chosen: Plan, arrays: Mapping[str, Any]) -> dict[str, NamedSharding]:
         return jax.tree.map(lambda spec: NamedSharding(chosen.mesh, spec), chosen.specs(arrays))
@@ -98,6 +107,6 @@ def partition(
     partitioned.def_partition(
         split,
         infer_sharding_from_operands=infer,
-        sharding_rule=_propagation_rule(operands, results),
+        sharding_rule=_propagation_rule(operands, results, by_query),
     )
     return partitioned(operands)

@@ -17,6 +17,7 @@ from jaxknn._operands import Arrays, Buffers, Shape, batch_shape, with_equal_ran
 
 # Each result's shape after the batch axes, and its dtype.
 Results = dict[str, tuple[Shape, Any]]
+_ONLY_BY_KEY = {"key_offsets", "key_order", "sorted_receivers"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Call:
 
     def pattern(self, operands: Arrays) -> Pattern:
         return Pattern(self.geometry.own_arrays(operands), self.geometry, self.strict)
+
+    @property
+    def by_query(self) -> bool:
+        """Whether devices can share the queries out."""
+        has_queries = not {"query", "pairs", "queries"}.isdisjoint(self.names)
+        return has_queries and self.geometry.has_separate_queries
 
 
 @functools.cache
@@ -61,7 +68,7 @@ class Operation:
         by_key: bool = False,
     ) -> None:
         self._name = name
-        self._unread = set() if by_key else {"key_offsets", "key_order", "sorted_receivers"}
+        self._by_key = by_key
         self._results = results
         self.definition = definition
         self._workspace = workspace
@@ -90,7 +97,9 @@ class Operation:
             return dict(zip(self._result_types(local, shard), results, strict=True))
 
         types = self._result_types(call, operands)
-        return _sharding.over_explicit_axes(bind_shard, operands, types, dict(call.options))
+        return _sharding.over_explicit_axes(
+            bind_shard, operands, types, dict(call.options), call.by_query
+        )
 
     def derive_jvp_from_definition(self) -> None:
         ad.primitive_jvps[self.primitive] = self._jvp_of_definition
@@ -159,8 +168,11 @@ class Operation:
         def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
             local = dataclasses.replace(call, options=tuple(options.items()))
             types = self._result_types(local, shard)
-            # Leaving out what a kernel does not read lets XLA drop the sorts that made it.
-            read = {name: x for name, x in shard.items() if name not in self._unread}
+            if self._by_key:
+                read = shard | local.pattern(shard).transposed().arrays
+            else:
+                # Leaving out what a kernel does not read lets XLA drop the sorts that made it.
+                read = {name: x for name, x in shard.items() if name not in _ONLY_BY_KEY}
             results = _native.call(
                 self._name,
                 call.geometry.describe(),
@@ -173,6 +185,6 @@ class Operation:
         operands = call.named(values)
         types = self._result_types(call, operands)
         results = _partitioning.partition(
-            context, launch_shard, operands, types, dict(call.options)
+            context, launch_shard, operands, types, dict(call.options), call.by_query
         )
         return [results[name] for name in types]

@@ -29,6 +29,7 @@ class _Options:
     cosine: bool = False
     exclude_self: bool = False
     sorts: bool = False  # without a tree
+    has_separate_queries = True
 
     def describe(self) -> str:
         return " ".join(name for name in ("tree", "cosine", "exclude_self") if getattr(self, name))
@@ -135,7 +136,7 @@ def _differentiable(cosine: bool, distances: jax.Array, indices: jax.Array, x: A
 def _distances_jvp(cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     distances, indices, x = primals
 
-    def recompute(x: Arrays) -> jax.Array:
+    def recompute(distances: jax.Array, indices: jax.Array, x: Arrays) -> jax.Array:
         # Empty slots become a pair of harmless points, whose distance depends on nothing.
         found = (distances < jnp.inf)[..., None]
         rows = indices.reshape(*indices.shape[:-2], math.prod(indices.shape[-2:]), 1)
@@ -147,7 +148,10 @@ def _distances_jvp(cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array
 
     if x["points"].shape[-2] == 0:
         return distances, jnp.zeros_like(distances)
-    return _differentiable(cosine, *primals), jax.jvp(recompute, (x,), (tangents[2],))[1]
+    function = functools.partial(
+        _sharding.sharded_like(distances, recompute, x), distances, indices
+    )
+    return _differentiable(cosine, *primals), jax.jvp(function, (x,), (tangents[2],))[1]
 
 
 @functools.partial(jax.jit, static_argnums=range(1, 6))

@@ -1,4 +1,4 @@
-"""Splits an operation over the mesh axes that shard its batch and heads."""
+"""Splits an operation over the mesh axes that shard its batch, heads and queries."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxknn._operands import HEADS, KEY_HEADS, Arrays, axes, batch_shape
+from jaxknn._operands import HEADS, KEY_HEADS, QUERIES, Arrays, axes, batch_shape
 
 # An operation on one shard's arrays, with its options.
 ShardFunction = Callable[[Arrays, dict[str, Any]], Arrays]
@@ -22,12 +22,12 @@ def labels(name: str, array: Any) -> list[int | str]:
     return [*range(array.ndim - len(axes(name))), *axes(name)]
 
 
-def extents(arrays: Mapping[str, Any]) -> dict[int | str, int]:
+def extents(arrays: Mapping[str, Any], by_query: bool) -> dict[int | str, int]:
     """The length of each axis that may be split."""
     found: dict[int | str, int] = dict(enumerate(batch_shape(arrays)))
     for name, array in arrays.items():
         for label, length in zip(labels(name, array), array.shape, strict=True):
-            if label in (HEADS, KEY_HEADS):
+            if label in (HEADS, KEY_HEADS) or (by_query and label == QUERIES):
                 found[label] = max(found.get(label, 1), length)
     return found
 
@@ -48,10 +48,14 @@ class Plan:
 
     @classmethod
     def following(
-        cls, mesh: Any, arrays: Mapping[str, Any], specs: Mapping[str, PartitionSpec]
+        cls,
+        mesh: Any,
+        arrays: Mapping[str, Any],
+        specs: Mapping[str, PartitionSpec],
+        by_query: bool,
     ) -> "Plan":
         """Keeps as much of the given shardings as the kernels allow; earlier ones win."""
-        lengths = extents(arrays)
+        lengths = extents(arrays, by_query)
         splits: dict[int | str, MeshAxes] = {}
         for name, spec in specs.items():
             for label, entry in zip(labels(name, arrays[name]), spec, strict=False):
@@ -88,6 +92,17 @@ class Plan:
         return {name: self.spec(name, array) for name, array in arrays.items()}
 
     def run_shard(self, function: ShardFunction, shard: Arrays, options: dict[str, Any]) -> Arrays:
+        results = self._run_own_heads(function, shard, options)
+        over = self.splits.get(QUERIES)
+        # What some of the queries give for the keys is a partial sum.
+        return {
+            name: jax.lax.psum(x, over) if over and QUERIES not in axes(name) else x
+            for name, x in results.items()
+        }
+
+    def _run_own_heads(
+        self, function: ShardFunction, shard: Arrays, options: dict[str, Any]
+    ) -> Arrays:
         if KEY_HEADS in options:
             options = options | {KEY_HEADS: max(options[KEY_HEADS] // self._head_shards, 1)}
         if not self._shares_key_heads:
@@ -120,15 +135,31 @@ def on_mesh_of(array: jax.Array) -> Any:
     return jax.sharding.use_abstract_mesh(mesh) if _is_split(array) else contextlib.nullcontext()
 
 
+def sharded_like(
+    result: jax.Array, function: Callable[..., Any], inputs: Arrays
+) -> Callable[..., Any]:
+    """Leaves the shardings inside a function to XLA, where JAX's rules for indexing give up."""
+    for x in filter(_is_split, (result, *inputs.values())):
+        sharding = NamedSharding(jax.typeof(x).sharding.mesh, jax.typeof(result).sharding.spec)
+        return jax.sharding.auto_axes(function, out_sharding=sharding)
+    return function
+
+
 def over_explicit_axes(
-    function: ShardFunction, operands: Arrays, results: Mapping[str, Any], options: dict[str, Any]
+    function: ShardFunction,
+    operands: Arrays,
+    results: Mapping[str, Any],
+    options: dict[str, Any],
+    by_query: bool,
 ) -> Arrays:
     """Runs `function` on shards if the operands' types say that they are sharded."""
     shardings = {name: jax.typeof(x).sharding for name, x in operands.items() if _is_split(x)}
     if not shardings:
         return function(operands, options)
     mesh = next(iter(shardings.values())).mesh
-    plan = Plan.following(mesh, {**operands, **results}, {k: s.spec for k, s in shardings.items()})
+    plan = Plan.following(
+        mesh, {**operands, **results}, {k: s.spec for k, s in shardings.items()}, by_query
+    )
     specs = plan.specs(operands)
     # Only the axes in use: under `vmap`, another may belong to the mapped axis.
     used = {axis for split in plan.splits.values() for axis in split}

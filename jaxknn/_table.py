@@ -20,6 +20,7 @@ _ARRAYS = ("indices", "key_offsets", "key_order")
 class _TableGeometry:
     num_keys: int
     has_long_rows = True
+    has_separate_queries = True
 
     def describe(self) -> str:
         return "table"
@@ -37,9 +38,12 @@ class _TableGeometry:
         return self.pair_shape(arrays)
 
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
-        if "key_order" in arrays:
+        # A device that has only some of the queries sorts those.
+        if "key_order" in arrays and arrays["key_order"].shape[-1] == math.prod(
+            self.pair_shape(arrays)
+        ):
             return arrays
-        return arrays | _TRANSPOSE(Pattern(arrays, self, strict), {})
+        return arrays | _TRANSPOSE(Pattern({"indices": arrays["indices"]}, self, strict), {})
 
     def reference(self, arrays: Arrays) -> reference.TableNeighbors:
         return reference.TableNeighbors(arrays["indices"], self.num_keys)
@@ -57,12 +61,15 @@ def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
     return {"key_offsets": offsets, "key_order": order}
 
 
+def sort_words(slots: int) -> int:
+    """Three more arrays of slots for the radix sort, and room for CUB's histograms."""
+    return 3 * slots + slots // 4 + 4096
+
+
 def _transpose_workspace(platform: str, _: Pattern, x: Arrays) -> Buffers:
     if platform == "cpu":
         return {}
-    # Three more arrays of slots for the radix sort, and room for CUB's histograms.
-    slots = x["indices"].size
-    return {"workspace": jax.ShapeDtypeStruct((3 * slots + slots // 4 + 4096,), jnp.int32)}
+    return {"workspace": jax.ShapeDtypeStruct((sort_words(x["indices"].size),), jnp.int32)}
 
 
 _TRANSPOSE = Operation("transpose", _transpose_results, _transpose_definition, _transpose_workspace)

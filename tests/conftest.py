@@ -12,6 +12,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to TF32
 
 import backends
 

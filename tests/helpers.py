@@ -129,6 +129,42 @@ def attend_edges(inputs, ends, implementation=None):
     )
 
 
+def match_problem(
+    dtype="float32",
+    image=(6, 9),
+    queries=(23,),
+    heads=2,
+    key_heads=None,
+    center_heads=None,
+    dim=16,
+    value_dim=None,
+    batch=(),
+    seed=0,
+):
+    """The inputs of `match_attention` by name. Some centers lie outside the image."""
+    shapes = {
+        "query": (*queries, heads, dim),
+        "key": (*image, key_heads or heads, dim),
+        "value": (*image, key_heads or heads, value_dim or dim),
+    }
+    inputs = {
+        name: normal((seed, i), batch + shape, dtype)
+        for i, (name, shape) in enumerate(shapes.items())
+    }
+    real = "float64" if dtype == "float64" else "float32"
+    shape = (*batch, *queries, center_heads or heads, 2)
+    inputs["centers"] = np.random.default_rng(seed).uniform(-0.5, image, shape).astype(real)
+    return inputs | {"scale": np.asarray(dim**-0.5 + seed / 8, real)}
+
+
+def attend_match(radius, metric="l1"):
+    def attend(inputs, implementation=None):
+        options = {"metric": metric, "return_weights": True, "implementation": implementation}
+        return jaxknn.match_attention(**inputs, radius=radius, **options)
+
+    return attend
+
+
 def with_gradients(function):
     """Turns `function(inputs, ...)` into one that gives its results and the inputs' gradients."""
 
@@ -167,3 +203,8 @@ def launches(program):
     """The kernels that a lowered or compiled program calls, sorted."""
     pattern = r'custom_call(?: @|_target=")jaxknn_(\w+)'
     return sorted(re.findall(pattern, program.as_text()))
+
+
+def collectives(compiled):
+    pattern = r" (all-gather|all-to-all|collective-permute|all-reduce|reduce-scatter)[-a-z]*\("
+    return set(re.findall(pattern, compiled.as_text()))

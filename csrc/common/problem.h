@@ -37,8 +37,7 @@ struct ScaleShare {
     sum += d_logit * score, excess += d_logit, mean_score += weight * score;
   }
 
-  // Delta comes from the rounded output. Its error would enter times the mean score, which is
-  // large.
+  // The rounding error in delta would enter times the mean score, which is large.
   JAXKNN_PORTABLE Real total() const { return sum - excess * mean_score; }
 };
 

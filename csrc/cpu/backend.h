@@ -4,6 +4,7 @@
 #include "common/problem.h"
 #include "cpu/workers.h"
 #include "geometry/geometry.h"
+#include "geometry/match.h"
 #include "search/search.h"
 
 namespace jaxknn::cpu {
@@ -12,6 +13,7 @@ struct Backend {
   Workers workers;
 
   void attend(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void match(const MatchTask& task) const;
   void transpose(const Transposition& transposition) const;
   void search(const Search& search) const;
 };

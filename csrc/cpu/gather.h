@@ -38,7 +38,9 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
     const int64_t offset = int64_t{entry} * tokens;
     const int last = static_cast<int>(smaller<int64_t>(end - offset, tokens));
     for (int token = static_cast<int>(larger<int64_t>(begin - offset, 0)); token < last; ++token) {
-      if (!std::is_same_v<G, Window> && token + 1 < last) prefetch(kernel, row_of(token + 1));
+      if constexpr (std::is_same_v<G, Table> || std::is_same_v<G, Edges>) {
+        if (token + 1 < last) prefetch(kernel, row_of(token + 1));
+      }
       const auto row = row_of(token);
       for (int head = 0; head < heads; ++head) kernel.run(row, token, head, sums.data());
     }

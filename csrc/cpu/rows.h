@@ -5,6 +5,14 @@
 
 namespace jaxknn::cpu {
 
+// What a dot product sums. A distance has other terms.
+struct Product {
+  template <class V>
+  static V of(V own, V other) {
+    return own * other;
+  }
+};
+
 template <class T, int kBytes>
 struct RowMath {
   using Element = T;
@@ -13,6 +21,7 @@ struct RowMath {
   using V = Vector<Real, kWidth>;
 
   // result[i] = own . rows[i]. Both `rows` and `result` are padded to whole vectors.
+  template <class Term = Product>
   static void dots(const T* own, const T* const* rows, int count, int dim, Real* result) {
     for (int first = 0; first < count; first += kWidth) {
       V sums[kWidth] = {};
@@ -20,13 +29,14 @@ struct RowMath {
       for (; column + kWidth <= dim; column += kWidth) {
         const V x = load<kWidth>(own + column);
 #pragma GCC unroll 16
-        for (int i = 0; i < kWidth; ++i) sums[i] += x * load<kWidth>(rows[first + i] + column);
+        for (int i = 0; i < kWidth; ++i)
+          sums[i] += Term::of(x, load<kWidth>(rows[first + i] + column));
       }
       V total = sum_each(sums);
       for (; column < dim; ++column) {
         T elements[kWidth];
         for (int i = 0; i < kWidth; ++i) elements[i] = rows[first + i][column];
-        total += widen(own[column]) * load<kWidth>(elements);
+        total += Term::of(V{} + widen(own[column]), load<kWidth>(elements));
       }
       store<kWidth>(result + first, total);
     }
@@ -44,6 +54,13 @@ struct RowMath {
   // sum = decay * sum + the weighted sum of the rows.
   static void accumulate(Real* sum, Real decay, const Real* weights, const T* const* rows,
                          int count, int dim) {
+    accumulate(sum, decay, weights, rows, count, dim, [](auto values, int) { return values; });
+  }
+
+  // The same for `map(values, column)` of the rows' vectors.
+  template <class Map>
+  static void accumulate(Real* sum, Real decay, const Real* weights, const T* const* rows,
+                         int count, int dim, Map map) {
     int column = 0;
     const auto columns = [&](auto width, auto vectors) {
       constexpr int kLanes = width, kVectors = vectors;
@@ -52,7 +69,8 @@ struct RowMath {
         for (int i = 0; i < count; ++i) {
 #pragma GCC unroll 4
           for (int v = 0; v < kVectors; ++v) {
-            part[v] += weights[i] * load<kLanes>(rows[i] + column + v * kLanes);
+            const int at = column + v * kLanes;
+            part[v] += weights[i] * map(load<kLanes>(rows[i] + at), at);
           }
         }
         for (int v = 0; v < kVectors; ++v) {

@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "cuda/gather/gather.h"
+#include "cuda/match/match.h"
 #include "cuda/patch/patch.h"
 
 namespace jaxknn::gpu {
@@ -19,6 +20,12 @@ void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry
     }
     run_gather<T>(pass, problem, geometry, stream_);
   });
+}
+
+void Backend::match(const MatchTask& task) const {
+  if (task.problem.batch.size == 0) return;
+  with_float_type(task.problem.dtype,
+                  [&](auto element) { run_match<decltype(element)>(task, stream_); });
 }
 
 }  // namespace jaxknn::gpu

@@ -3,6 +3,7 @@
 
 #include "common/problem.h"
 #include "geometry/geometry.h"
+#include "geometry/match.h"
 #include "search/search.h"
 
 struct CUstream_st;
@@ -16,6 +17,7 @@ class Backend {
   explicit Backend(Stream stream) : stream_(stream) {}
 
   void attend(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void match(const MatchTask& task) const;
   void transpose(const Transposition& transposition) const;
   void search(const Search& search) const;
 

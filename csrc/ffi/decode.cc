@@ -22,32 +22,6 @@ Pass decode_pass(const std::string& operation) {
   return passes.at(operation);
 }
 
-DType real_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
-
-Problem decode_features(const Reader& in, Pass pass) {
-  Problem p{};
-  p.batch = in.batch();
-  p.workspace = in.workspace();
-  p.dtype = in.buffer("query").dtype;
-  p.queries = in.extent("query", 0);
-  p.heads = in.extent("query", 1);
-  p.dim = in.extent("query", 2);
-  p.keys = in.extent("key", 0);
-  p.key_heads = in.extent("key", 1);
-  p.value_dim = in.has("value") ? in.extent("value", 2) : p.dim;
-  require(p.heads > 0 && p.key_heads > 0 && p.heads % p.key_heads == 0, "key",
-          "must have heads that divide the query's");
-  require(p.dim > 0 && p.value_dim > 0, "dim", "must be positive");
-  require(int64_t{p.heads} * larger(p.dim, p.value_dim) <= kMaxFeatures, "heads * dim",
-          "is too large");
-  p.group = Divisor(p.heads / p.key_heads);
-  p.query = in.operand("query", p.dtype, {p.queries, p.heads, p.dim},
-                       pass == Pass::kAggregate ? kWhole : kMayShare);
-  p.key = in.operand("key", p.dtype, {p.keys, p.key_heads, p.dim},
-                     pass == Pass::kAggregateToKeys ? kWhole : kMayShare);
-  return p;
-}
-
 Table decode_table(const Reader& in, const Problem& p, bool transposed) {
   Table table{};
   const int slots = in.extent("indices", 1);
@@ -143,6 +117,30 @@ void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Probl
 }
 
 }  // namespace
+
+Problem decode_features(const Reader& in, Pass pass) {
+  Problem p{};
+  p.batch = in.batch();
+  p.workspace = in.workspace();
+  p.dtype = in.buffer("query").dtype;
+  p.queries = in.extent("query", 0);
+  p.heads = in.extent("query", 1);
+  p.dim = in.extent("query", 2);
+  p.keys = in.extent("key", 0);
+  p.key_heads = in.extent("key", 1);
+  p.value_dim = in.has("value") ? in.extent("value", 2) : p.dim;
+  require(p.heads > 0 && p.key_heads > 0 && p.heads % p.key_heads == 0, "key",
+          "must have heads that divide the query's");
+  require(p.dim > 0 && p.value_dim > 0, "dim", "must be positive");
+  require(int64_t{p.heads} * larger(p.dim, p.value_dim) <= kMaxFeatures, "heads * dim",
+          "is too large");
+  p.group = Divisor(p.heads / p.key_heads);
+  p.query = in.operand("query", p.dtype, {p.queries, p.heads, p.dim},
+                       pass == Pass::kAggregate ? kWhole : kMayShare);
+  p.key = in.operand("key", p.dtype, {p.keys, p.key_heads, p.dim},
+                     pass == Pass::kAggregateToKeys ? kWhole : kMayShare);
+  return p;
+}
 
 AttentionTask decode_attention(const Call& call) {
   const Reader in(call);

@@ -1,8 +1,11 @@
-"""The interface of the PyTorch package NATTEN: today's functions, and the two steps of 2022."""
+"""The interface of the PyTorch package NATTEN: today's functions, and those of 2022.
+
+`NeighborhoodAttention`, the module of 2022, needs Flax.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +17,17 @@ from jaxknn._neighborhood_attention import neighborhood_attention
 from jaxknn._window import Window, axes_on
 
 __all__ = ["na1d", "na2d", "na3d", "natten_av", "natten_qkrpb"]
+
+if TYPE_CHECKING:
+    from jaxknn.compat._natten_module import NeighborhoodAttention as NeighborhoodAttention
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "NeighborhoodAttention":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from jaxknn.compat import _natten_module  # needs Flax
+
+        return _natten_module.NeighborhoodAttention
 
 
 def _with_rank(rank: int) -> Callable[..., Any]:

@@ -5,8 +5,17 @@ with `implementation="reference"`.
 """
 
 from jaxknn.reference.edges import EdgeNeighbors
+from jaxknn.reference.match import Match
 from jaxknn.reference.neighbors import Neighbors, softmax
 from jaxknn.reference.table import TableNeighbors
 from jaxknn.reference.window import Axis, WindowNeighbors
 
-__all__ = ["Axis", "EdgeNeighbors", "Neighbors", "TableNeighbors", "WindowNeighbors", "softmax"]
+__all__ = [
+    "Axis",
+    "EdgeNeighbors",
+    "Match",
+    "Neighbors",
+    "TableNeighbors",
+    "WindowNeighbors",
+    "softmax",
+]

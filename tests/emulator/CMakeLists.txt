@@ -6,7 +6,8 @@ set(CMAKE_CXX_STANDARD 17)
 set(CSRC "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
 file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS "${CSRC}/cuda/*.cu" "${CSRC}/cuda/*.cc")
 list(FILTER KERNELS EXCLUDE REGEX "/cuda/device/")
-set(CHECKED ${KERNELS} "${CSRC}/ffi/decode.cc" "${CSRC}/ffi/decode_search.cc" main.cc sort.cc planted.cu)
+file(GLOB DECODERS CONFIGURE_DEPENDS "${CSRC}/ffi/decode*.cc")
+set(CHECKED ${KERNELS} ${DECODERS} main.cc sort.cc planted.cu)
 
 add_executable(emulator fibers.cc ${CHECKED})
 # The headers in include/ hide those of the same name in csrc/.

@@ -3,13 +3,16 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import pytest
 from helpers import (
     attend,
     attend_edges,
     attend_in,
+    attend_match,
     edge_problem,
     grid_problem,
+    match_problem,
     normal,
     random_indices,
     table_problem,
@@ -23,6 +26,8 @@ class Kind:
     attend: Callable  # (inputs, structure, implementation) -> (output, logsumexp)
     # (dtype, batch, seed, heads, key_heads) -> the float inputs by name, and the other arrays
     problem: Callable
+    operation: str = "attention"
+    forward_mode: str = "steps"
 
 
 def _table(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
@@ -52,11 +57,39 @@ def _edges(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
     return inputs, ends
 
 
+def _match(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
+    inputs = match_problem(dtype, (2, 4), (3,), heads, key_heads, None, 2, 3, batch, seed)
+    inputs["centers"][..., 0] %= 1
+    return inputs, random_indices((*batch, 3, 1, 2), 1, seed) * [0, 1]
+
+
+def _attend_match(inputs, shifts, implementation=None):
+    """Whole shifts of the centers stand for the structure, and the weights give a second result."""
+    ranks = {"query": 3, "key": 4, "value": 4, "centers": 3}
+    batch_rank = max(shifts.ndim - 3, *(inputs[name].ndim - n for name, n in ranks.items()))
+    inputs = inputs | {"centers": inputs["centers"] + shifts}
+    for name, rank in ranks.items():
+        inputs[name] = jnp.expand_dims(inputs[name], range(batch_rank + rank - inputs[name].ndim))
+    output, weights = attend_match((0, 1))(inputs, implementation)
+    return output, jnp.square(weights).sum(-2)
+
+
 KINDS = {
     "edges": Kind(attend_edges, _edges),
+    "match": Kind(_attend_match, _match, "match", "reference"),
     "table": Kind(attend, _table),
     "window": Kind(attend_in(_WINDOW), _window),
 }
+
+
+def pytest_collection_modifyitems(items):
+    """A match has no steps."""
+
+    def applies(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return (given.get("kind"), given.get("implementation")) != ("match", "steps")
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(params=KINDS)

@@ -67,16 +67,14 @@ def test_one_launch_each_way(kind):
     inputs, structure = kind.problem()
     program = jax.jit(jax.grad(loss(kind, structure, "kernel"))).lower(inputs)
     assert [x for x in launches(program) if x != "transpose"] == [
-        "attention_backward",
-        "attention_forward",
+        f"{kind.operation}_backward",
+        f"{kind.operation}_forward",
     ]
 
 
-def test_forward_mode_needs_the_steps(kind):
+def test_forward_mode_needs_another_implementation(kind):
     inputs, structure = kind.problem()
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(loss(kind, structure, "kernel"), (inputs,), (inputs,))
-    got, want = (
-        jax.jit(jax.jacfwd(loss(kind, structure, x)))(inputs) for x in ("steps", "reference")
-    )
-    assert_close(got, want)
+    got = jax.jit(jax.jacfwd(loss(kind, structure, kind.forward_mode)))(inputs)
+    assert_close(got, jax.jit(jax.grad(loss(kind, structure, "reference")))(inputs))

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import re
 
 import jax
 import pytest
-from helpers import assert_close, with_gradients
+from helpers import assert_close, collectives, with_gradients
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -40,12 +39,6 @@ def problem(kind, key_heads, shared):
 
 def place(mesh, arguments, specs):
     return jax.device_put(arguments, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-
-
-def collectives(compiled):
-    return set(
-        re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", compiled.as_text())
-    )
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "explicit_without_context"])

@@ -41,7 +41,8 @@ def flat(kind, implementation, **options):
 )
 def test_any_subset_equals_a_loop(kind, implementation, mapped):
     function, entries = flat(kind, implementation)
-    names = [name for name in entries[0] if any(x in name for x in mapped.split() or [""])]
+    wanted = mapped.replace("bias", "bias centers").split() or [""]
+    names = [name for name in entries[0] if any(x in name for x in wanted)]
     arguments = entries[0] | {name: stack([x[name] for x in entries]) for name in names}
     structure = arguments.pop("structure")
 
@@ -82,8 +83,8 @@ def test_nested_and_on_inner_axes_in_one_launch_without_copies(kind):
     arguments = queries, keys, inputs["value"]
     assert_close(nested(*arguments), nested(*arguments, "reference"))
     program = jax.jit(nested).lower(*arguments)
-    assert [x for x in launches(program) if x != "transpose"] == ["attention_forward"]
-    (operands,) = re.findall(r"@jaxknn_attention_forward.* : \((.*)\) ->", program.as_text())
+    assert [x for x in launches(program) if x != "transpose"] == [f"{kind.operation}_forward"]
+    (operands,) = re.findall(r"@jaxknn_\w+_forward.* : \((.*)\) ->", program.as_text())
     batches = re.findall(r"tensor<(\d+x\d+)x", operands)
     assert sorted(set(batches)) == ["1x1", "1x11", "7x1"]
 

@@ -74,6 +74,10 @@ __device__ __forceinline__ void store_words(void* address, const Words& words) {
       make_uint4(words.word[0], words.word[1], words.word[2], words.word[3]);
 }
 
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // An address in shared memory. Arithmetic on these takes half the instructions of that on pointers.
 using Shared = uint32_t;
 
@@ -127,7 +131,11 @@ __device__ __forceinline__ float exponential(float x) {
 }
 __device__ __forceinline__ double exponential(double x) { return exp(x); }
 
-// For a softmax's sum, which is 0 or at least 1.
+// Rounded on its own, and never fused with the addition that follows.
+__device__ __forceinline__ float product(float a, float b) { return __fmul_rn(a, b); }
+__device__ __forceinline__ double product(double a, double b) { return __dmul_rn(a, b); }
+
+// These two take a subnormal number for 0.
 __device__ __forceinline__ float logarithm(float x) {
   float result;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

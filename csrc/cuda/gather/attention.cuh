@@ -3,6 +3,7 @@
 // A kernel's `run` sets up its thread and hands `for_each_job` the work for one (token, head).
 // `results` names what it sums over a row, for the rows that are done in pieces.
 // `kLeanRegisters` is what served best on an H100, for plain problems with a chunk in each lane.
+// A kernel with 0 has no build for plain problems.
 #pragma once
 
 #include "cuda/gather/dots.cuh"
@@ -132,10 +133,7 @@ struct BackwardByQuery {
       });
 
       d_query.scale(scale);
-      if (at.has(p.d_scale)) {
-        d_scale = {sum_over_links<L>(d_scale.sum), sum_over_links<L>(d_scale.excess),
-                   sum_over_links<L>(d_scale.mean_score)};
-      }
+      if (at.has(p.d_scale)) d_scale = sum_over_links<L>(d_scale);
       if (!job.active) return;
       if (job.record)
         return job.write(d_query, p.dim, {d_scale.sum, d_scale.excess, d_scale.mean_score});

@@ -21,24 +21,32 @@ struct OwnRow {
       : rows(rows), token(token), fragment(rows.load(token)) {}
 };
 
-template <class L>
+// What a dot product sums. A distance has other terms.
+struct Product {
+  template <class Real>
+  __device__ __forceinline__ static Real add(Real a, Real b, Real sum) {
+    return fma(a, b, sum);
+  }
+};
+
+template <class Term, class L>
 __device__ __forceinline__ typename L::Real lane_dot(const Fragment<L>& a, const Fragment<L>& b) {
   typename L::Real sum = 0;
 #pragma unroll
-  for (int i = 0; i < L::kSize; ++i) sum = fma(a[i], b[i], sum);
+  for (int i = 0; i < L::kSize; ++i) sum = Term::add(a[i], b[i], sum);
   return sum;
 }
 
 // This lane's share of a dot product.
-template <class L>
+template <class Term, class L>
 __device__ __forceinline__ typename L::Real partial_dot(const OwnRow<L>& own, const Rows<L>& rows,
                                                         int token, const Fragment<L>& other,
                                                         const Lanes& lanes) {
-  if (!L::kSlabs || lanes.slabs == 1) return lane_dot(own.fragment, other);
+  if (!L::kSlabs || lanes.slabs == 1) return lane_dot<Term>(own.fragment, other);
   typename L::Real sum = 0;
   for (int slab = 0; slab < lanes.slabs; ++slab) {
     const int shift = (slab - lanes.slab) * lanes.count * L::kSize;
-    sum += lane_dot(own.rows.load(own.token, shift), rows.load(token, shift));
+    sum += lane_dot<Term>(own.rows.load(own.token, shift), rows.load(token, shift));
   }
   return sum;
 }
@@ -57,20 +65,20 @@ __device__ __forceinline__ Real sum_over_lanes(Real value, const Lanes& lanes) {
 template <class L>
 __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow<L>& b,
                                                 const Lanes& lanes) {
-  auto part = partial_dot(a, b.rows, b.token, b.fragment, lanes);
+  auto part = partial_dot<Product>(a, b.rows, b.token, b.fragment, lanes);
 #pragma unroll
   for (int mask = L::kInFlight / 2; mask > 0; mask /= 2) part += shuffle_xor(part, mask);
   return sum_over_lanes<L>(part, lanes);
 }
 
 // Each lane gets the product for its own link.
-template <class L>
+template <class L, class Term = Product>
 __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
                                                 const Lanes& lanes) {
   typename L::Real part[L::kInFlight];
 #pragma unroll
   for (int i = 0; i < L::kInFlight; ++i) {
-    part[i] = partial_dot(own, others.rows, others.token[i], others.fragment[i], lanes);
+    part[i] = partial_dot<Term>(own, others.rows, others.token[i], others.fragment[i], lanes);
   }
   // Each step halves the products that a lane holds, and doubles the lanes that each one covers.
 #pragma unroll

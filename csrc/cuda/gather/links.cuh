@@ -1,6 +1,7 @@
 // Walks a token's row of links. Adjacent lanes take one link each, and gather all of theirs.
 #pragma once
 
+#include "common/problem.h"
 #include "cuda/gather/layout.cuh"
 #include "geometry/link.h"
 
@@ -24,6 +25,12 @@ __device__ __forceinline__ Real over_links(Real value, Combine combine) {
 template <class L, class Real>
 __device__ __forceinline__ Real sum_over_links(Real value) {
   return over_links<L>(value, [](Real a, Real b) { return a + b; });
+}
+
+template <class L, class Real>
+__device__ __forceinline__ ScaleShare<Real> sum_over_links(const ScaleShare<Real>& own) {
+  return {sum_over_links<L>(own.sum), sum_over_links<L>(own.excess),
+          sum_over_links<L>(own.mean_score)};
 }
 
 // The links [begin, begin + size) of a row.

@@ -1,7 +1,8 @@
-// Chooses a layout for a problem, and launches the kernels of a pass.
+// Launches the kernels of a pass.
 #pragma once
 
 #include "cuda/gather/attention.cuh"
+#include "cuda/gather/choice.cuh"
 #include "cuda/gather/gather.h"
 #include "cuda/gather/offsets.cuh"
 #include "cuda/gather/steps.cuh"
@@ -9,7 +10,7 @@
 
 namespace jaxknn::gpu {
 
-template <class L, bool kFused = true, class G>
+template <class L, bool kFused, class G>
 void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   if (pass == Pass::kScores) launch_gather<Scores<L>, L>(p, geometry, stream);
   if (pass == Pass::kAggregate) launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
@@ -26,31 +27,17 @@ void launch_pass(Pass pass, const Problem& p, const G& geometry, Stream stream) 
   }
 }
 
-template <class T, class G>
-void choose_layout(Pass pass, const Problem& p, const G& geometry, Stream stream) {
-  if constexpr (sizeof(T) <= 4) {
-    const int chunks = larger(p.dim, p.value_dim) * sizeof(T) / 16;
-    // The patch kernels take a window's fused passes on rows this short.
-    constexpr bool kFused = !std::is_same_v<G, Window>;
-    const auto run = [&](auto layout) {
-      launch_pass<decltype(layout), kFused>(pass, p, geometry, stream);
-    };
-    if (rows_are_aligned(p)) {
-      if (chunks > 16 || (!kFused && is_fused(pass))) {
-        return launch_pass<Layout<T, true, 2, 16, 32, 2, true>>(pass, p, geometry, stream);
-      }
-      if (chunks <= 2) return run(Layout<T, true, 1, 2, 2, 2>{});
-      if (chunks <= 4) return run(Layout<T, true, 1, 4, 4, 4>{});
-      if (chunks <= 8) return run(Layout<T, true, 1, 8, 8, 4>{});
-      return run(Layout<T, true, 2, 8, 8, (sizeof(T) == 4 ? 4 : 2)>{});
-    }
-  }
-  launch_pass<Layout<T, false, 4, 2, 32, 2, true>>(pass, p, geometry, stream);
-}
-
 template <class T>
 void run_gather(Pass pass, const Problem& p, const Geometry& geometry, Stream stream) {
-  std::visit([&](const auto& kind) { choose_layout<T>(pass, p, kind, stream); }, geometry);
+  const auto run = [&](const auto& kind) {
+    // The patch kernels take a window's fused passes on short rows, so those are not built here.
+    constexpr bool kWindow = std::is_same_v<decltype(kind), const Window&>;
+    with_layout<T>(p, kWindow && is_fused(pass), [&](auto layout) {
+      using L = decltype(layout);
+      launch_pass<L, !kWindow || L::kSlabs>(pass, p, kind, stream);
+    });
+  };
+  std::visit(run, geometry);
 }
 
 }  // namespace jaxknn::gpu

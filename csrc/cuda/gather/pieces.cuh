@@ -71,7 +71,8 @@ struct Piece {
   Range links = {};
   PieceLead lead = {};
 
-  __device__ __forceinline__ Piece(const Pieces& pieces, const Ranges& ranges, int index) {
+  template <class RowRanges>
+  __device__ __forceinline__ Piece(const Pieces& pieces, const RowRanges& ranges, int index) {
     const int length = pieces.length.value();
     token = ranges.owner(index * length);
     const Range row = ranges.of(token);

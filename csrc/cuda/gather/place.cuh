@@ -28,14 +28,19 @@ class Pairs {
     return as<Real>()[at];
   }
 
+  __device__ __forceinline__ Real number(Real fetched) const {
+    if constexpr (sizeof(T) == 2) {
+      if (is_narrow()) return unpack(T{}, bit_cast<uint32_t>(fetched), 0);
+    }
+    return fetched;
+  }
+
   // A link whose number is `empty` becomes an empty slot, so that its row is never read.
   __device__ __forceinline__ Real number(Real fetched, Link& link, Real empty) const {
     if (!present_) return 0;
-    if constexpr (sizeof(T) == 2) {
-      if (is_narrow()) fetched = unpack(T{}, bit_cast<uint32_t>(fetched), 0);
-    }
-    if (fetched == empty) link.token = -1;
-    return fetched;
+    const Real found = number(fetched);
+    if (found == empty) link.token = -1;
+    return found;
   }
 
   __device__ __forceinline__ void write(int query, const Link& link, Real number) const {

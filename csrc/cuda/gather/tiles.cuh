@@ -110,8 +110,9 @@ __global__ void JAXKNN_REGISTERS(kPlain&& L::kChunks == 1 ? Kernel::kLeanRegiste
   });
 }
 
+// Each thread gets `thread_bytes` of shared memory.
 template <class Kernel, class L, class G>
-void launch_gather(const Problem& p, const G& geometry, Stream stream) {
+void launch_gather(const Problem& p, const G& geometry, Stream stream, int thread_bytes = 0) {
   constexpr bool kByQuery = Kernel::kSide == Side::kQueries;
   const int tokens = kByQuery ? p.queries : p.keys;
   const int heads = kByQuery ? p.heads : p.key_heads;
@@ -129,12 +130,15 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream) {
     const Tiles tiles(p, count, heads, lanes, rounds, on_pieces);
     const int64_t blocks =
         int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
-    launch(kernel, Grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads), stream, p,
-           geometry, tiles, pieces);
+    launch(kernel,
+           Grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads,
+                tiles.threads * thread_bytes),
+           stream, p, geometry, tiles, pieces);
   };
+  constexpr bool kHasPlain = L::kHasPlain && Kernel::kLeanRegisters > 0;
   const bool plain = is_plain(p) && (kByQuery || p.group.value() == 1);
-  run(plain ? gather_kernel<Kernel, L, L::kHasPlain, G> : gather_kernel<Kernel, L, false, G>,
-      tokens, false);
+  run(plain ? gather_kernel<Kernel, L, kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens,
+      false);
   if (pieces.count > 0) run(gather_kernel<Kernel, L, false, G>, pieces.count, true);
   merge_pieces(p, pieces, sums, stream);
 }

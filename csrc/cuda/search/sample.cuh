@@ -23,9 +23,10 @@ __device__ __forceinline__ Farthest<Real> warp_farthest(const Farthest<Real>& ow
 }
 
 // `step(last)` gives the farthest of this thread's points, once they know of the last sample.
-template <class Real, class Step>
+// `expect(point)` hears of each warp's farthest, one of which is the next sample.
+template <class Real, class Step, class Expect>
 __device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
-                                             Step step) {
+                                             Step step, Expect expect) {
   int* const found = s.found.at<int>(entry);
   const int warps = blockDim.x / kWarpSize;
   Farthest<Real> last;
@@ -36,12 +37,19 @@ __device__ __forceinline__ void take_samples(const Search& s, int entry, const S
     const Farthest<Real> own = warp_farthest(step(last));
     if (lane_index() == 0) parts[threadIdx.x / kWarpSize] = own;
     sync_block();
+    expect(own);
     last = warp_farthest(parts[smaller(lane_index(), warps - 1)]);
     if (last.squared < 0) break;
     if (threadIdx.x == 0) found[i] = last.index;
   }
   for (i += threadIdx.x; i < run.end; i += blockDim.x) found[i] = -1;
   sync_block();
+}
+
+template <class Real, class Step>
+__device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
+                                             Step step) {
+  take_samples<Real>(s, entry, run, step, [](const Farthest<Real>&) {});
 }
 
 inline constexpr int kSampleThreads = 512;
@@ -156,7 +164,21 @@ __device__ __forceinline__ void sample_tree(const Search& s, int entry, const Sa
   const int warps = blockDim.x / kWarpSize,
             first = home.begin / (kFan * kFan) + threadIdx.x / kWarpSize;
   Farthest<Real> held;  // of this thread's first node
-  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+  int expected = -1;
+  // A step is a chain of dependent loads, which then find their lines in L1.
+  const auto expect = [&](const Farthest<Real>& point) {
+    if (point.squared < 0 || point.position == expected) return;
+    expected = point.position;
+    const int own_leaf = expected / kFan, leaf = own_leaf / kFan * kFan + lane_index();
+    if (!home.overlaps(0, leaf)) return;
+    prefetch(state.leaves + leaf);
+    prefetch(tree.box(leaf) + lane_index() % (2 * kDim) * kFan);
+    if (abs(leaf - own_leaf) > 4) return;
+    for (int a = 0; a < kDim; ++a)
+      prefetch(tree.cloud.template point<kDim>(leaf * kFan) + a * kFan);
+    prefetch(state.nearest + leaf * kFan), prefetch(tree.cloud.indices + leaf * kFan);
+  };
+  const auto step = [&](const Farthest<Real>& last) {
     const TreeSampler<Real, kDim> sampler = {tree, state, home, last, {tree.cloud, last.position}};
     sampler.refresh(first, warps, held);
     Farthest<Real> best = held;
@@ -168,7 +190,8 @@ __device__ __forceinline__ void sample_tree(const Search& s, int entry, const Sa
       if (found.beats(best)) best = found;
     }
     return best;
-  });
+  };
+  take_samples<Real>(s, entry, run, step, expect);
 }
 
 // `Points` is a Cloud or a Tree.

@@ -11,8 +11,11 @@
 namespace jaxknn::gpu {
 
 using emulator::from_all_lanes;
+using std::abs;
+using std::fabs;
 using std::fma;
 using std::fmax;
+using std::sqrt;
 
 template <class T>
 T shuffle(T value, int lane) {
@@ -162,6 +165,16 @@ inline char* advance(char* base, uint32_t index, uint32_t stride) {
 template <class Real>
 Real exponential(Real x) {
   return std::exp(x);
+}
+
+template <class Real>
+Real product(Real a, Real b) {
+  return a * b;
+}
+
+// The sanitizer checks the address.
+inline void prefetch(const void* address) {
+  static_cast<void>(*static_cast<const volatile char*>(address));
 }
 
 template <class Real>

@@ -1,0 +1,263 @@
+// Attention at a match, as kernels of the form described in attention.h. The four corners'
+// numbers are the lanes of one vector.
+#pragma once
+
+#include <vector>
+
+#include "cpu/links.h"
+#include "cpu/rows.h"
+#include "geometry/match.h"
+
+namespace jaxknn::cpu {
+
+struct AbsoluteDifference {
+  template <class V>
+  static V of(V own, V other) {
+    return own > other ? own - other : other - own;
+  }
+};
+
+struct SquaredDifference {
+  template <class V>
+  static V of(V own, V other) {
+    return (own - other) * (own - other);
+  }
+};
+
+template <class M>
+struct MatchKernel {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  using Four = Vector<Real, kCorners>;
+
+  MatchKernel(const Problem& p, int entry)
+      : p(p),
+        entry(entry),
+        query(p, p.query, entry, Side::kQueries, p.dim),
+        key(p, p.key, entry, Side::kKeys, p.dim),
+        value(p, p.value, entry, Side::kKeys, p.value_dim),
+        d_output(p, p.d_output, entry, Side::kQueries, p.value_dim),
+        weights(p, p.pairs, entry),
+        scale(*p.scale.at<const Real>(p.batch, entry)) {}
+
+  template <Side kSide, class Row, class Body>
+  void for_each_block(const Row& row, Body body) const {
+    for_each_links<M, kSide>(row, 0, 0, Pairs<T>(p, {}, 0), 0, body);
+  }
+
+  void scores(Metric metric, const T* own, const T* const* rows, int count, Real* result) const {
+    if (metric == Metric::kDot) return M::dots(own, rows, count, p.dim, result);
+    if (metric == Metric::kL1) {
+      M::template dots<AbsoluteDifference>(own, rows, count, p.dim, result);
+      for (int i = 0; i < count; ++i) result[i] = -result[i];
+    } else {
+      M::template dots<SquaredDifference>(own, rows, count, p.dim, result);
+      for (int i = 0; i < count; ++i) result[i] = -std::sqrt(result[i]);
+    }
+  }
+
+  // Adds the scores' gradients in the own row. It may change `d_score`.
+  void add_slopes(Metric metric, const T* own, const T* const* rows, int count, const Real* score,
+                  Real* d_score, Real* sums) const {
+    if (metric == Metric::kDot) return M::accumulate(sums, 1, d_score, rows, count, p.dim);
+    const auto less_own = [&](auto other, int column) {
+      return other - load<sizeof other / sizeof(Real)>(own + column);
+    };
+    if (metric == Metric::kL1) {
+      M::accumulate(sums, 1, d_score, rows, count, p.dim, [&](auto other, int column) {
+        const auto step = less_own(other, column), zero = decltype(other){};
+        return (step > 0 ? zero + 1 : zero) - (step < 0 ? zero + 1 : zero);
+      });
+    } else {
+      for (int i = 0; i < count; ++i) d_score[i] = score[i] == 0 ? 0 : d_score[i] / -score[i];
+      M::accumulate(sums, 1, d_score, rows, count, p.dim, less_own);
+    }
+  }
+
+  // A slot's logit in each corner, or -inf in those that lack the slot.
+  Four logits(const Match& match, int slot, Real score) const {
+    using Ints = decltype(Four{} < Four{});
+    const Ints bits = Ints{1, 2, 4, 8} & match.corners_of(slot);
+    return bits != 0 ? Four{} + scale * score : Four{} + kMinusInfinity<Real>;
+  }
+
+  Real d_weight(const Match& match, int token, int slot) const {
+    const int head = match.heads.divide(token);
+    return weights ? weights.load(token, slot, head) : 0;
+  }
+
+  static Real sum(Four x) { return (x[0] + x[1]) + (x[2] + x[3]); }
+
+  const Problem& p;
+  const int entry;
+  const Features<T> query, key, value, d_output;
+  const Pairs<T> weights;
+  const Real scale;
+};
+
+// One query's four softmaxes.
+template <class M>
+struct MatchByQuery : MatchKernel<M> {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  using Four = Vector<Real, kCorners>;
+  using MatchKernel<M>::MatchKernel;
+  static constexpr Side kSide = Side::kQueries;
+
+  struct Slot {
+    Real terms[kCorners], score, d_weight;
+  };
+  struct Softmaxes {
+    Four peak, inverse, factor;  // of the total; and that times the share
+  };
+
+  // Fills the slots' scores and exponentials.
+  template <class Row>
+  Softmaxes softmaxes(const Row& row, int token) const {
+    const Match& match = *row.match;
+    slots.resize(match.slots);
+    Four peak = Four{} + kLowest<Real>, total = {};
+    this->template for_each_block<kSide>(row, [&](const auto& links) {
+      const T* rows[kBlock];
+      Real score[kBlock];
+      links.point(this->key, 0, rows);
+      this->scores(match.metric, this->query.row(token, 0), rows, links.count, score);
+      for (int i = 0; i < links.count; ++i) {
+        const Four logits = this->logits(match, links.slot[i], score[i]);
+        Slot& slot = slots[links.slot[i]];
+        store<kCorners>(slot.terms, logits), slot.score = score[i];
+        peak = logits > peak ? logits : peak;
+      }
+    });
+    for (Slot& slot : slots) {
+      const Four terms = exponential<kCorners, Real>(load<kCorners>(slot.terms) - peak);
+      store<kCorners>(slot.terms, terms), total += terms;
+    }
+    const Four inverse = total == 0 ? total : 1 / total;
+    const auto& spot = row.spot;
+    return {peak, inverse,
+            inverse * Four{spot.share(0), spot.share(1), spot.share(2), spot.share(3)}};
+  }
+
+  mutable std::vector<Slot> slots;
+};
+
+template <class M>
+struct MatchForward : MatchByQuery<M> {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  using MatchByQuery<M>::MatchByQuery;
+
+  template <class Row>
+  void run(const Row& row, int token, int, Real* sums) const {
+    const auto& k = *this;
+    const auto factor = k.softmaxes(row, token).factor;
+    int true_query = token;
+    const int head = row.match->heads.divide(true_query);
+    k.template for_each_block<Side::kQueries>(row, [&](const auto& links) {
+      const T* rows[kBlock];
+      Real weight[kBlock];
+      for (int i = 0; i < links.count; ++i) {
+        weight[i] = k.sum(factor * load<kCorners>(k.slots[links.slot[i]].terms));
+        if (k.weights) k.weights.store(true_query, links.slot[i], head, weight[i]);
+      }
+      links.point(k.value, 0, rows);
+      M::accumulate(sums, 1, weight, rows, links.count, k.p.value_dim);
+    });
+    const Features<T> output(k.p, k.p.output, k.entry, Side::kQueries, k.p.value_dim);
+    M::flush(output.row(token, 0), 1, sums, k.p.value_dim);
+  }
+};
+
+template <class M>
+struct MatchBackwardByQuery : MatchByQuery<M> {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  using Four = Vector<Real, kCorners>;
+  using MatchByQuery<M>::MatchByQuery;
+
+  template <class Row>
+  void run(const Row& row, int token, int, Real* sums) const {
+    const auto& k = *this;
+    const Problem& p = k.p;
+    const Match& match = *row.match;
+    const auto softmaxes = k.softmaxes(row, token);
+    const T* rows[kBlock];
+    Four delta = {};
+    k.template for_each_block<Side::kQueries>(row, [&](const auto& links) {
+      Real products[kBlock];
+      links.point(k.value, 0, rows);
+      M::dots(k.d_output.row(token, 0), rows, links.count, p.value_dim, products);
+      for (int i = 0; i < links.count; ++i) {
+        auto& slot = k.slots[links.slot[i]];
+        slot.d_weight = products[i] + k.d_weight(match, token, links.slot[i]);
+        delta += load<kCorners>(slot.terms) * slot.d_weight;
+      }
+    });
+    delta *= softmaxes.inverse;
+
+    ScaleShare<double> d_scale;
+    k.template for_each_block<Side::kQueries>(row, [&](const auto& links) {
+      Real score[kBlock], d_logit[kBlock];
+      for (int i = 0; i < links.count; ++i) {
+        const auto& slot = k.slots[links.slot[i]];
+        const Four weights = softmaxes.factor * load<kCorners>(slot.terms);
+        d_logit[i] = k.sum(weights * (slot.d_weight - delta)), score[i] = slot.score;
+        if (p.d_scale) d_scale.add(k.sum(weights), d_logit[i], score[i]);
+      }
+      links.point(k.key, 0, rows);
+      k.add_slopes(match.metric, k.query.row(token, 0), rows, links.count, score, d_logit, sums);
+    });
+    M::flush(Features<T>(p, p.d_query, k.entry, Side::kQueries, p.dim).row(token, 0), k.scale, sums,
+             p.dim);
+
+    auto& terms = p.row_terms.at<CornerTerms<Real>>(k.entry)[token];
+    for (int c = 0; c < kCorners; ++c) {
+      terms.offset[c] = softmaxes.peak[c] - std::log(softmaxes.factor[c]),
+      terms.delta[c] = delta[c];
+    }
+    match.cells.at<int>(k.entry)[token] = row.cell();
+    row.spot.write_gradient(delta, match.d_centers.at<Real>(k.entry) + 2 * int64_t{token});
+    if (p.d_scale) p.d_scale.at<Real>(k.entry)[token] = d_scale.total();
+  }
+};
+
+template <class M>
+struct MatchBackwardByKey : MatchKernel<M> {
+  using T = typename M::Element;
+  using Real = typename M::Real;
+  using MatchKernel<M>::MatchKernel;
+  static constexpr Side kSide = Side::kKeys;
+
+  template <class Row>
+  void run(const Row& row, int token, int, Real* sums) const {
+    const auto& k = *this;
+    const Problem& p = k.p;
+    const Match& match = *row.match;
+    const auto* all_terms = p.row_terms.at<const CornerTerms<Real>>(k.entry);
+    k.template for_each_block<kSide>(row, [&](const auto& links) {
+      const T *queries[kBlock], *d_outputs[kBlock];
+      Real score[kBlock], weight[kBlock], d_logit[kBlock];
+      links.point(k.query, 0, queries);
+      links.point(k.d_output, 0, d_outputs);
+      k.scores(match.metric, k.key.row(token, 0), queries, links.count, score);
+      M::dots(k.value.row(token, 0), d_outputs, links.count, p.value_dim, d_logit);
+      for (int i = 0; i < links.count; ++i) {
+        const CornerTerms<Real>& terms = all_terms[links.token[i]];
+        const auto weights = exponential<kCorners, Real>(k.logits(match, links.slot[i], score[i]) -
+                                                         load<kCorners>(terms.offset));
+        const Real d_weight = d_logit[i] + k.d_weight(match, links.token[i], links.slot[i]);
+        weight[i] = k.sum(weights);
+        d_logit[i] = k.sum(weights * (d_weight - load<kCorners>(terms.delta)));
+      }
+      k.add_slopes(match.metric, k.key.row(token, 0), queries, links.count, score, d_logit, sums);
+      M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
+    });
+    const Features<T> d_key(p, p.d_key, k.entry, kSide, p.dim);
+    const Features<T> d_value(p, p.d_value, k.entry, kSide, p.value_dim);
+    M::flush(d_key.row(token, 0), k.scale, sums, p.dim);
+    M::flush(d_value.row(token, 0), 1, sums + p.dim, p.value_dim);
+  }
+};
+
+}  // namespace jaxknn::cpu

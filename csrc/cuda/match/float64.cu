@@ -1,0 +1,5 @@
+#include "cuda/match/passes.cuh"
+
+namespace jaxknn::gpu {
+template void run_match<double>(const MatchTask&, Stream);
+}

@@ -1,0 +1,28 @@
+// Launches the kernels of a match's pass.
+#pragma once
+
+#include "cuda/gather/choice.cuh"
+#include "cuda/gather/tiles.cuh"
+#include "cuda/match/attention.cuh"
+#include "cuda/match/match.h"
+
+namespace jaxknn::gpu {
+
+template <class T>
+void run_match(const MatchTask& task, Stream stream) {
+  const Problem& p = task.problem;
+  const MatchIn<RealOf<T>> match = {task.match};
+  with_layout<T>(p, false, [&](auto layout) {
+    using L = decltype(layout);
+    if (task.pass == Pass::kForward) {
+      using Kernel = MatchForward<L>;
+      return launch_gather<Kernel, L>(p, match, stream, Kernel::Kept::bytes(match.slots));
+    }
+    using Kernel = MatchBackwardByQuery<L>;
+    launch_gather<Kernel, L>(p, match, stream, Kernel::Kept::bytes(match.slots));
+    sort_cells(p, match, stream);
+    launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
+  });
+}
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,211 @@
+// A small window at a continuous position in an image, which differs for each head.
+//
+// So a token here is a (query, head) or a (pixel, key head), numbered as in memory, and the problem
+// has one head. A query's cell is its window's top left corner, numbered by (key head, row,
+// column). With the queries sorted by cell, those that see a key are one run for each line of the
+// window: nothing is stored for a pair.
+#pragma once
+
+#include "common/problem.h"
+#include "geometry/link.h"
+#include "geometry/ranges.h"
+
+namespace jaxknn {
+
+enum class Metric { kDot, kL1, kL2 };
+
+// The four softmaxes: top left, top right, bottom left, bottom right.
+inline constexpr int kCorners = 4;
+
+// What the backward pass by key needs to know about each query.
+template <class Real>
+struct alignas(16) CornerTerms {
+  Real offset[kCorners];  // a slot's weight in a corner is exp(logit - offset)
+  Real delta[kCorners];   // the gradient of the corner's share
+};
+
+// Where a query's window lies.
+template <class Real>
+struct Spot {
+  int pixel;      // the top left
+  Real t[2];      // from 0 to 1 along rows and columns; NaN for a NaN center
+  bool moves[2];  // whether the center is inside the clip's bounds
+
+  JAXKNN_PORTABLE Real share(int corner) const {
+    return (corner / 2 ? t[0] : 1 - t[0]) * (corner % 2 ? t[1] : 1 - t[1]);
+  }
+
+  template <class Shares>
+  JAXKNN_PORTABLE void write_gradient(const Shares& d, Real* d_center) const {
+    d_center[0] = moves[0] ? (1 - t[1]) * (d[2] - d[0]) + t[1] * (d[3] - d[1]) : 0;
+    d_center[1] = moves[1] ? (1 - t[0]) * (d[1] - d[0]) + t[0] * (d[3] - d[2]) : 0;
+  }
+};
+
+struct Match {
+  Operand centers, d_centers;  // [queries, 2]
+  // The backward pass's workspace.
+  Operand cells;         // [queries]
+  Operand cell_order;    // [queries]: sorted by cell
+  Operand sorted_cells;  // [queries]
+  Operand cell_offsets;  // [keys + 1]: each cell's range in those two
+
+  Metric metric;
+  int rows, pixels;
+  Divisor columns;
+  int radius[2];
+  int height, slots;  // of the window
+  Divisor width;
+  Divisor heads, key_heads, group;
+  int pairs;
+
+  template <Side kSide>
+  static constexpr bool kRagged = kSide == Side::kKeys;
+
+  // Bit c is set if corner c has the slot.
+  JAXKNN_PORTABLE int corners_of(int slot) const {
+    const int column = width.divide(slot), line = slot;
+    return ((line < height - 1 ? 0b0011 : 0) | (line > 0 ? 0b1100 : 0)) &
+           ((column < width.value() - 1 ? 0b0101 : 0) | (column > 0 ? 0b1010 : 0));
+  }
+
+  // Any center, NaN too, gives a window inside the image.
+  template <class Real>
+  JAXKNN_PORTABLE Spot<Real> spot(const Real* center) const {
+    Spot<Real> found = {};
+    JAXKNN_UNROLL
+    for (int a = 0; a < 2; ++a) {
+      const int extent = a == 0 ? rows : columns.value(), last = extent - 1 - radius[a];
+      const Real x = center[a] < radius[a] ? radius[a] : center[a] > last ? last : center[a];
+      const int floor = x == x ? smaller(static_cast<int>(x), last - 1) : radius[a];
+      found.pixel = found.pixel * extent + floor - radius[a];
+      found.t[a] = x - floor, found.moves[a] = x == center[a];
+    }
+    return found;
+  }
+
+  JAXKNN_PORTABLE int key_head_of(int query) const { return group.quotient(heads.divide(query)); }
+  JAXKNN_PORTABLE int cell_of(int key) const {
+    const int key_head = key_heads.divide(key);
+    return key_head * pixels + key;
+  }
+
+  template <class Real>
+  struct KeysOfQuery {
+    const Match* match;
+    Spot<Real> spot;
+    int key_head, size;
+
+    JAXKNN_PORTABLE int cell() const { return key_head * match->pixels + spot.pixel; }
+    JAXKNN_PORTABLE int fetch(int) const { return 0; }
+    JAXKNN_PORTABLE Link link(int, int slot) const {
+      int line = slot;
+      const int column = match->width.divide(line);
+      const int pixel = spot.pixel + line * match->columns.value() + column;
+      return {pixel * match->key_heads.value() + key_head, slot};
+    }
+  };
+
+  // Positions must be fetched in rising order. A run may spill into the image's previous line or
+  // head, whose last cells are empty: no window starts there.
+  struct QueriesOfKey {
+    struct Stored {
+      int query, cell;
+    };
+
+    const Match* match;
+    const int *offsets, *order, *cells;
+    int own_cell, size;
+    mutable int line = -1, end = 0, shift = 0;
+
+    JAXKNN_PORTABLE Range run(int of_line) const {
+      const int after = own_cell + 1 - of_line * match->columns.value();
+      const int begin = offsets[larger(after - match->width.value(), 0)];
+      return {begin, offsets[larger(after, 0)] - begin};
+    }
+
+    JAXKNN_PORTABLE Stored fetch(int position) const {
+      while (position >= end) {
+        const Range next = run(++line);
+        shift = next.begin - end, end += next.size;
+      }
+      return {order[position + shift], cells[position + shift]};
+    }
+
+    JAXKNN_PORTABLE Link link(const Stored& stored, int) const {
+      int lines = own_cell - stored.cell;
+      const int column = match->columns.divide(lines);
+      return {stored.query, lines * match->width.value() + column};
+    }
+  };
+
+  JAXKNN_PORTABLE auto queries_of(const Batch&, int entry) const {
+    return [this, entry](int key) {
+      QueriesOfKey row = {this,
+                          cell_offsets.at<const int>(entry),
+                          cell_order.at<const int>(entry),
+                          sorted_cells.at<const int>(entry),
+                          cell_of(key),
+                          0};
+      for (int line = 0; line < height; ++line) row.size += row.run(line).size;
+      return row;
+    };
+  }
+
+  // The keys' places in the list of all pairs sorted by the key's cell, which is never formed.
+  struct KeyRanges {
+    const Match& match;
+    const int* offsets;
+
+    JAXKNN_PORTABLE int begin(int cell) const {
+      int sum = 0;
+      for (int line = 0; line < match.height; ++line) {
+        for (int column = 0; column < match.width.value(); ++column) {
+          sum += offsets[larger(cell - line * match.columns.value() - column, 0)];
+        }
+      }
+      return sum;
+    }
+
+    JAXKNN_PORTABLE Range of(int key) const {
+      const int cell = match.cell_of(key), first = begin(cell);
+      return {first, begin(cell + 1) - first};
+    }
+
+    JAXKNN_PORTABLE int owner(int position) const {
+      const int key_heads = match.key_heads.value();
+      const int cell = first_where(0, key_heads * match.pixels - 1,
+                                   [&](int tried) { return begin(tried + 1) > position; });
+      return cell % match.pixels * key_heads + cell / match.pixels;
+    }
+  };
+
+  JAXKNN_PORTABLE KeyRanges ranges(Side, const Batch&, int entry) const {
+    return {*this, cell_offsets.at<const int>(entry)};
+  }
+
+  Transposition sorting(const Problem& p) const {
+    return {
+        p.batch.size,          p.queries,  p.keys, cells.at<const int>(0), cell_offsets.at<int>(0),
+        cell_order.at<int>(0), p.workspace};
+  }
+};
+
+template <class Real>
+struct MatchIn : Match {
+  JAXKNN_PORTABLE auto keys_of(const Batch& batch, int entry) const {
+    return [this, all = centers.at<const Real>(batch, entry)](int query) {
+      return KeysOfQuery<Real>{this, spot(all + 2 * int64_t{query}), key_head_of(query), slots};
+    };
+  }
+};
+
+// In `problem`, `pairs` holds the weights or their cotangent, if any, by the true queries and
+// heads, and `row_terms` holds CornerTerms.
+struct MatchTask {
+  Pass pass;
+  Problem problem;
+  Match match;
+};
+
+}  // namespace jaxknn

@@ -1,0 +1,154 @@
+"""Grids that are split over devices.
+
+Each device extends its shard by halos from its neighbors, runs the plain function on that, and
+crops the result. At a border of the whole grid the shard lies at the extended one's border, so that
+windows shift there as they would in the whole.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxknn import reference
+from jaxknn._operands import Shape
+from jaxknn._window import Window, axes_on
+
+MeshAxis = str | tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """One split axis. Lengths are in tokens."""
+
+    from_end: int  # the axis's number, counted from the grid's end
+    name: Hashable
+    shards: int
+    periodic: bool
+    own: int
+    before: int
+    after: int
+
+    def start(self) -> Any:
+        """Where the shard lies in the extended one."""
+        if self.periodic:
+            return self.before
+        index = jax.lax.axis_index(self.name)
+        inner = jnp.where(index == self.shards - 1, self.before + self.after, self.before)
+        return jnp.where(index == 0, 0, inner)
+
+    def _receive(self, x: jax.Array, step: int) -> jax.Array:
+        pairs = [(i, i + step) for i in range(self.shards)]
+        moves = [(i, j % self.shards) for i, j in pairs if self.periodic or 0 <= j < self.shards]
+        return jax.lax.ppermute(x, self.name, moves)
+
+    def extend(self, x: jax.Array, axis: int, with_halos: bool) -> jax.Array:
+        def zeros(length: int) -> jax.Array:
+            return jnp.zeros_like(jax.lax.slice_in_dim(x, 0, length, axis=axis))
+
+        def halo(start: int, length: int, step: int) -> jax.Array:
+            if not with_halos or length == 0:
+                return zeros(length)
+            return self._receive(jax.lax.slice_in_dim(x, start, start + length, axis=axis), step)
+
+        parts = [halo(self.own - self.before, self.before, 1), x, halo(0, self.after, -1)]
+        if self.periodic:
+            return jnp.concatenate(parts, axis)
+        wide = jnp.concatenate([zeros(self.after), *parts, zeros(self.before)], axis)
+        margin = self.before + self.after
+        return _slice(wide, margin - self.start(), margin + self.own, axis)
+
+
+def _slice(x: jax.Array, start: Any, length: int, axis: int) -> jax.Array:
+    if isinstance(start, int):
+        return jax.lax.slice_in_dim(x, start, start + length, axis=axis)
+    return jax.lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
+
+
+def _mesh_axes(axis_name: Any, rank: int) -> list[Any]:
+    names = [axis_name] if rank == 1 and isinstance(axis_name, str) else axis_name
+    if not isinstance(names, tuple | list) or len(names) != rank:
+        raise ValueError(
+            f"axis_name is {axis_name!r}; expected a tuple with a mesh axis or None for each of "
+            f"the grid's {rank} axes."
+        )
+    used = [x for name in names for x in (name if isinstance(name, tuple) else [name]) if x]
+    if len(set(used)) < len(used):
+        raise ValueError(f"axis_name is {axis_name!r}; a mesh axis can split only one grid axis.")
+    return list(names)
+
+
+def _shard_count(name: Any) -> int:
+    try:
+        return 1 if name is None else jax.lax.axis_size(name)
+    except NameError as error:
+        raise ValueError(
+            f"axis_name has {name!r}, which is not a mesh axis here. Call the function inside a "
+            "jax.shard_map over that axis."
+        ) from error
+
+
+def _halo_lengths(axis: reference.Axis, own: int, where: str) -> tuple[int, int]:
+    """Whole strides of every dilation group, so that the extended shard keeps their alignment."""
+    unit = axis.stride * axis.dilation
+    if own % unit != 0:
+        raise ValueError(
+            f"{where}; that must be a multiple of stride * dilation, {axis.stride} * "
+            f"{axis.dilation} = {unit}."
+        )
+    before = axis.size - axis.stride if axis.causal else axis.size // 2 - axis.stride // 2
+    reach = [before, axis.size - axis.stride - before]
+    if not axis.causal and not axis.periodic:  # a window at a border shifts inwards
+        reach = [max(x, axis.size - own // axis.dilation) for x in reach]
+    before, after = (-(-x // axis.stride) * unit for x in reach)
+    if max(before, after) > own:
+        raise ValueError(
+            f"{where}, less than the halo of {max(before, after)} that size {axis.size} with "
+            f"dilation {axis.dilation} needs. Split this axis over fewer devices."
+        )
+    return before, after
+
+
+@dataclasses.dataclass(frozen=True)
+class Halos:
+    """`later` below is the number of an array's axes that follow the grid."""
+
+    window: Window  # for the extended shard
+    splits: tuple[_Split, ...]
+
+    @classmethod
+    def plan(cls, window: Window, grid: Shape, axis_name: Any, source: str) -> "Halos":
+        if axis_name is None:
+            return cls(window, ())
+        names = _mesh_axes(axis_name, len(grid))
+        counts = [_shard_count(name) for name in names]
+        whole = [length * count for length, count in zip(grid, counts, strict=True)]
+        splits = []
+        for number, axis in enumerate(axes_on(window, whole, f" (all shards{source})")):
+            own, name, shards = grid[number], names[number], counts[number]
+            if shards > 1:
+                where = (
+                    f"Axis {number}{source}, split {shards} ways over {name!r}, has length {own}"
+                )
+                lengths = _halo_lengths(axis, own, where)
+                splits.append(
+                    _Split(number - len(grid), name, shards, axis.periodic, own, *lengths)
+                )
+        periodic = [x and count == 1 for x, count in zip(window.periodic, counts, strict=True)]
+        return cls(dataclasses.replace(window, periodic=tuple(periodic)), tuple(splits))
+
+    def extend(self, x: jax.Array, later: int = 2, with_halos: bool = True) -> jax.Array:
+        # One axis after another, which brings the corners along.
+        for split in self.splits:
+            x = split.extend(x, x.ndim - later + split.from_end, with_halos)
+        return x
+
+    def pad(self, query: jax.Array) -> jax.Array:
+        return self.extend(query, with_halos=False)
+
+    def crop(self, x: jax.Array, later: int = 2) -> jax.Array:
+        for split in self.splits:
+            x = _slice(x, split.start(), split.own, x.ndim - later + split.from_end)
+        return x

@@ -1,0 +1,137 @@
+"""Fused attention over a window at a continuous position."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxknn import _checks, _grid, _match
+from jaxknn._checks import Implementation
+from jaxknn._operands import real_dtype
+
+Metric = Literal["l1", "l2", "dot"]
+_MAX_EXTENT = 2**24  # float32 holds every position up to here
+
+
+def checked_radius(value: Any, name: str = "radius") -> tuple[int, int]:
+    radii = value if isinstance(value, tuple | list) else (value, value)
+    if len(radii) != 2:
+        raise ValueError(f"{name} is {value!r}; expected an int, or one for each of two axes.")
+    return _checks.count(name, radii[0]), _checks.count(name, radii[1])
+
+
+def check_metric(metric: Any) -> None:
+    if not (isinstance(metric, str) and metric in ("l1", "l2", "dot")):
+        raise ValueError(f'metric is {metric!r}; expected "l1", "l2" or "dot".')
+
+
+def _check_image(key: jax.Array, radius: tuple[int, int]) -> None:
+    for axis, name in enumerate(("rows", "cols")):
+        extent, size = key.shape[axis - 4], 2 * radius[axis] + 2
+        where = f"Axis {axis} ({name}) of the image in key {key.shape} has length {extent}"
+        if jax.export.is_symbolic_dim(extent):
+            raise ValueError(f"{where}; an image's lengths must be known while tracing.")
+        if extent < size:
+            raise ValueError(
+                f"{where}, less than the window's 2 * radius + 2 = 2 * {radius[axis]} + 2 = "
+                f"{size}. Use a smaller radius, or pad the image."
+            )
+        _checks.within_limit(f"The number of {name} in key {key.shape}", extent, _MAX_EXTENT)
+
+
+def _centers(value: Any, query: jax.Array, query_axes: int) -> jax.Array:
+    given = _checks.array("centers", value)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        given = _checks.floats("centers", given)
+    queries, heads = query.shape[-2 - query_axes : -2], query.shape[-2]
+    own = given.shape[-2 - query_axes :]
+    if own not in ((*queries, heads, 2), (*queries, 1, 2)) or given.ndim > query.ndim:
+        rule = f"centers must be [*batch, {''.join(f'{n}, ' for n in queries)}{heads} or 1, 2]."
+        if given.shape[-1 - query_axes :] == (*queries, 2):
+            rule += " Add a heads axis with centers[..., None, :]."
+        raise _checks.mismatch(("query", query.shape), ("centers", given.shape), rule)
+    return jnp.asarray(given, real_dtype(query.dtype))
+
+
+def match_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    centers: ArrayLike,
+    radius: int | Sequence[int],
+    *,
+    metric: Metric = "l1",
+    scale: ArrayLike | None = None,
+    return_weights: bool = False,
+    implementation: Implementation = None,
+) -> Any:
+    """Attention in which each query sees a small window around a trainable position in an image.
+
+    A center lies among four pixels. The weights are the sum of four softmaxes, one over the window
+    of `radius` around each of those pixels, each times its pixel's bilinear share. Together the
+    four cover `2 * radius + 2` slots along each axis.
+
+    Args:
+      query: `[*batch, *queries, heads, dim]`: on a grid, a loose set of points, or any other shape.
+        It has as many batch axes as `key`; those of length 1 broadcast.
+      key: `[*batch, rows, cols, key_heads, dim]`, where `key_heads` divides `heads`.
+      value: `[*batch, rows, cols, key_heads, value_dim]`.
+      centers: `[*batch, *queries, heads or 1, 2]`, absolute `(row, col)`. They are clipped so that
+        the window stays in the image, and have gradient 0 beyond the clip. NaN gives a NaN row.
+      radius: an int or `(rows, cols)`, 0 or more, with `2 * radius + 2` at most the image's length.
+      metric: the score: `"l1"` (minus the sum of `|q - k|`), `"l2"` (minus the Euclidean distance)
+        or `"dot"`. The first two have gradient 0 at their kink.
+      scale: a scalar that multiplies the score, `dim ** -0.5` by default. It has a gradient.
+      return_weights: whether to return the weights too.
+      implementation: `"kernel"`, `"reference"` (which allows forward mode), or `None` for the
+        kernels wherever there are any.
+
+    Returns:
+      The output, `[*batch, *queries, heads, value_dim]`; with `return_weights`, a pair of that and
+      the weights, `[*batch, *queries, slots, heads]`, with slots in row-major order.
+    """
+    _checks.implementation(implementation)
+    check_metric(metric)
+    radius = checked_radius(radius)
+    arrays = _checks.features(0, query=query) | _checks.features(2, key=key, value=value)
+    dtype = jnp.result_type(*arrays.values())
+    query, key, value = (x.astype(dtype) for x in arrays.values())
+    _checks.query_and_key(query, key)
+    _grid.same_grid(
+        ("key", key.shape), ("value", value.shape), (key.shape[-4:-2], value.shape[-4:-2])
+    )
+    _checks.key_and_value(("key", key), ("value", value), 2)
+    _check_image(key, radius)
+    batch_rank = max(key.ndim, value.ndim) - 4
+    query_axes = query.ndim - 2 - batch_rank
+    if query_axes < 0:
+        rule = f"query must be [*batch, *queries, heads, dim] with {batch_rank} batch axes."
+        raise _checks.mismatch(("query", query.shape), ("key", key.shape), rule)
+    centers = _centers(centers, query, query_axes)
+    inputs = {"query": query, "key": key, "value": value, "centers": centers}
+    ranks = {"query": query_axes + 2, "key": 4, "value": 4, "centers": query_axes + 2}
+    _checks.batch({name: (x.shape, ranks[name]) for name, x in inputs.items()})
+
+    match = _match.MatchGeometry(
+        metric, (key.shape[-4], key.shape[-3]), radius, bool(return_weights)
+    )
+    queries, heads = query.shape[batch_rank:-2], query.shape[-2]
+    pairs = math.prod(queries) * heads * math.prod(match.size)
+    _checks.within_limit(f"queries * heads * slots for query {query.shape}", pairs)
+    _checks.within_limit(f"rows * cols * heads of key {key.shape}", math.prod(key.shape[-4:-1]))
+
+    def flat(x: jax.Array, rank: int) -> jax.Array:
+        return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:-2]), *x.shape[-2:])
+
+    if centers.shape[-2] != heads:
+        inputs["centers"] = jnp.broadcast_to(centers, (*centers.shape[:-2], heads, 2))
+    inputs = {name: flat(x, ranks[name]) for name, x in inputs.items()}
+    inputs["scale"] = _checks.scale(scale, query)
+    results = {
+        name: x.reshape(*x.shape[:-3], *queries, *x.shape[-2:])
+        for name, x in _match.attention(match, inputs, implementation).items()
+    }
+    return (results["output"], results["pairs"]) if return_weights else results["output"]
