@@ -40,7 +40,10 @@ def main() -> None:
             (attend, inputs, 1),
             (measure.with_backward(attend), inputs, 1, inputs["query"]),
         ]
-        times = [measure.milliseconds(jax.jit(function), *given) for function, *given in passes]
+        times = [
+            measure.milliseconds(jax.jit(function), *given, gpu_runs=1)
+            for function, *given in passes
+        ]
         whole = whole or times
         ratios = " / ".join(f"{8 * a / b:.2f}" for a, b in zip(times, whole, strict=True))
         print(

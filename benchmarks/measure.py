@@ -21,12 +21,15 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def milliseconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """The median of several warm runs: on a GPU the sum of all its kernels, else wall time."""
+def milliseconds(function: Callable[..., Any], *arguments: Any, gpu_runs: int = 5) -> float:
+    """The median of several warm runs: on a GPU the sum of all its kernels, else wall time.
+
+    The GPU's profiler holds the results of all its runs at once.
+    """
     if on_gpu():
         from jax.experimental.mosaic.gpu import profiler
 
-        timer = profiler.Cupti(finalize=False).measure(function, iterations=5)
+        timer = profiler.Cupti(finalize=False).measure(function, iterations=gpu_runs)
         return float(np.median(timer(*arguments)[1]))
     times: list[float] = []
     while len(times) < 3 or (len(times) < 12 and sum(times) < 1000):

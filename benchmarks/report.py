@@ -28,6 +28,7 @@ def save(name: str, result: dict[str, Any]) -> None:
     cases = json.loads(path.read_text())["cases"] if path.exists() else {}
     cases[name] = result | {"jax": jax.__version__}
     text = json.dumps({"device": device_name(), "cases": cases}, indent=1, sort_keys=True)
+    RESULTS.mkdir(exist_ok=True)
     path.write_text(text + "\n")
 
 

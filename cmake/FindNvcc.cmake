@@ -1,7 +1,7 @@
-# Sets CMAKE_CUDA_COMPILER and CMAKE_CUDA_ARCHITECTURES from the environment.
+# Sets CMAKE_CUDA_COMPILER, ARCHITECTURES and their CARD_OPTIONS from the environment.
 #
 # JAXKNN_CUDA: unset builds CUDA if nvcc is found, 0 skips it, 1 insists and uses nvcc from PyPI.
-# JAXKNN_CUDA_ARCHITECTURES: a CMake list, in place of sm_80, sm_90 and PTX for newer cards.
+# JAXKNN_CUDA_ARCHITECTURES: the cards to compile for, in place of "80;90".
 
 set(wanted "$ENV{JAXKNN_CUDA}")
 if(NOT wanted MATCHES "^[01]?$")
@@ -41,7 +41,15 @@ else()
   set(CMAKE_CUDA_COMPILER "")
 endif()
 
-set(CMAKE_CUDA_ARCHITECTURES "$ENV{JAXKNN_CUDA_ARCHITECTURES}")
-if(NOT CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+set(ARCHITECTURES "$ENV{JAXKNN_CUDA_ARCHITECTURES}")
+if(NOT ARCHITECTURES)
+  set(ARCHITECTURES 80 90)
 endif()
+# All cards share one PTX, which shortens the build and serves newer cards too.
+set(CMAKE_CUDA_ARCHITECTURES 80-virtual)
+foreach(card IN LISTS ARCHITECTURES)
+  if(NOT card MATCHES "^[0-9]+$" OR card LESS 80)
+    message(FATAL_ERROR "JAXKNN_CUDA_ARCHITECTURES has '${card}'; expected numbers from 80 up, as in '80;90'.")
+  endif()
+  list(APPEND CARD_OPTIONS "-gencode=arch=compute_80,code=sm_${card}")
+endforeach()

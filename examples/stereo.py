@@ -16,7 +16,7 @@ from examples.training import Training, adam
 
 SHRINK = 4  # the coarse map comes from images this many times smaller
 MAX_DISPARITY = 64
-SHARPNESS, SMOOTHNESS = 4.0, 0.05
+SHARPNESS, SMOOTHNESS = 1.0, 0.02
 
 
 def blur(x: jax.Array, size: int) -> jax.Array:
@@ -60,12 +60,13 @@ def training(steps: int, implementation: Any = None) -> Training:
             total += jnp.abs(seen - query).mean(-1).sum()
         return jnp.divide(total, disparity.size)
 
-    # Pooling the gradient moves whole patches, which single pixels could not agree on.
-    pool = optax.stateless(lambda gradient, _: blur(gradient, 5) * gradient.size)
+    # Pooling the gradient moves whole patches, which single pixels could not agree on. One
+    # blur alone would flip the sign of some patterns.
+    pool = optax.stateless(lambda gradient, _: blur(blur(gradient, 5), 5) * gradient.size)
     left, right = (jnp.asarray(image, jnp.float32) for image in stereo_motorcycle()[:2])
     batches = itertools.repeat((describe(left), describe(right)))
     return Training(
-        cost, coarse_disparity(left, right), optax.chain(pool, adam(0.3, steps)), batches
+        cost, coarse_disparity(left, right), optax.chain(pool, adam(0.15, steps)), batches
     )
 
 

@@ -59,7 +59,7 @@ def main() -> int:
     print(
         f"CPU kernels: {8 * cpu.vector_bytes()}-bit vectors, built on jaxlib {cpu.jaxlib_version}"
     )
-    print("CUDA kernels:", f"architectures {cuda.architectures}" if cuda else "not built")
+    print("CUDA kernels:", f"architectures {cuda.architectures}, and PTX" if cuda else "not built")
     failed = False
     for device in dict.fromkeys([*jax.local_devices(), jax.local_devices(backend="cpu")[0]]):
         backend, fault = jaxknn.backend(device), _check(device)

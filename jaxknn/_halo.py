@@ -2,18 +2,20 @@
 
 Each device extends its shard by halos from its neighbors, runs the plain function on that, and
 crops the result. At a border of the whole grid the shard lies at the extended one's border, so that
-windows shift there as they would in the whole.
+windows shift there as they would in the whole. Extending copies, so a long shard does all that
+only for its two ends, and they mend what the plain function gives for the shard alone.
 """
 
 import dataclasses
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxknn import reference
-from jaxknn._operands import Shape
+from jaxknn._operands import Arrays, Shape
 from jaxknn._window import Window, axes_on
 
 MeshAxis = str | tuple[str, ...]
@@ -23,15 +25,16 @@ MeshAxis = str | tuple[str, ...]
 class _Split:
     """One split axis. Lengths are in tokens."""
 
-    from_end: int  # the axis's number, counted from the grid's end
+    axis: int  # negative: counted from the arrays' last
     name: Hashable
     shards: int
     periodic: bool
     own: int
     before: int
     after: int
+    end: int  # covers the windows of the queries that need a halo
 
-    def start(self) -> Any:
+    def _start(self) -> Any:
         """Where the shard lies in the extended one."""
         if self.periodic:
             return self.before
@@ -44,7 +47,9 @@ class _Split:
         moves = [(i, j % self.shards) for i, j in pairs if self.periodic or 0 <= j < self.shards]
         return jax.lax.ppermute(x, self.name, moves)
 
-    def extend(self, x: jax.Array, axis: int, with_halos: bool) -> jax.Array:
+    def _extend(self, x: jax.Array, with_halos: bool) -> jax.Array:
+        axis = self.axis
+
         def zeros(length: int) -> jax.Array:
             return jnp.zeros_like(jax.lax.slice_in_dim(x, 0, length, axis=axis))
 
@@ -58,7 +63,25 @@ class _Split:
             return jnp.concatenate(parts, axis)
         wide = jnp.concatenate([zeros(self.after), *parts, zeros(self.before)], axis)
         margin = self.before + self.after
-        return _slice(wide, margin - self.start(), margin + self.own, axis)
+        return _slice(wide, margin - self._start(), margin + self.own, axis)
+
+    def run(self, attend: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
+        results = attend({name: self._extend(x, name != "query") for name, x in arrays.items()})
+        return {name: _slice(x, self._start(), self.own, self.axis) for name, x in results.items()}
+
+    def run_at_ends(self, attend: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
+        def ends(x: jax.Array) -> jax.Array:
+            parts = [_slice(x, start, self.end, self.axis) for start in (0, self.own - self.end)]
+            return jnp.concatenate(parts, self.axis)
+
+        def mend(x: jax.Array, exact: jax.Array) -> jax.Array:
+            first = _slice(exact, 0, self.before, self.axis)
+            last = _slice(exact, 2 * self.end - self.after, self.after, self.axis)
+            x = jax.lax.dynamic_update_slice_in_dim(x, first, 0, self.axis)
+            return jax.lax.dynamic_update_slice_in_dim(x, last, self.own - self.after, self.axis)
+
+        exact = dataclasses.replace(self, own=2 * self.end).run(attend, jax.tree.map(ends, arrays))
+        return jax.tree.map(mend, attend(arrays), exact)
 
 
 def _slice(x: jax.Array, start: Any, length: int, axis: int) -> jax.Array:
@@ -90,7 +113,7 @@ def _shard_count(name: Any) -> int:
         ) from error
 
 
-def _halo_lengths(axis: reference.Axis, own: int, where: str) -> tuple[int, int]:
+def _halo_lengths(axis: reference.Axis, own: int, where: str) -> tuple[int, int, int]:
     """Whole strides of every dilation group, so that the extended shard keeps their alignment."""
     unit = axis.stride * axis.dilation
     if own % unit != 0:
@@ -108,13 +131,11 @@ def _halo_lengths(axis: reference.Axis, own: int, where: str) -> tuple[int, int]
             f"{where}, less than the halo of {max(before, after)} that size {axis.size} with "
             f"dilation {axis.dilation} needs. Split this axis over fewer devices."
         )
-    return before, after
+    return before, after, before + after + unit
 
 
 @dataclasses.dataclass(frozen=True)
 class Halos:
-    """`later` below is the number of an array's axes that follow the grid."""
-
     window: Window  # for the extended shard
     splits: tuple[_Split, ...]
 
@@ -134,21 +155,18 @@ class Halos:
                 )
                 lengths = _halo_lengths(axis, own, where)
                 splits.append(
-                    _Split(number - len(grid), name, shards, axis.periodic, own, *lengths)
+                    _Split(number - len(grid) - 2, name, shards, axis.periodic, own, *lengths)
                 )
         periodic = [x and count == 1 for x, count in zip(window.periodic, counts, strict=True)]
         return cls(dataclasses.replace(window, periodic=tuple(periodic)), tuple(splits))
 
-    def extend(self, x: jax.Array, later: int = 2, with_halos: bool = True) -> jax.Array:
+    def run(self, attend: Callable[[Window, Arrays], Arrays], arrays: Arrays) -> Arrays:
+        """`attend` on this device's part of the whole grid. Two axes follow every array's grid."""
+        if not self.splits:
+            return attend(self.window, arrays)
         # One axis after another, which brings the corners along.
-        for split in self.splits:
-            x = split.extend(x, x.ndim - later + split.from_end, with_halos)
-        return x
-
-    def pad(self, query: jax.Array) -> jax.Array:
-        return self.extend(query, with_halos=False)
-
-    def crop(self, x: jax.Array, later: int = 2) -> jax.Array:
-        for split in self.splits:
-            x = _slice(x, split.start(), split.own, x.ndim - later + split.from_end)
-        return x
+        inner = functools.partial(Halos(self.window, self.splits[1:]).run, attend)
+        split = self.splits[0]
+        if split.before == split.after == 0:
+            return inner(arrays)
+        return (split.run_at_ends if split.own >= 4 * split.end else split.run)(inner, arrays)

@@ -21,10 +21,11 @@ _ARRAYS = ("query", "key", "value", "centers")
 @dataclasses.dataclass(frozen=True)
 class MatchGeometry(reference.Match):
     returns_weights: bool
+    query_line: int  # the width of the queries' grid, or 0: it only orders the work
     has_separate_queries = True
 
     def describe(self) -> str:
-        return " ".join(map(str, (self.metric, *self.image, *self.radius)))
+        return " ".join(map(str, (self.metric, *self.image, *self.radius, self.query_line)))
 
     def own_arrays(self, operands: Arrays) -> Arrays:
         return {}
@@ -78,8 +79,9 @@ def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     cells = math.prod(x["key"].shape[-3:-1])
     buffers = {
         "row_terms": jax.ShapeDtypeStruct((*rows, 8), x["scale"].dtype),
-        "cell_offsets": jax.ShapeDtypeStruct((*batch, cells + 1), jnp.int32),
     }
+    for name in ("cell_offsets", "pair_offsets"):
+        buffers[name] = jax.ShapeDtypeStruct((*batch, cells + 1), jnp.int32)
     for name in ("cells", "cell_order", "sorted_cells"):
         buffers[name] = jax.ShapeDtypeStruct(rows, jnp.int32)
     if platform == "cuda":

@@ -115,10 +115,10 @@ def match_attention(
     ranks = {"query": query_axes + 2, "key": 4, "value": 4, "centers": query_axes + 2}
     _checks.batch({name: (x.shape, ranks[name]) for name, x in inputs.items()})
 
-    match = _match.MatchGeometry(
-        metric, (key.shape[-4], key.shape[-3]), radius, bool(return_weights)
-    )
     queries, heads = query.shape[batch_rank:-2], query.shape[-2]
+    line = queries[-1] if query_axes > 1 and isinstance(queries[-1], int) else 0
+    image = key.shape[-4], key.shape[-3]
+    match = _match.MatchGeometry(metric, image, radius, bool(return_weights), line)
     pairs = math.prod(queries) * heads * math.prod(match.size)
     _checks.within_limit(f"queries * heads * slots for query {query.shape}", pairs)
     _checks.within_limit(f"rows * cols * heads of key {key.shape}", math.prod(key.shape[-4:-1]))

@@ -1,6 +1,8 @@
 """Fused attention over a sliding window."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxknn import _checks, _fused, _grid, _halo, reference
 from jaxknn._checks import FusedImplementation
 from jaxknn._geometry import Pattern
 from jaxknn._merge import merge_attention
-from jaxknn._operands import Arrays, real_dtype
+from jaxknn._operands import Arrays, Shape, real_dtype
 from jaxknn._window import Window
 
 
@@ -85,6 +87,32 @@ def _attend_to_all(x: Arrays, implementation: FusedImplementation) -> _fused.Out
     return output[..., :queries, :, :], logsumexp[..., :queries, :]
 
 
+def _merge_extras(
+    results: Arrays, x: Arrays, grid: Shape, implementation: FusedImplementation
+) -> Arrays:
+    def flat(y: jax.Array) -> jax.Array:
+        return y.reshape(*y.shape[: -2 - len(grid)], math.prod(grid), *y.shape[-2:])
+
+    own = flat(results["output"]), flat(results["logsumexp"])[..., 0]
+    extra = _attend_to_all(x | {"query": flat(x["query"])}, implementation)
+    output, logsumexp = merge_attention(*zip(own, extra, strict=True))
+    merged = {"output": output, "logsumexp": logsumexp[..., None]}
+    return {k: y.reshape(*y.shape[:-3], *grid, *y.shape[-2:]) for k, y in merged.items()}
+
+
+def _attend_in_window(
+    numbers: Arrays, implementation: FusedImplementation, window: Window, on_grid: Arrays
+) -> Arrays:
+    pattern = _grid.as_pattern("window", window, implementation == "kernel", on_grid["query"])
+    inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()}
+    if "key_mask" in inputs:
+        pattern = dataclasses.replace(
+            pattern, arrays={"key_mask": inputs.pop("key_mask")[..., 0, 0]}
+        )
+    output, logsumexp = _fused.attention(pattern, inputs | numbers, implementation)
+    return jax.tree.map(pattern.user_queries, {"output": output, "logsumexp": logsumexp[..., None]})
+
+
 def neighborhood_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -150,21 +178,12 @@ def neighborhood_attention(
     numbers = {"scale": _checks.scale(scale, query)}
     if position_bias is not None:
         numbers["position_bias"] = _position_bias(position_bias, window, query)
-    wide = {"query": halos.pad(query), "key": halos.extend(key), "value": halos.extend(value)}
-    pattern = _grid.as_pattern("window", halos.window, implementation == "kernel", wide["query"])
-    if mask is not None:
-        flat_mask = halos.extend(mask, 0).reshape(*mask.shape[:-rank], pattern.geometry.num_keys)
-        pattern = dataclasses.replace(pattern, arrays={"key_mask": flat_mask})
-    inputs = {name: pattern.flat_tokens(x) for name, x in wide.items()} | numbers
-    output, logsumexp = _fused.attention(pattern, inputs, implementation)
-    output = halos.crop(pattern.user_queries(output))
-    logsumexp = halos.crop(pattern.user_queries(logsumexp, 1), 1)
+    on_grid = {"query": query, "key": key, "value": value}
+    on_grid |= {} if mask is None else {"key_mask": mask[..., None, None]}
+    results = halos.run(functools.partial(_attend_in_window, numbers, implementation), on_grid)
     if extras and extras["extra_key"].shape[-3] > 0:
         inputs = {name.removeprefix("extra_"): x.astype(dtype) for name, x in extras.items()}
-        inputs |= {"query": pattern.flat_tokens(query), "scale": numbers["scale"]}
-        own = pattern.flat_tokens(output), pattern.flat_tokens(logsumexp[..., None])[..., 0]
-        parts = own, _attend_to_all(inputs, implementation)
-        output, logsumexp = merge_attention(*zip(*parts, strict=True))
-        output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
-        logsumexp = logsumexp.reshape(output.shape[:-1])
+        inputs |= {"query": query, "scale": numbers["scale"]}
+        results = _merge_extras(results, inputs, grid, implementation)
+    output, logsumexp = results["output"], results["logsumexp"][..., 0]
     return (output, logsumexp) if return_logsumexp else output

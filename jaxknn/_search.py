@@ -11,11 +11,15 @@ from jaxknn._operands import Arrays
 
 
 class Neighbors(NamedTuple):
+    """What `knn` finds. Both arrays are `[..., queries, k]`."""
+
     distances: jax.Array
     indices: jax.Array
 
 
 class RadiusNeighbors(NamedTuple):
+    """What `radius_neighbors` finds. `counts` is `[..., queries]`."""
+
     distances: jax.Array
     indices: jax.Array
     counts: jax.Array

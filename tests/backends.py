@@ -15,9 +15,9 @@ ON_GPU = jax.default_backend() == "gpu"
 
 
 @contextlib.contextmanager
-def narrow_vectors():
+def narrow_vectors(size=16):
     widest = _native.cpu.vector_bytes()
-    _native.cpu.limit_vector_bytes(16)
+    _native.cpu.limit_vector_bytes(size)
     try:
         yield
     finally:
@@ -43,6 +43,8 @@ REFERENCE = Backend("reference", "reference")
 STEPS = Backend("steps", "steps")
 CPU = Backend("cpu", "kernel", "cpu")
 NARROW_CPU = Backend("narrow_cpu", "kernel", "cpu", narrow_vectors)
+# Windows alone have code for wider vectors than these.
+MIDDLE_CPU = Backend("middle_cpu", "kernel", "cpu", functools.partial(narrow_vectors, 32))
 # The CUDA source runs on the GPU if there is one, and in the emulator if not.
 CUDA = (
     Backend("cuda", "kernel") if ON_GPU else Backend("emulator", "kernel", "cpu", emulator.active)

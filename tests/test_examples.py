@@ -27,7 +27,7 @@ def test_denoise(run, monkeypatch):
 
 
 def test_stereo(run):
-    errors = run(stereo, 8)
+    errors = run(stereo, 10)
     assert errors["refined"] < 0.9 * errors["coarse"]
 
 

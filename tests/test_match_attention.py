@@ -76,14 +76,15 @@ def test_every_metric_and_dtype(kernels, dtype, metric):
         (0, "l1", {"dim": 8, "dtype": "float16"}),
         ((0, 3), "l2", {"dim": 1}),
         (1, "l1", {"dim": 40, "dtype": "bfloat16", "queries": (6, 9), "batch": (2,)}),
+        (1, "l2", {"dim": 96, "value_dim": 72, "dtype": "bfloat16", "queries": (9, 2)}),
         (2, "l1", {"dim": 80, "dtype": "float16", "center_heads": 1}),
         (1, "l2", {"dim": 128, "queries": ()}),
         (1, "dot", {"dim": 300, "value_dim": 12, "queries": (3,)}),
         (0, "l1", {"dim": 272, "dtype": "float16", "queries": (3,)}),
         (1, "l2", {"dim": 131, "value_dim": 3, "queries": (3,)}),
         (1, "dot", {"heads": 6, "key_heads": 2, "dim": 12, "value_dim": 24}),
-        (6, "l1", {"image": (14, 17), "queries": (5,)}),  # more slots than are kept between sweeps
-        (4, "l2", {"image": (10, 10), "queries": (5,), "dim": 8}),
+        (8, "l1", {"image": (18, 19), "queries": (5,)}),  # more slots than are kept between sweeps
+        (5, "l2", {"image": (12, 12), "queries": (5,), "dim": 8}),
     ],
     ids=str,
 )

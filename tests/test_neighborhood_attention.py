@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from backends import CPU, CUDA, NARROW_CPU, oracle
+from backends import CPU, CUDA, MIDDLE_CPU, NARROW_CPU, oracle
 from helpers import (
     DTYPES,
     assert_close,
@@ -94,8 +94,9 @@ def test_every_implementation(fused_backend, dtype):
     check(fused_backend, "every_option_2d", dtype)
 
 
-def test_narrow_vectors():
-    check(NARROW_CPU, "planes_3d", "float32")
+@pytest.mark.parametrize("vectors", [NARROW_CPU, MIDDLE_CPU], ids=lambda x: x.name)
+def test_narrow_vectors(vectors):
+    check(vectors, "planes_3d", "float32")
 
 
 def test_reference_against_dense_attention_under_a_mask():

@@ -99,3 +99,12 @@ def test_the_order_groups_segments_and_keeps_near_points_near(backend, dim):
     assert ids[order].tolist() == [0] * 667 + [1] * 665 + [-1] * 668
     steps = np.linalg.norm(np.diff(points[order[:1332]], axis=0), axis=-1)
     assert np.median(steps) < 0.3 * np.median(np.linalg.norm(np.diff(points[3:], axis=0), axis=-1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [131_072, 131_073, 700_000])
+def test_clouds_past_what_registers_hold(count):
+    def function(x, **options):
+        return jaxknn.farthest_point_sample(x, 2000, **options)
+
+    assert_same_bits(*(x.run(function, normal(0, (count, 3))) for x in (CUDA, CPU)))

@@ -86,3 +86,41 @@ def test_more_than_2_to_the_31_elements():
     arguments = query, key, jax.random.normal(seeds[2], (tokens, 4, 8), jnp.bfloat16)
     want = oracle(step, *(np.asarray(x[-tail:]) for x in arguments), local)
     assert_close(jax.jit(step)(*arguments, indices), want, "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "dim", "value_dim"), [(4, 8, 384), (12, 128, 128)])
+def test_a_grid_of_more_than_2_to_the_31_elements(heads, dim, value_dim):
+    assert 1216 * 1216 * heads * value_dim > 2**31
+    small = [
+        jax.random.normal(jax.random.key(i), (1, 1216, 1216, heads, 8), jnp.bfloat16)
+        for i in range(3)
+    ]
+
+    def step(*small, implementation=None):
+        def output(*x):
+            return jaxknn.neighborhood_attention(*x, (3, 3), implementation=implementation)
+
+        widths = dim, dim, value_dim
+        inputs = [jnp.tile(x / 2, n // 8) for x, n in zip(small, widths, strict=True)]
+        result, pullback = jax.vjp(output, *inputs)
+        return [x[:, -4:, -4:] for x in (result, *pullback(result))]
+
+    # The last tokens and their gradients depend on no more than this corner.
+    want = oracle(step, *(np.asarray(x[:, -8:, -8:]) for x in small))
+    assert_close(jax.jit(step)(*small), want, "bfloat16")
+
+
+def test_a_window_stores_nothing_for_its_pairs():
+    features = jax.ShapeDtypeStruct((2, 200, 200, 4, 16), jnp.bfloat16)
+    inputs = dict.fromkeys(["query", "key", "value"], features)
+    inputs["position_bias"] = jax.ShapeDtypeStruct((4, 61, 61), jnp.float32)
+
+    def step(inputs, cotangent):
+        output, pullback = jax.vjp(
+            lambda x: jaxknn.neighborhood_attention(**x, window=(31, 31)), inputs
+        )
+        return output, pullback(cotangent)
+
+    used = jax.jit(step).lower(inputs, features).compile().memory_analysis()
+    assert used.temp_size_in_bytes <= 3 * 2 * features.size

@@ -19,6 +19,8 @@ enum class Pass {
 
 inline bool is_fused(Pass pass) { return pass == Pass::kForward || pass == Pass::kBackward; }
 
+enum class Metric { kDot, kL1, kL2 };
+
 // What the backward pass by key needs to know about each (query, head).
 template <class Real>
 struct alignas(2 * sizeof(Real)) RowTerms {
@@ -47,6 +49,7 @@ struct Problem {
   int heads, key_heads;
   Divisor group;  // query heads for each key head
   int dim, value_dim;
+  Metric metric;  // only a match has any but the dot product
 
   Operand query, d_query;           // [queries, heads, dim]
   Operand key, d_key;               // [keys, key_heads, dim]

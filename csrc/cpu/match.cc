@@ -7,6 +7,7 @@
 namespace jaxknn::cpu {
 
 void Backend::match(const MatchTask& task) const {
+  constexpr int kPerTask = 1 << 14;
   const Problem& p = task.problem;
   if (p.batch.size == 0) return;
   with_target([&](auto target) {
@@ -18,12 +19,13 @@ void Backend::match(const MatchTask& task) const {
         return run_kernel<Target, MatchForward<M>>(p, match, workers);
       run_kernel<Target, MatchBackwardByQuery<M>>(p, match, workers);
       transpose(match.sorting(p));
-      workers.run(p.batch.size, [&](int64_t index) {
-        const int entry = static_cast<int>(index);
-        const int* cells = task.match.cells.at<const int>(entry);
-        const int* order = task.match.cell_order.at<const int>(entry);
-        for (int i = 0; i < p.queries; ++i)
-          task.match.sorted_cells.at<int>(entry)[i] = cells[order[i]];
+      const int parts = larger(p.queries, p.keys) / kPerTask + 1;
+      workers.run(int64_t{p.batch.size} * parts, [&](int64_t part) {
+        for (int i = 0; i < kPerTask; ++i) {
+          const int64_t at = part % parts * kPerTask + i;
+          if (at > larger(p.queries, p.keys)) break;
+          task.match.complete(p, static_cast<int>(part / parts), at);
+        }
       });
       run_kernel<Target, MatchBackwardByKey<M>>(p, match, workers);
     });

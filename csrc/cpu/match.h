@@ -45,9 +45,9 @@ struct MatchKernel {
     for_each_links<M, kSide>(row, 0, 0, Pairs<T>(p, {}, 0), 0, body);
   }
 
-  void scores(Metric metric, const T* own, const T* const* rows, int count, Real* result) const {
-    if (metric == Metric::kDot) return M::dots(own, rows, count, p.dim, result);
-    if (metric == Metric::kL1) {
+  void scores(const T* own, const T* const* rows, int count, Real* result) const {
+    if (p.metric == Metric::kDot) return M::dots(own, rows, count, p.dim, result);
+    if (p.metric == Metric::kL1) {
       M::template dots<AbsoluteDifference>(own, rows, count, p.dim, result);
       for (int i = 0; i < count; ++i) result[i] = -result[i];
     } else {
@@ -57,13 +57,13 @@ struct MatchKernel {
   }
 
   // Adds the scores' gradients in the own row. It may change `d_score`.
-  void add_slopes(Metric metric, const T* own, const T* const* rows, int count, const Real* score,
-                  Real* d_score, Real* sums) const {
-    if (metric == Metric::kDot) return M::accumulate(sums, 1, d_score, rows, count, p.dim);
+  void add_slopes(const T* own, const T* const* rows, int count, const Real* score, Real* d_score,
+                  Real* sums) const {
+    if (p.metric == Metric::kDot) return M::accumulate(sums, 1, d_score, rows, count, p.dim);
     const auto less_own = [&](auto other, int column) {
       return other - load<sizeof other / sizeof(Real)>(own + column);
     };
-    if (metric == Metric::kL1) {
+    if (p.metric == Metric::kL1) {
       M::accumulate(sums, 1, d_score, rows, count, p.dim, [&](auto other, int column) {
         const auto step = less_own(other, column), zero = decltype(other){};
         return (step > 0 ? zero + 1 : zero) - (step < 0 ? zero + 1 : zero);
@@ -121,7 +121,7 @@ struct MatchByQuery : MatchKernel<M> {
       const T* rows[kBlock];
       Real score[kBlock];
       links.point(this->key, 0, rows);
-      this->scores(match.metric, this->query.row(token, 0), rows, links.count, score);
+      this->scores(this->query.row(token, 0), rows, links.count, score);
       for (int i = 0; i < links.count; ++i) {
         const Four logits = this->logits(match, links.slot[i], score[i]);
         Slot& slot = slots[links.slot[i]];
@@ -206,7 +206,7 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
         if (p.d_scale) d_scale.add(k.sum(weights), d_logit[i], score[i]);
       }
       links.point(k.key, 0, rows);
-      k.add_slopes(match.metric, k.query.row(token, 0), rows, links.count, score, d_logit, sums);
+      k.add_slopes(k.query.row(token, 0), rows, links.count, score, d_logit, sums);
     });
     M::flush(Features<T>(p, p.d_query, k.entry, Side::kQueries, p.dim).row(token, 0), k.scale, sums,
              p.dim);
@@ -240,7 +240,7 @@ struct MatchBackwardByKey : MatchKernel<M> {
       Real score[kBlock], weight[kBlock], d_logit[kBlock];
       links.point(k.query, 0, queries);
       links.point(k.d_output, 0, d_outputs);
-      k.scores(match.metric, k.key.row(token, 0), queries, links.count, score);
+      k.scores(k.key.row(token, 0), queries, links.count, score);
       M::dots(k.value.row(token, 0), d_outputs, links.count, p.value_dim, d_logit);
       for (int i = 0; i < links.count; ++i) {
         const CornerTerms<Real>& terms = all_terms[links.token[i]];
@@ -250,7 +250,7 @@ struct MatchBackwardByKey : MatchKernel<M> {
         weight[i] = k.sum(weights);
         d_logit[i] = k.sum(weights * (d_weight - load<kCorners>(terms.delta)));
       }
-      k.add_slopes(match.metric, k.key.row(token, 0), queries, links.count, score, d_logit, sums);
+      k.add_slopes(k.key.row(token, 0), queries, links.count, score, d_logit, sums);
       M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
     });
     const Features<T> d_key(p, p.d_key, k.entry, kSide, p.dim);

@@ -9,28 +9,31 @@ namespace {
 constexpr auto kMayShare = Reader::kMayShare;
 constexpr auto kWhole = Reader::kWhole;
 
-// From the metric, the image's rows and columns, and the two radii.
-Match decode_geometry(const std::string& text, const Problem& p) {
+// From the metric, the image's rows and columns, the two radii, and the width of the queries' grid
+// or 0.
+Match decode_geometry(const std::string& text, Problem& p) {
   static const std::map<std::string, Metric> metrics = {
       {"dot", Metric::kDot}, {"l1", Metric::kL1}, {"l2", Metric::kL2}};
   Match m{};
   std::string metric;
-  int columns = 0;
+  int columns = 0, query_line = 0;
   std::istringstream words(text);
-  words >> metric >> m.rows >> columns >> m.radius[0] >> m.radius[1];
-  require(words && metrics.count(metric), text, "is not a match's geometry");
+  words >> metric >> m.rows >> columns >> m.radius[0] >> m.radius[1] >> query_line;
+  require(words && query_line >= 0 && metrics.count(metric), text, "is not a match's geometry");
   for (int a = 0; a < 2; ++a) {
     const int extent = a == 0 ? m.rows : columns;
     require(extent <= 1 << 24 && in_range(m.radius[a], larger(extent, 0) / 2), "the window",
             "does not fit its image");
   }
   require(int64_t{m.rows} * columns == p.keys, "the image", "differs from the arrays'");
-  m.metric = metrics.at(metric);
+  p.metric = metrics.at(metric);
   m.columns = Divisor(columns), m.pixels = p.keys;
   m.height = 2 * m.radius[0] + 2, m.width = Divisor(2 * m.radius[1] + 2);
   m.slots = m.height * m.width.value();
   m.heads = Divisor(p.heads), m.key_heads = Divisor(p.key_heads), m.group = p.group;
   m.pairs = to_int(to_int(int64_t{p.queries} * p.heads, "query") * int64_t{m.slots}, "the pairs");
+  m.bands[0] = Bands(p.queries * p.heads, query_line, p.heads);
+  m.bands[1] = Bands(to_int(int64_t{p.keys} * p.key_heads, "key"), columns, p.key_heads);
   return m;
 }
 
@@ -50,7 +53,7 @@ MatchTask decode_match(const Call& call) {
   const Pass pass = call.operation == "match_forward" ? Pass::kForward : Pass::kBackward;
   Problem p = decode_features(in, pass);
   Match m = decode_geometry(call.geometry, p);
-  const int keys = to_int(int64_t{p.keys} * p.key_heads, "key");
+  const int keys = p.keys * p.key_heads;
   const DType real = real_of(p.dtype);
   const Reader::Shape rows = {p.queries, p.heads}, centers = {p.queries, p.heads, 2};
   const Reader::Shape outputs = {p.queries, p.heads, p.value_dim};
@@ -74,6 +77,7 @@ MatchTask decode_match(const Call& call) {
     m.cells = in.operand("cells", DType::kInt32, rows, kWhole);
     m.cell_order = in.operand("cell_order", DType::kInt32, rows, kWhole);
     m.sorted_cells = in.operand("sorted_cells", DType::kInt32, rows, kWhole);
+    m.pair_offsets = in.operand("pair_offsets", DType::kInt32, {keys + 1}, kWhole);
     m.cell_offsets = in.operand("cell_offsets", DType::kInt32, {keys + 1}, kWhole);
   }
   make_heads_tokens(p);

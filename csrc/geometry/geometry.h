@@ -16,6 +16,12 @@ namespace jaxknn {
 
 using Geometry = std::variant<Table, Window, Edges>;
 
+// The token that comes `index`th in the order that suits a GPU's caches.
+template <class G>
+JAXKNN_PORTABLE int token_in_turn(const G&, Side, int index) {
+  return index;
+}
+
 // The function from a token on the given side to its row.
 template <Side kSide, class G>
 JAXKNN_PORTABLE auto rows_by(const G& geometry, const Batch& batch, int entry) {

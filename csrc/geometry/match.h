@@ -12,8 +12,6 @@
 
 namespace jaxknn {
 
-enum class Metric { kDot, kL1, kL2 };
-
 // The four softmaxes: top left, top right, bottom left, bottom right.
 inline constexpr int kCorners = 4;
 
@@ -42,6 +40,29 @@ struct Spot {
   }
 };
 
+// An order of a grid's tokens in which a run covers four lines, and so has fewer rows to read.
+class Bands {
+ public:
+  Bands() = default;
+  // `line` is the grid's width, or 0 if there is no grid.
+  Bands(int tokens, int line, int heads) : heads_(heads) {
+    if (line == 0 || int64_t{kLines} * line * heads > tokens) return;
+    band_ = Divisor(kLines * line * heads), banded_ = tokens - tokens % band_.value();
+  }
+
+  JAXKNN_PORTABLE int token_at(int index) const {
+    int band = index, place = band_.divide(band);
+    const int head = heads_.divide(place);
+    const int within = place % kLines * (band_.value() / kLines) + place / kLines * heads_.value();
+    return index < banded_ ? band * band_.value() + within + head : index;
+  }
+
+ private:
+  static constexpr uint32_t kLines = 4;
+  Divisor heads_, band_;
+  int banded_ = 0;
+};
+
 struct Match {
   Operand centers, d_centers;  // [queries, 2]
   // The backward pass's workspace.
@@ -49,8 +70,9 @@ struct Match {
   Operand cell_order;    // [queries]: sorted by cell
   Operand sorted_cells;  // [queries]
   Operand cell_offsets;  // [keys + 1]: each cell's range in those two
+  Operand
+      pair_offsets;  // [keys + 1]: by cell, each key's range in a list of all pairs, never formed
 
-  Metric metric;
   int rows, pixels;
   Divisor columns;
   int radius[2];
@@ -58,13 +80,17 @@ struct Match {
   Divisor width;
   Divisor heads, key_heads, group;
   int pairs;
+  Bands bands[2];  // for each side
 
   template <Side kSide>
   static constexpr bool kRagged = kSide == Side::kKeys;
 
   // Bit c is set if corner c has the slot.
   JAXKNN_PORTABLE int corners_of(int slot) const {
-    const int column = width.divide(slot), line = slot;
+    const int column = width.divide(slot);
+    return corners_at(slot, column);
+  }
+  JAXKNN_PORTABLE int corners_at(int line, int column) const {
     return ((line < height - 1 ? 0b0011 : 0) | (line > 0 ? 0b1100 : 0)) &
            ((column < width.value() - 1 ? 0b0101 : 0) | (column > 0 ? 0b1010 : 0));
   }
@@ -139,49 +165,51 @@ struct Match {
     }
   };
 
-  JAXKNN_PORTABLE auto queries_of(const Batch&, int entry) const {
-    return [this, entry](int key) {
-      QueriesOfKey row = {this,
-                          cell_offsets.at<const int>(entry),
-                          cell_order.at<const int>(entry),
-                          sorted_cells.at<const int>(entry),
-                          cell_of(key),
-                          0};
-      for (int line = 0; line < height; ++line) row.size += row.run(line).size;
-      return row;
-    };
+  // An entry of `pair_offsets`.
+  JAXKNN_PORTABLE int pairs_before(int entry, int cell) const {
+    const int* offsets = cell_offsets.at<const int>(entry);
+    int sum = 0;
+    for (int line = 0; line < height; ++line) {
+      for (int column = 0; column < width.value(); ++column) {
+        sum += offsets[larger(cell - line * columns.value() - column, 0)];
+      }
+    }
+    return sum;
   }
 
-  // The keys' places in the list of all pairs sorted by the key's cell, which is never formed.
   struct KeyRanges {
     const Match& match;
-    const int* offsets;
+    Ranges by_cell;
 
-    JAXKNN_PORTABLE int begin(int cell) const {
-      int sum = 0;
-      for (int line = 0; line < match.height; ++line) {
-        for (int column = 0; column < match.width.value(); ++column) {
-          sum += offsets[larger(cell - line * match.columns.value() - column, 0)];
-        }
-      }
-      return sum;
-    }
-
-    JAXKNN_PORTABLE Range of(int key) const {
-      const int cell = match.cell_of(key), first = begin(cell);
-      return {first, begin(cell + 1) - first};
-    }
-
+    JAXKNN_PORTABLE Range of(int key) const { return by_cell.of(match.cell_of(key)); }
     JAXKNN_PORTABLE int owner(int position) const {
-      const int key_heads = match.key_heads.value();
-      const int cell = first_where(0, key_heads * match.pixels - 1,
-                                   [&](int tried) { return begin(tried + 1) > position; });
-      return cell % match.pixels * key_heads + cell / match.pixels;
+      const int cell = by_cell.owner(position);
+      return cell % match.pixels * match.key_heads.value() + cell / match.pixels;
     }
   };
 
   JAXKNN_PORTABLE KeyRanges ranges(Side, const Batch&, int entry) const {
-    return {*this, cell_offsets.at<const int>(entry)};
+    return {*this, {pair_offsets.at<const int>(entry), key_heads.value() * pixels, pairs}};
+  }
+
+  JAXKNN_PORTABLE auto queries_of(const Batch& batch, int entry) const {
+    return [this, entry, all = ranges(Side::kKeys, batch, entry).by_cell](int key) {
+      const int cell = cell_of(key);
+      return QueriesOfKey{this,
+                          cell_offsets.at<const int>(entry),
+                          cell_order.at<const int>(entry),
+                          sorted_cells.at<const int>(entry),
+                          cell,
+                          all.of(cell).size};
+    };
+  }
+
+  // Fills one position of the workspace that follows from the sort.
+  JAXKNN_PORTABLE void complete(const Problem& p, int entry, int64_t at) const {
+    if (at <= p.keys) pair_offsets.at<int>(entry)[at] = pairs_before(entry, static_cast<int>(at));
+    if (at >= p.queries) return;
+    sorted_cells.at<int>(entry)[at] =
+        cells.at<const int>(entry)[cell_order.at<const int>(entry)[at]];
   }
 
   Transposition sorting(const Problem& p) const {
@@ -199,6 +227,11 @@ struct MatchIn : Match {
     };
   }
 };
+
+template <class Real>
+JAXKNN_PORTABLE int token_in_turn(const MatchIn<Real>& match, Side side, int index) {
+  return match.bands[static_cast<int>(side)].token_at(index);
+}
 
 // In `problem`, `pairs` holds the weights or their cotangent, if any, by the true queries and
 // heads, and `row_terms` holds CornerTerms.

@@ -44,12 +44,12 @@ struct Query {
 
   // A bound on the squared distances to a box's points: from below, or if kFar from above. Rounding
   // is monotonic, so it holds as computed.
-  template <bool kFar = false>
+  template <bool kFar = false, int kApart = kFan>
   JAXKNN_PORTABLE Real bound(const Real* box) const {
     Real sum = 0;
     JAXKNN_UNROLL
     for (int a = 0; a < kDim; ++a) {
-      const Real below = box[a * kFan] - at[a], above = at[a] - box[(kDim + a) * kFan];
+      const Real below = box[a * kApart] - at[a], above = at[a] - box[(kDim + a) * kApart];
       const Real gap = greatest(greatest(below, above), Real{0}), span = greatest(-below, -above);
       const Real direct = kFar ? span : gap;
       sum = add_square(sum,

@@ -53,7 +53,7 @@ EVERYTHING = {"bias": True, "mask": True, "extras": 3, "key_heads": 1, "dim": 4,
             {"x": 2, "y": 2},
             {},
         ),
-        (Window((3, 4), periodic=(False, True)), (8, 8), ("x", "y"), {"x": 4, "y": 2}, {}),
+        (Window((3, 4), periodic=(False, True)), (48, 32), ("x", "y"), {"x": 4, "y": 2}, {}),
         (
             Window((4, 3), stride=(3, 1), dilation=(1, 2)),
             (6, 16),
@@ -101,7 +101,7 @@ def test_an_explicit_mesh_and_second_order():
 
 def test_only_halos_travel():
     window = Window((3, 7), dilation=(1, 2), periodic=(False, True))
-    arguments = grid_problem(window, (5, 80), batch=(1,))
+    arguments = grid_problem(window, (5, 240), batch=(1,))
     function, placed = split(window, (None, "x"), make_mesh(x=4), *arguments)
     compiled = jax.jit(function).lower(*placed).compile()
     assert collectives(compiled) == {"collective-permute"}
@@ -110,9 +110,9 @@ def test_only_halos_travel():
 
 
 @pytest.mark.parametrize("kind", ["plain", "causal", "periodic"])
-@pytest.mark.parametrize("shards", [2, 4])
-def test_every_small_window_that_is_accepted_is_right(kind, shards):
-    mesh, own, accepted = make_mesh(x=shards), 6, []
+@pytest.mark.parametrize(("shards", "own"), [(2, 6), (4, 6), (3, 72)])
+def test_every_small_window_that_is_accepted_is_right(kind, shards, own):
+    mesh, accepted = make_mesh(x=shards), []
     inputs, _ = grid_problem(Window((1,)), (shards * own,), heads=1, dim=2, batch=(1,))
     arrays = [inputs[name] for name in ("query", "key", "value")]
 

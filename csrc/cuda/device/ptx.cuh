@@ -74,10 +74,6 @@ __device__ __forceinline__ void store_words(void* address, const Words& words) {
       make_uint4(words.word[0], words.word[1], words.word[2], words.word[3]);
 }
 
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // An address in shared memory. Arithmetic on these takes half the instructions of that on pointers.
 using Shared = uint32_t;
 

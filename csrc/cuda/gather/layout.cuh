@@ -118,12 +118,13 @@ class Rows {
   }
 
   // Zeros stand in for a negative token and for columns past the end: neither is read.
+  template <bool kMayBeEmpty = true>
   __device__ __forceinline__ Fragment<L> load(int token, int column_shift = 0) const {
     Fragment<L> fragment = {};
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
       const T* chunk = address(token, c) + column_shift;
-      if (token >= 0 && c * L::kChunkStride + column_shift < columns_left_)
+      if ((!kMayBeEmpty || token >= 0) && c * L::kChunkStride + column_shift < columns_left_)
         fragment.chunk[c] = read(chunk);
     }
     return fragment;

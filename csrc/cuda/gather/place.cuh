@@ -67,6 +67,9 @@ class Pairs {
   bool present_;
 };
 
+// A base for kernels that have no build for plain problems.
+struct OneBuild {};
+
 // What a thread keeps while it goes from token to token: its batch entry, head and columns.
 // If kPlain, the problem is plain, and the key has as many heads as the query or it is by query.
 template <class L, bool kPlain>

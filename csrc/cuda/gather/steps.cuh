@@ -11,7 +11,7 @@ template <class L>
 struct Scores {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kLeanRegisters = 80;
+  static constexpr int kLeanRegisters = kSide == Side::kQueries ? 64 : 80;
 
   static RowSums results(const Problem&) { return {}; }
 
@@ -41,7 +41,7 @@ template <class L, Side kOwnSide>
 struct Aggregate {
   using Real = typename L::Real;
   static constexpr Side kSide = kOwnSide;
-  static constexpr int kLeanRegisters = 80;
+  static constexpr int kLeanRegisters = kSide == Side::kQueries ? 64 : 80;
   static constexpr bool kByQuery = kSide == Side::kQueries;
 
   static RowSums results(const Problem& p) { return {{kByQuery ? p.query : p.key}, {p.dim}}; }

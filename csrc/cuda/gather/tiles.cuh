@@ -62,8 +62,13 @@ struct Tiles {
 };
 
 // The leanest builds gain from more warps.
+template <class Kernel, class L, bool kPlain>
+inline constexpr int kRegistersOf =
+    std::is_base_of_v<OneBuild, Kernel> || (kPlain && L::kChunks == 1) ? Kernel::kLeanRegisters
+                                                                       : 128;
+
 template <class Kernel, class L, bool kPlain, class G>
-__global__ void JAXKNN_REGISTERS(kPlain&& L::kChunks == 1 ? Kernel::kLeanRegisters : 128)
+__global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
                   const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
   constexpr Side kSide = Kernel::kSide;
@@ -102,6 +107,7 @@ __global__ void JAXKNN_REGISTERS(kPlain&& L::kChunks == 1 ? Kernel::kLeanRegiste
           job.record = pieces.record<typename L::Real>(entry, index, head);
         }
       }
+      if (!on_pieces) token = token_in_turn(geometry, kSide, token);
       const auto row = row_of(token);
       // A long row's own job writes the results of an empty one, which the merge replaces.
       if (!on_pieces && !(kRagged && pieces.is_long(row.size))) links.size = row.size;
@@ -125,7 +131,8 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   }
   Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.slabs * lanes.count * L::kSize;
-  const int rounds = sizeof(typename L::Element) == 2 && !std::is_same_v<G, Window> ? 4 : 2;
+  const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
+  const int rounds = is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2;
   const auto run = [&](auto kernel, int count, bool on_pieces) {
     const Tiles tiles(p, count, heads, lanes, rounds, on_pieces);
     const int64_t blocks =
@@ -135,7 +142,7 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
                 tiles.threads * thread_bytes),
            stream, p, geometry, tiles, pieces);
   };
-  constexpr bool kHasPlain = L::kHasPlain && Kernel::kLeanRegisters > 0;
+  constexpr bool kHasPlain = L::kHasPlain && !std::is_base_of_v<OneBuild, Kernel>;
   const bool plain = is_plain(p) && (kByQuery || p.group.value() == 1);
   run(plain ? gather_kernel<Kernel, L, kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens,
       false);

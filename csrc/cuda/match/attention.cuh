@@ -7,21 +7,25 @@
 #include "cuda/gather/pieces.cuh"
 #include "cuda/gather/place.cuh"
 #include "cuda/match/metric.cuh"
+#include "cuda/match/sweep.cuh"
 
 namespace jaxknn::gpu {
 
-// A thread's numbers for its first links, kept from one sweep for the next, which redoes the rest.
-template <class L, class Numbers>
-struct Recall {
-  static constexpr int kSteps = 128 / sizeof(Numbers);
+// Each kernel holds its code twice, once for the default metric alone, and has no leaner build.
+template <class Kernel, class L, int kRegisters>
+struct MatchKernel : OneBuild {
+  static constexpr int kLeanRegisters = L::kChunks == 1 ? kRegisters : L::kChunks == 2 ? 128 : 168;
 
-  static int bytes(int slots) { return smaller(slots / L::kInFlight, kSteps) * sizeof(Numbers); }
-
-  // Every window has a multiple of four slots, so all lanes of a warp agree.
-  __device__ __forceinline__ static bool has(int slot) { return slot < kSteps * L::kInFlight; }
-  __device__ __forceinline__ static Numbers& at(int slot) {
-    return shared_memory<Numbers>()[static_cast<uint32_t>(slot) / L::kInFlight * blockDim.x +
-                                    threadIdx.x];
+  template <class ForEachJob>
+  __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
+    // Only the common layouts gain enough for that.
+    if constexpr (!L::kHasPlain)
+      return Kernel::with_metric(at.p.metric, at, for_each_job);
+    else if (at.p.metric == Metric::kL1)
+      Kernel::with_metric(Metric::kL1, at, for_each_job);
+    else
+      Kernel::with_metric(at.p.metric == Metric::kL2 ? Metric::kL2 : Metric::kDot, at,
+                          for_each_job);
   }
 };
 
@@ -67,16 +71,16 @@ __device__ __forceinline__ auto weights_of(const Place<L, kPlain>& at, const Mat
 }
 
 template <class L>
-struct MatchForward {
+struct MatchForward : MatchKernel<MatchForward<L>, L, 80> {
   using Real = typename L::Real;
   using Kept = Recall<L, Real>;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kLeanRegisters = 0;
 
   static RowSums results(const Problem& p) { return {{p.output}, {p.value_dim}}; }
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
+  __device__ __forceinline__ static void with_metric(Metric metric, const Place<L, false>& at,
+                                                     ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, 0), outputs = at.rows(p.output, p.value_dim, 0);
     const auto keys = at.rows(p.key, p.dim, 0).hot();
@@ -86,59 +90,52 @@ struct MatchForward {
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
       const OwnRow<L> query(queries, token);
-      const auto logit_of = [&](const Link& link) {
-        Gathered<L> key(keys);
-        gather<L>(link.token, at.lanes, key);
-        return product(scale, score_of(match.metric, query, key, at.lanes));
+      const auto logit_of = [&](const SlotBlock<L>& block) {
+        return product(scale, score_of(metric, query, block.gather(keys), at.lanes));
       };
 
       Corners<L> corners;
-#pragma unroll 1
-      for (int slot = own_link<L>(); slot < match.slots; slot += L::kInFlight) {
-        const Real logit = logit_of(link_at(links.row, slot));
-        if (Kept::has(slot)) Kept::at(slot) = logit;
-        corners.add(match.corners_of(slot), logit);
-      }
+      sweep<L>(links.row, [&](const SlotBlock<L>& block) {
+        const Real logit = logit_of(block);
+        if (Kept::has(block.number)) Kept::at(block.number) = logit;
+        corners.add(block.corners, logit);
+      });
       Real factor[kCorners];
       corners.template finish<false>(links.row.spot, factor);
 
       int true_query = token;
       const auto weights = weights_of(at, match, true_query);
       Sum<L> output;
-#pragma unroll 1
-      for (int slot = own_link<L>(); slot < match.slots; slot += L::kInFlight) {
-        const Link link = link_at(links.row, slot);
-        const Real logit = Kept::has(slot) ? Kept::at(slot) : logit_of(link);
-        Gathered<L> value(values);
-        gather<L>(link.token, at.lanes, value);
-        const int members = match.corners_of(slot);
+      sweep<L>(links.row, [&](const SlotBlock<L>& block) {
+        const Real logit = Kept::has(block.number) ? Kept::at(block.number) : logit_of(block);
+        const Gathered<L> value = block.gather(values);
         Real weight = 0;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          if (members >> c & 1) weight += factor[c] * exponential(logit - corners.peak[c]);
+          if (block.is_in(c)) weight += factor[c] * exponential(logit - corners.peak[c]);
         }
-        if (job.writes_pairs()) weights.write(true_query, link, weight);
+        if (job.writes_pairs()) weights.write(true_query, {0, block.slot}, weight);
         value.add_to(output, weight);
-      }
+      });
       if (job.active) outputs.store(token, output);
     });
   }
 };
 
 template <class L>
-struct MatchBackwardByQuery {
+struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
   using Real = typename L::Real;
   struct alignas(2 * sizeof(Real)) Numbers {
     Real score, d_weight;
   };
   using Kept = Recall<L, Numbers>;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kLeanRegisters = 0;
 
   static RowSums results(const Problem& p) { return {{p.d_query}, {p.dim}}; }
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
+  __device__ __forceinline__ static void with_metric(Metric metric, const Place<L, false>& at,
+                                                     ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, 0), d_queries = at.rows(p.d_query, p.dim, 0);
     const auto d_outputs = at.rows(p.d_output, p.value_dim, 0);
@@ -151,44 +148,39 @@ struct MatchBackwardByQuery {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token);
       int true_query = token;
       const auto d_weights = weights_of(at, match, true_query);
-      const auto numbers_of = [&](Link link) {
-        const Real fetched = d_weights.template fetch<kSide>(true_query, link);
-        Gathered<L> key(keys), value(values);
-        gather<L>(link.token, at.lanes, key, value);
-        return Numbers{score_of(match.metric, query, key, at.lanes),
+      const auto numbers_of = [&](const SlotBlock<L>& block) {
+        const Real fetched = d_weights.template fetch<kSide>(true_query, {0, block.slot});
+        const Gathered<L> key = block.gather(keys), value = block.gather(values);
+        return Numbers{score_of(metric, query, key, at.lanes),
                        dot(d_output, value, at.lanes) + d_weights.number(fetched)};
       };
 
       Corners<L> corners;
-#pragma unroll 1
-      for (int slot = own_link<L>(); slot < match.slots; slot += L::kInFlight) {
-        const Numbers numbers = numbers_of(link_at(links.row, slot));
-        if (Kept::has(slot)) Kept::at(slot) = numbers;
-        corners.add(match.corners_of(slot), product(scale, numbers.score), numbers.d_weight);
-      }
+      sweep<L>(links.row, [&](const SlotBlock<L>& block) {
+        const Numbers numbers = numbers_of(block);
+        if (Kept::has(block.number)) Kept::at(block.number) = numbers;
+        corners.add(block.corners, product(scale, numbers.score), numbers.d_weight);
+      });
       Real factor[kCorners];
       corners.template finish<true>(links.row.spot, factor);
 
       Sum<L> d_query;
       ScaleShare<Real> d_scale;
-#pragma unroll 1
-      for (int slot = own_link<L>(); slot < match.slots; slot += L::kInFlight) {
-        const Link link = link_at(links.row, slot);
-        const Numbers numbers = Kept::has(slot) ? Kept::at(slot) : numbers_of(link);
-        Gathered<L> key(keys);
-        gather<L>(link.token, at.lanes, key);
-        const int members = match.corners_of(slot);
+      sweep<L>(links.row, [&](const SlotBlock<L>& block) {
+        const Numbers numbers =
+            Kept::has(block.number) ? Kept::at(block.number) : numbers_of(block);
+        const Gathered<L> key = block.gather(keys);
         Real weight = 0, d_logit = 0;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
           const Real term =
               factor[c] * exponential(product(scale, numbers.score) - corners.peak[c]);
-          if (members >> c & 1)
+          if (block.is_in(c))
             weight += term, d_logit += term * (numbers.d_weight - corners.mean[c]);
         }
         d_scale.add(weight, d_logit, numbers.score);
-        add_slopes(match.metric, query, key, numbers.score, d_logit, d_query);
-      }
+        add_slopes(metric, query, key, numbers.score, d_logit, d_query);
+      });
       if (p.d_scale) d_scale = sum_over_links<L>(d_scale);
       if (!job.active) return;
       d_query.scale(scale);
@@ -210,15 +202,15 @@ struct MatchBackwardByQuery {
 };
 
 template <class L>
-struct MatchBackwardByKey {
+struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kKeys;
-  static constexpr int kLeanRegisters = 0;
 
   static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
+  __device__ __forceinline__ static void with_metric(Metric metric, const Place<L, false>& at,
+                                                     ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto keys = at.rows(p.key, p.dim, 0), values = at.rows(p.value, p.value_dim, 0);
     const auto d_keys = at.rows(p.d_key, p.dim, 0), d_values = at.rows(p.d_value, p.value_dim, 0);
@@ -242,7 +234,7 @@ struct MatchBackwardByKey {
             const Real fetched = d_weights.template fetch<Side::kQueries>(true_query, link);
             Gathered<L> query(queries), d_output(d_outputs);
             gather<L>(link.token, at.lanes, query, d_output);
-            const Real score = score_of(match.metric, key, query, at.lanes);
+            const Real score = score_of(metric, key, query, at.lanes);
             const Real d_weight = dot(value, d_output, at.lanes) + d_weights.number(fetched);
             const int members = link.token < 0 ? 0 : match.corners_of(link.slot);
             Real weight = 0, d_logit = 0;
@@ -251,7 +243,7 @@ struct MatchBackwardByKey {
               const Real term = exponential(product(scale, score) - terms.offset[c]);
               if (members >> c & 1) weight += term, d_logit += term * (d_weight - terms.delta[c]);
             }
-            add_slopes(match.metric, key, query, score, d_logit, d_key);
+            add_slopes(metric, key, query, score, d_logit, d_key);
             d_output.add_to(d_value, weight);
           });
 

@@ -12,7 +12,7 @@ template <class T>
 void run_match(const MatchTask& task, Stream stream) {
   const Problem& p = task.problem;
   const MatchIn<RealOf<T>> match = {task.match};
-  with_layout<T>(p, false, [&](auto layout) {
+  const auto run = [&](auto layout) {
     using L = decltype(layout);
     if (task.pass == Pass::kForward) {
       using Kernel = MatchForward<L>;
@@ -22,7 +22,13 @@ void run_match(const MatchTask& task, Stream stream) {
     launch_gather<Kernel, L>(p, match, stream, Kernel::Kept::bytes(match.slots));
     sort_cells(p, match, stream);
     launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
-  });
+  };
+  // Models use rows of 80 and 96 halves, which would leave much of the next layout idle.
+  if constexpr (sizeof(T) == 2) {
+    const int dim = larger(p.dim, p.value_dim);
+    if (rows_are_aligned(p) && 64 < dim && dim <= 96) return run(Layout<T, true, 3, 4, 4, 2>{});
+  }
+  with_layout<T>(p, false, run);
 }
 
 }  // namespace jaxknn::gpu

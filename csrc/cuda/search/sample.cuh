@@ -23,10 +23,9 @@ __device__ __forceinline__ Farthest<Real> warp_farthest(const Farthest<Real>& ow
 }
 
 // `step(last)` gives the farthest of this thread's points, once they know of the last sample.
-// `expect(point)` hears of each warp's farthest, one of which is the next sample.
-template <class Real, class Step, class Expect>
+template <class Real, class Step>
 __device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
-                                             Step step, Expect expect) {
+                                             Step step) {
   int* const found = s.found.at<int>(entry);
   const int warps = blockDim.x / kWarpSize;
   Farthest<Real> last;
@@ -37,19 +36,12 @@ __device__ __forceinline__ void take_samples(const Search& s, int entry, const S
     const Farthest<Real> own = warp_farthest(step(last));
     if (lane_index() == 0) parts[threadIdx.x / kWarpSize] = own;
     sync_block();
-    expect(own);
     last = warp_farthest(parts[smaller(lane_index(), warps - 1)]);
     if (last.squared < 0) break;
     if (threadIdx.x == 0) found[i] = last.index;
   }
   for (i += threadIdx.x; i < run.end; i += blockDim.x) found[i] = -1;
   sync_block();
-}
-
-template <class Real, class Step>
-__device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
-                                             Step step) {
-  take_samples<Real>(s, entry, run, step, [](const Farthest<Real>&) {});
 }
 
 inline constexpr int kSampleThreads = 512;
@@ -97,6 +89,61 @@ __device__ __forceinline__ void sample_flat(const Search& s, int entry, const Sa
       const Farthest<Real> point =
           state.update(cloud, position, cloud.squared_between(position, last.position), last);
       if (point.beats(best)) best = point;
+    }
+    return best;
+  });
+}
+
+template <class Real>
+inline constexpr int kHeldLeaves = 32 / sizeof(Real);
+
+// For up to kHeldLeaves leaves in three axes for each thread, which keeps their boxes and farthest
+// points in registers. Adjacent leaves go to different warps, since they are touched together.
+template <class Real>
+__device__ __forceinline__ void sample_leaves(const Search& s, int entry, const SampleRun& run,
+                                              const Tree<Real, 3>& tree,
+                                              const SampleState<Real>& state, const Home& home) {
+  constexpr int kLeaves = kHeldLeaves<Real>;
+  const int warps = blockDim.x / kWarpSize, lane = lane_index();
+  const int first = home.begin / kFan + threadIdx.x / kWarpSize + lane * warps;
+  Real boxes[kLeaves][6];
+  Farthest<Real> held[kLeaves], best;
+  uint32_t present = 0;
+#pragma unroll
+  for (int i = 0; i < kLeaves; ++i) {
+    const int wanted = first + i * blockDim.x, leaf = smaller(wanted, (home.end - 1) / kFan);
+    present |= (leaf == wanted) << i;
+#pragma unroll
+    for (int a = 0; a < 6; ++a) boxes[i][a] = tree.box(leaf)[a * kFan];
+  }
+
+  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+    const Query<Real, 3, false> sample(tree.cloud, last.position);
+    uint32_t touched = last.index == kNoIndex ? ~0u : 0;
+#pragma unroll
+    for (int i = 0; i < kLeaves; ++i) {
+      const bool is_near = sample.template bound<false, 1>(boxes[i]) < held[i].squared;
+      touched |= (is_near | (held[i].index == last.index)) << i;
+    }
+    touched &= present;
+    if (!warp_any(touched != 0)) return best;
+    for (uint32_t waiting; (waiting = warp_ballot(touched != 0)) != 0;) {
+      const int owner = lowest_bit(waiting), own = lowest_bit(touched);
+      const int position = shuffle<int>(first + own * blockDim.x, owner) * kFan + lane;
+      const Real squared = sample.squared_to(tree.cloud.template point<3>(position));
+      Farthest<Real> point = {-1, tree.cloud.indices[position], position};
+      if (home.overlaps(-1, position)) point = state.update(tree.cloud, position, squared, last);
+      const Farthest<Real> found = warp_farthest(point);
+#pragma unroll
+      for (int i = 0; i < kLeaves; ++i) {
+        if (lane == owner && i == own) held[i] = found;
+      }
+      if (lane == owner) touched &= touched - 1;
+    }
+    best = held[0];
+#pragma unroll
+    for (int i = 1; i < kLeaves; ++i) {
+      if (held[i].beats(best)) best = held[i];
     }
     return best;
   });
@@ -164,21 +211,7 @@ __device__ __forceinline__ void sample_tree(const Search& s, int entry, const Sa
   const int warps = blockDim.x / kWarpSize,
             first = home.begin / (kFan * kFan) + threadIdx.x / kWarpSize;
   Farthest<Real> held;  // of this thread's first node
-  int expected = -1;
-  // A step is a chain of dependent loads, which then find their lines in L1.
-  const auto expect = [&](const Farthest<Real>& point) {
-    if (point.squared < 0 || point.position == expected) return;
-    expected = point.position;
-    const int own_leaf = expected / kFan, leaf = own_leaf / kFan * kFan + lane_index();
-    if (!home.overlaps(0, leaf)) return;
-    prefetch(state.leaves + leaf);
-    prefetch(tree.box(leaf) + lane_index() % (2 * kDim) * kFan);
-    if (abs(leaf - own_leaf) > 4) return;
-    for (int a = 0; a < kDim; ++a)
-      prefetch(tree.cloud.template point<kDim>(leaf * kFan) + a * kFan);
-    prefetch(state.nearest + leaf * kFan), prefetch(tree.cloud.indices + leaf * kFan);
-  };
-  const auto step = [&](const Farthest<Real>& last) {
+  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     const TreeSampler<Real, kDim> sampler = {tree, state, home, last, {tree.cloud, last.position}};
     sampler.refresh(first, warps, held);
     Farthest<Real> best = held;
@@ -190,8 +223,7 @@ __device__ __forceinline__ void sample_tree(const Search& s, int entry, const Sa
       if (found.beats(best)) best = found;
     }
     return best;
-  };
-  take_samples<Real>(s, entry, run, step, expect);
+  });
 }
 
 // `Points` is a Cloud or a Tree.
@@ -222,6 +254,13 @@ __global__ void __launch_bounds__(kSampleThreads, 1)
       } else if (can_hold(points.cloud, home.end - home.begin)) {
         sample_held(s, entry, run, points.cloud, home.begin, home.end);
       } else {
+        if constexpr (std::is_same_v<Points, Tree<Real, 3>>) {
+          const int leaves = (home.end - 1) / kFan - home.begin / kFan + 1;
+          if (leaves <= kHeldLeaves<Real> * static_cast<int>(blockDim.x)) {
+            sample_leaves(s, entry, run, points, state, home);
+            continue;
+          }
+        }
         sample_tree(s, entry, run, points, state, home);
       }
     }

@@ -11,7 +11,6 @@
 namespace jaxknn::gpu {
 
 using emulator::from_all_lanes;
-using std::abs;
 using std::fabs;
 using std::fma;
 using std::fmax;
@@ -170,11 +169,6 @@ Real exponential(Real x) {
 template <class Real>
 Real product(Real a, Real b) {
   return a * b;
-}
-
-// The sanitizer checks the address.
-inline void prefetch(const void* address) {
-  static_cast<void>(*static_cast<const volatile char*>(address));
 }
 
 template <class Real>
