@@ -45,12 +45,8 @@ def _describe(name: str, thing: Any) -> list[str]:
         return _entry(name, thing, thing.__doc__)
     is_tuple = issubclass(thing, tuple)
     parts = _entry(name, thing if is_tuple else thing.__init__, thing.__doc__)
-    if (
-        not is_tuple
-        and "Args:" not in (thing.__doc__ or "")
-        and "Args:" in (thing.__init__.__doc__ or "")
-    ):
-        parts.append(_markdown(inspect.cleandoc(thing.__init__.__doc__)))
+    if not is_tuple and "Args:" not in (thing.__doc__ or ""):
+        parts.append(_markdown(inspect.getdoc(thing.__init__) or ""))
     for member in vars(thing):
         method = getattr(thing, member)
         is_public = member == "__call__" or not member.startswith(("_", "tree_"))
