@@ -106,7 +106,9 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
 
     def forward(varied: Arrays) -> Outputs:
         given = inputs | varied
-        return _in_steps(pattern, given, pattern.reference().to_pairs(given["scale"]))
+        scale = given["scale"]  # one for each row if its gradient is wanted
+        to_pairs = pattern.reference().to_pairs
+        return _in_steps(pattern, given, to_pairs(scale) if "scale" in wanted else scale[..., None])
 
     (output, logsumexp), pullback = jax.vjp(forward, varied)
     d_logsumexp = x["d_logsumexp"] if "d_logsumexp" in x else jnp.zeros_like(logsumexp)

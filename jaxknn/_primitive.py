@@ -90,16 +90,25 @@ class Operation:
         return self.bind(call, operands)
 
     def bind(self, call: Call, operands: Arrays) -> Arrays:
-        def bind_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
-            local = dataclasses.replace(call, options=tuple(options.items()))
-            shard = _sharding.vary_alike(shard)
-            results = self.primitive.bind(*(shard[name] for name in call.names), call=local)
-            return dict(zip(self._result_types(local, shard), results, strict=True))
+        plan = self._explicit_plan(call, [jax.typeof(operands[name]) for name in call.names])
+        alike = _sharding.vary_alike(plan.reshard(operands) if plan else operands)
+        results = self.primitive.bind(*(alike[name] for name in call.names), call=call)
+        return dict(zip(self._result_types(call, operands), results, strict=True))
 
+    def _explicit_plan(self, call: Call, avals: Sequence[Any]) -> _sharding.Plan | None:
+        operands = call.named(avals)
+        return _sharding.explicit_plan(operands, self._result_types(call, operands), call.by_query)
+
+    def _on_shards(self, plan: _sharding.Plan, call: Call, *values: jax.Array) -> list[jax.Array]:
+        """Left until after `vmap`, which in JAX 0.10 gathers the operands of a `shard_map`."""
+
+        def bind_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
+            return self.bind(dataclasses.replace(call, options=tuple(options.items())), shard)
+
+        operands = call.named(values)
         types = self._result_types(call, operands)
-        return _sharding.over_explicit_axes(
-            bind_shard, operands, types, dict(call.options), call.by_query
-        )
+        found = plan.run_explicit(bind_shard, operands, types, dict(call.options))
+        return [found[name] for name in types]
 
     def derive_jvp_from_definition(self) -> None:
         ad.primitive_jvps[self.primitive] = self._jvp_of_definition
@@ -117,8 +126,8 @@ class Operation:
             return self._jitted(*values, call=call)
 
     def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
-        types = self._result_types(call, call.named(avals))
-        return [_sharding.result_aval(avals[0], x) for x in types.values()]
+        plan, types = self._explicit_plan(call, avals), self._result_types(call, call.named(avals))
+        return [_sharding.result_aval(avals[0], plan, name, x) for name, x in types.items()]
 
     def _batch(
         self, values: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
@@ -143,16 +152,20 @@ class Operation:
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+        plan = self._explicit_plan(call, [jax.typeof(x) for x in primals])
 
         def define(some: dict[int, jax.Array]) -> list[jax.Array]:
-            return self._define(call, *(some.get(i, x) for i, x in enumerate(primals)))
+            values = (some.get(i, x) for i, x in enumerate(primals))
+            return self._on_shards(plan, call, *values) if plan else self._define(call, *values)
 
         _, results = jax.jvp(define, ({i: primals[i] for i in varied},), (varied,))
         return self.primitive.bind(*primals, call=call), results
 
     def _lower(self, platform: str, context: Any, *values: Any, call: Call) -> Any:
         obstacle = _native.obstacle(platform)
-        if obstacle is None:
+        if plan := self._explicit_plan(call, context.avals_in):
+            function = functools.partial(self._on_shards, plan, call)
+        elif obstacle is None:
             function = functools.partial(self._launch, platform, context, call)
         elif call.strict:
             raise RuntimeError(f'implementation="kernel" is not available: {obstacle}')

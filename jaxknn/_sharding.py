@@ -91,6 +91,27 @@ class Plan:
     def specs(self, arrays: Mapping[str, Any]) -> dict[str, PartitionSpec]:
         return {name: self.spec(name, array) for name, array in arrays.items()}
 
+    def reshard(self, arrays: Arrays) -> Arrays:
+        targets = {k: NamedSharding(self.mesh, spec) for k, spec in self.specs(arrays).items()}
+        return jax.jit(lambda whole: jax.sharding.reshard(whole, targets))(arrays)
+
+    def run_explicit(
+        self,
+        function: ShardFunction,
+        operands: Arrays,
+        results: Mapping[str, Any],
+        options: dict[str, Any],
+    ) -> Arrays:
+        """Runs `function` on the shards of operands that `reshard` has laid out."""
+        on_shards = jax.shard_map(
+            lambda shard: self.run_shard(function, shard, options),
+            mesh=self.mesh,
+            in_specs=(self.specs(operands),),
+            out_specs=self.specs(results),
+            axis_names=set(self.mesh.explicit_axes),
+        )
+        return jax.jit(on_shards)(operands)
+
     def run_shard(self, function: ShardFunction, shard: Arrays, options: dict[str, Any]) -> Arrays:
         results = self._run_own_heads(function, shard, options)
         over = self.splits.get(QUERIES)
@@ -145,40 +166,16 @@ def sharded_like(
     return function
 
 
-def over_explicit_axes(
-    function: ShardFunction,
-    operands: Arrays,
-    results: Mapping[str, Any],
-    options: dict[str, Any],
-    by_query: bool,
-) -> Arrays:
-    """Runs `function` on shards if the operands' types say that they are sharded."""
-    shardings = {name: jax.typeof(x).sharding for name, x in operands.items() if _is_split(x)}
+def explicit_plan(
+    avals: Mapping[str, Any], results: Mapping[str, Any], by_query: bool
+) -> Plan | None:
+    """None unless the operands' types say that they are sharded."""
+    shardings = {name: x.sharding for name, x in avals.items() if any(x.sharding.spec)}
     if not shardings:
-        return function(operands, options)
+        return None
+    specs = {name: x.spec for name, x in shardings.items()}
     mesh = next(iter(shardings.values())).mesh
-    plan = Plan.following(
-        mesh, {**operands, **results}, {k: s.spec for k, s in shardings.items()}, by_query
-    )
-    specs = plan.specs(operands)
-    # Only the axes in use: under `vmap`, another may belong to the mapped axis.
-    used = {axis for split in plan.splits.values() for axis in split}
-
-    def on_shards(shard: Arrays) -> Arrays:
-        return plan.run_shard(function, shard, options)
-
-    if used:
-        on_shards = jax.shard_map(
-            on_shards, mesh=mesh, in_specs=(specs,), out_specs=plan.specs(results), axis_names=used
-        )
-
-    @jax.jit
-    def run(operands: Arrays) -> Arrays:
-        targets = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
-        return on_shards(jax.sharding.reshard(operands, targets))
-
-    found = run(operands)
-    return {name: found[name] for name in results}
+    return Plan.following(mesh, {**avals, **results}, specs, by_query)
 
 
 def vary_alike(arrays: Arrays) -> Arrays:
@@ -193,12 +190,13 @@ def vary_alike(arrays: Arrays) -> Arrays:
     }
 
 
-def result_aval(operand: Any, result: jax.ShapeDtypeStruct) -> Any:
-    """The type of a primitive's result: on its operand's mesh, and varying like it."""
+def result_aval(operand: Any, plan: Plan | None, name: str, result: jax.ShapeDtypeStruct) -> Any:
+    """The type of a primitive's result: sharded by the plan, and varying like its operand."""
+    mesh = plan.mesh if plan else operand.sharding.mesh
     return jax.core.ShapedArray(
         result.shape,
         result.dtype,
-        sharding=NamedSharding(operand.sharding.mesh, PartitionSpec()),
+        sharding=NamedSharding(mesh, plan.spec(name, result) if plan else PartitionSpec()),
         manual_axis_type=operand.manual_axis_type,
     )
 

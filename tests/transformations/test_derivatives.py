@@ -63,6 +63,20 @@ def test_each_output_and_each_input_alone(kind):
     assert_close(*(jax.jit(gradients, static_argnums=0)(x) for x in ("kernel", "reference")))
 
 
+def test_second_order_of_each_input_alone(kind):
+    inputs, structure = kind.problem()
+
+    def gradients(implementation):
+        def penalty(query, name):
+            given = inputs | {"query": query}
+            total = loss(kind, structure, implementation)
+            return jnp.sin(jax.grad(lambda x: total(given | {name: x}))(given[name])).sum()
+
+        return {name: jax.grad(penalty)(inputs["query"], name) for name in inputs}
+
+    assert_close(*(jax.jit(gradients, static_argnums=0)(x) for x in ("kernel", "reference")))
+
+
 def test_one_launch_each_way(kind):
     inputs, structure = kind.problem()
     program = jax.jit(jax.grad(loss(kind, structure, "kernel"))).lower(inputs)
