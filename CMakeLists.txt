@@ -28,11 +28,13 @@ foreach(header api.h c_api.h ffi.h)
                  COPYONLY)
 endforeach()
 
-file(GLOB DECODERS CONFIGURE_DEPENDS csrc/ffi/decode*.cc)
-add_library(common STATIC ${DECODERS})
-target_include_directories(common PUBLIC csrc)
-target_include_directories(common SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}/include")
-target_compile_options(common PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
+include(cmake/FindNvcc.cmake)
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+endif()
+
+# A build in a new environment clears the top folder's objects, but not a subdirectory's.
+add_subdirectory(csrc)
 
 function(add_module name source kernels)
   # Without NOMINSIZE, nanobind compiles for size.
@@ -42,23 +44,8 @@ function(add_module name source kernels)
   install(TARGETS ${name} LIBRARY DESTINATION jaxknn)
 endfunction()
 
-file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cc)
-add_library(cpu_kernels STATIC ${CPU_SOURCES})
-target_link_libraries(cpu_kernels PUBLIC common)
-# The search leaves its vectors to the compiler, and must round exactly as it is written.
-set_source_files_properties(csrc/cpu/search.cc PROPERTIES COMPILE_OPTIONS
-                            "-ftree-vectorize;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
 add_module(_cpu csrc/ffi/cpu_module.cc cpu_kernels)
-
-include(cmake/FindNvcc.cmake)
 if(CMAKE_CUDA_COMPILER)
-  enable_language(CUDA)
-  file(GLOB_RECURSE CUDA_SOURCES CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cc)
-  add_library(cuda_kernels STATIC ${CUDA_SOURCES})
-  set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
-  target_compile_options(cuda_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;${CARD_OPTIONS}>")
-  # CMake links the CUDA runtime statically, so the module imports with no driver.
-  target_link_libraries(cuda_kernels PUBLIC common)
   add_module(_cuda csrc/ffi/cuda_module.cc cuda_kernels)
   string(REPLACE ";" " " ARCHITECTURES "${ARCHITECTURES}")
   target_compile_definitions(_cuda PRIVATE JAXKNN_CUDA_ARCHITECTURES="${ARCHITECTURES}")

@@ -102,7 +102,11 @@ def _define_derivatives(operation: Operation, result: str) -> None:
             return [None] * len(values)
         pattern = call.pattern(operands)
         known = {k: x for k, x in operands.items() if k not in pattern.arrays}
-        solved = _solve(pattern, name, known | {result: cotangents[0]}, like)
+        given = {result: cotangents[0]}
+        avals = [like if ad.is_undefined_primal(x) else jax.typeof(x) for x in values]
+        if plan := operation.explicit_plan(call, avals):
+            given = plan.reshard(given)  # with no mesh in context, it may come unsharded
+        solved = _solve(pattern, name, known | given, like)
         return [_sharding.sum_to(solved, like) if k == name else None for k in call.names]
 
     ad.primitive_jvps[primitive] = jvp

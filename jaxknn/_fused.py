@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any, cast
 
@@ -151,7 +152,17 @@ class Saved:
     pattern: Pattern
     inputs: Arrays
     results: Arrays
-    perturbed: frozenset[str] = dataclasses.field(metadata={"static": True})
+    # Empty, with a length of 1 for each perturbed input. It cannot be a static field: JAX keeps
+    # a trace for each choice of perturbed inputs, but the tree structure of only the latest.
+    marks: jax.Array
+
+    @property
+    def perturbed(self) -> frozenset[str]:
+        return frozenset(itertools.compress(sorted(self.inputs), self.marks.shape[1:]))
+
+
+def perturbation_marks(inputs: dict[str, Any]) -> jax.Array:
+    return jnp.zeros((0, *(int(inputs[name].perturbed) for name in sorted(inputs))), bool)
 
 
 def input_cotangents(saved: Saved, gradients: Arrays) -> dict[str, jax.Array | None]:
@@ -173,10 +184,10 @@ def _fused(pattern: Pattern, inputs: Arrays) -> Outputs:
 
 
 def _fused_forward(pattern: Any, inputs: Any) -> tuple[Outputs, Saved]:
-    perturbed = frozenset(name for name, x in inputs.items() if x.perturbed)
+    marks = perturbation_marks(inputs)
     pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
     results = _FORWARD(pattern, inputs)
-    return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, perturbed)
+    return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, marks)
 
 
 def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxknn import _sharding, _table, reference
-from jaxknn._fused import Saved, input_cotangents
+from jaxknn._fused import Saved, input_cotangents, perturbation_marks
 from jaxknn._geometry import Geometry, Pattern
 from jaxknn._operands import Arrays, Buffers, batch_shape, with_equal_rank
 from jaxknn._primitive import Operation, Results
@@ -106,9 +106,9 @@ def _fused(pattern: Pattern, inputs: Arrays) -> Arrays:
 
 
 def _fused_forward(pattern: Any, inputs: Any) -> tuple[Arrays, Saved]:
-    perturbed = frozenset(name for name, x in inputs.items() if x.perturbed)
+    marks = perturbation_marks(inputs)
     pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
-    return _FORWARD(pattern, inputs), Saved(pattern, inputs, {}, perturbed)
+    return _FORWARD(pattern, inputs), Saved(pattern, inputs, {}, marks)
 
 
 def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:

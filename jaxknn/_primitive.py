@@ -90,12 +90,12 @@ class Operation:
         return self.bind(call, operands)
 
     def bind(self, call: Call, operands: Arrays) -> Arrays:
-        plan = self._explicit_plan(call, [jax.typeof(operands[name]) for name in call.names])
+        plan = self.explicit_plan(call, [jax.typeof(operands[name]) for name in call.names])
         alike = _sharding.vary_alike(plan.reshard(operands) if plan else operands)
         results = self.primitive.bind(*(alike[name] for name in call.names), call=call)
         return dict(zip(self._result_types(call, operands), results, strict=True))
 
-    def _explicit_plan(self, call: Call, avals: Sequence[Any]) -> _sharding.Plan | None:
+    def explicit_plan(self, call: Call, avals: Sequence[Any]) -> _sharding.Plan | None:
         operands = call.named(avals)
         return _sharding.explicit_plan(operands, self._result_types(call, operands), call.by_query)
 
@@ -126,7 +126,7 @@ class Operation:
             return self._jitted(*values, call=call)
 
     def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
-        plan, types = self._explicit_plan(call, avals), self._result_types(call, call.named(avals))
+        plan, types = self.explicit_plan(call, avals), self._result_types(call, call.named(avals))
         return [_sharding.result_aval(avals[0], plan, name, x) for name, x in types.items()]
 
     def _batch(
@@ -152,7 +152,7 @@ class Operation:
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-        plan = self._explicit_plan(call, [jax.typeof(x) for x in primals])
+        plan = self.explicit_plan(call, [jax.typeof(x) for x in primals])
 
         def define(some: dict[int, jax.Array]) -> list[jax.Array]:
             values = (some.get(i, x) for i, x in enumerate(primals))
@@ -163,7 +163,7 @@ class Operation:
 
     def _lower(self, platform: str, context: Any, *values: Any, call: Call) -> Any:
         obstacle = _native.obstacle(platform)
-        if plan := self._explicit_plan(call, context.avals_in):
+        if plan := self.explicit_plan(call, context.avals_in):
             function = functools.partial(self._on_shards, plan, call)
         elif obstacle is None:
             function = functools.partial(self._launch, platform, context, call)

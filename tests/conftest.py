@@ -1,9 +1,11 @@
+import gc
 import os
 from importlib.metadata import version
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The tests spend their time compiling, and these flags halve it. Newer XLA refuses the second.
-_FLAGS = ["--xla_backend_optimization_level=0"]
+# The tests spend their time tracing and compiling. Newer XLA refuses the last flag.
+gc.set_threshold(200_000, 50, 100)
+_FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 _FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 

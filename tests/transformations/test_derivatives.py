@@ -77,6 +77,18 @@ def test_second_order_of_each_input_alone(kind):
     assert_close(*(jax.jit(gradients, static_argnums=0)(x) for x in ("kernel", "reference")))
 
 
+def test_a_gradient_does_not_depend_on_those_taken_before_it(kind):
+    inputs, structure = kind.problem(heads=3)
+
+    def gradient(name, implementation, wrap=lambda f: f):
+        total = loss(kind, structure, implementation)
+        return jax.jit(jax.grad(wrap(lambda x: total(inputs | {name: x}))))(inputs[name])
+
+    want = {name: gradient(name, "reference") for name in ("key", "scale")}
+    for wrap in (lambda f: f, jax.checkpoint, lambda f: lambda x: jax.vmap(f)(x[None])[0]):
+        assert_close({name: gradient(name, "kernel", wrap) for name in want}, want)
+
+
 def test_one_launch_each_way(kind):
     inputs, structure = kind.problem()
     program = jax.jit(jax.grad(loss(kind, structure, "kernel"))).lower(inputs)

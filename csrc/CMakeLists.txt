@@ -1,0 +1,24 @@
+# The kernels, as static libraries that know nothing of Python.
+
+file(GLOB DECODERS CONFIGURE_DEPENDS ffi/decode*.cc)
+add_library(common STATIC ${DECODERS})
+target_include_directories(common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_include_directories(common SYSTEM PUBLIC "${PROJECT_BINARY_DIR}/include")
+target_compile_options(common PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
+
+file(GLOB CPU_SOURCES CONFIGURE_DEPENDS cpu/*.cc)
+add_library(cpu_kernels STATIC ${CPU_SOURCES})
+target_link_libraries(cpu_kernels PUBLIC common)
+# The search leaves its vectors to the compiler, and must round exactly as it is written.
+set_source_files_properties(cpu/search.cc PROPERTIES COMPILE_OPTIONS
+                            "-ftree-vectorize;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
+
+if(CMAKE_CUDA_COMPILER)
+  file(GLOB_RECURSE CUDA_SOURCES CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc)
+  add_library(cuda_kernels STATIC ${CUDA_SOURCES})
+  set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(cuda_kernels PRIVATE
+                         "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;${CARD_OPTIONS}>")
+  # CMake links the CUDA runtime statically, so the module imports with no driver.
+  target_link_libraries(cuda_kernels PUBLIC common)
+endif()
