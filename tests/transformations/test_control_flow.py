@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -17,13 +19,18 @@ def layers(kind, structure, implementation, wrap=lambda f: f):
     return function
 
 
+@functools.cache
+def expected(kind, derivative):
+    inputs, structure = kind.problem("float64")
+    return jax.jit(derivative(layers(kind, structure, "reference")))(inputs)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
 @pytest.mark.parametrize("derivative", [jax.value_and_grad, jax.hessian])
 def test_scan(x64, kind, implementation, wrap, derivative):
     inputs, structure = kind.problem("float64")
     got = jax.jit(derivative(layers(kind, structure, implementation, wrap)))(inputs)
-    want = jax.jit(derivative(layers(kind, structure, "reference")))(inputs)
-    assert_close(got, want, "float64")
+    assert_close(got, expected(kind, derivative), "float64")
 
 
 def test_cond(kind, implementation):

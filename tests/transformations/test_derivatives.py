@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -23,31 +25,32 @@ def test_second_order_against_finite_differences(x64, kind, implementation, mode
     check_grads(function, (inputs,), order=2, modes=modes, eps=1e-5)
 
 
-@pytest.mark.parametrize(
-    "derivative",
-    [jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))],
-    ids=["hessian", "reverse_twice"],
-)
-def test_hessians(x64, kind, implementation, derivative):
+@functools.cache
+def differentiated(kind, implementation, derivative, batch=()):
     inputs, structure = kind.problem("float64")
-    got, want = (
-        jax.jit(derivative(loss(kind, structure, choice)))(inputs)
-        for choice in (implementation, "reference")
-    )
-    assert_close(got, want, "float64")
+    inputs["query"] = kind.problem("float64", batch=batch)[0]["query"]
+    return jax.jit(derivative(loss(kind, structure, implementation)))(inputs)
+
+
+def reverse_twice(function):
+    return jax.jacrev(jax.jacrev(function))
+
+
+@pytest.mark.parametrize("derivative", [jax.hessian, reverse_twice])
+def test_hessians(x64, kind, implementation, derivative):
+    want = differentiated(kind, "reference", jax.hessian)
+    assert_close(differentiated(kind, implementation, derivative), want, "float64")
+
+
+def third(function):
+    def penalty(f):
+        return lambda x: sum(jnp.tanh(g).sum() for g in jax.grad(f)(x).values())
+
+    return jax.grad(penalty(penalty(function)))
 
 
 def test_third_order_with_a_shared_batch(x64, kind, implementation):
-    inputs, structure = kind.problem("float64")
-    inputs["query"] = kind.problem("float64", batch=(2,))[0]["query"]
-
-    def third(function):
-        def penalty(f):
-            return lambda x: sum(jnp.tanh(g).sum() for g in jax.grad(f)(x).values())
-
-        return jax.jit(jax.grad(penalty(penalty(function))))(inputs)
-
-    got, want = (third(loss(kind, structure, choice)) for choice in (implementation, "reference"))
+    got, want = (differentiated(kind, x, third, (2,)) for x in (implementation, "reference"))
     assert_close(got, want, "float64")
 
 

@@ -52,7 +52,7 @@ def test_any_subset_equals_a_loop(kind, implementation, mapped):
 
     def loop(inputs):
         given = inputs | {"structure": structure}
-        return stack([function(given | {k: given[k][i] for k in names}) for i in range(3)])
+        return jax.lax.map(lambda own: function(given | own), {k: given[k] for k in names})
 
     assert_close(*(jax.jit(with_gradients(f))(arguments) for f in (mapping, loop)))
 
