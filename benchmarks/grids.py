@@ -116,9 +116,10 @@ def grid_workload(
 
     pairs = math.prod(shape[:-1]) * slots
     plain: dict[str, Function] = {}
-    if pairs < 2**31:  # beyond that the scores alone outgrow the card
+    on_cpu = jax.default_backend() == "cpu"
+    if pairs < (2**28 if on_cpu else 2**31):  # beyond that the scores alone outgrow the memory
         plain["tiles"] = functools.partial(_by_tiles, window)
-    if jax.default_backend() == "cpu":
+    if on_cpu and pairs * shape[-1] <= 2**28:
         plain["gather"] = functools.partial(_by_gather, window)
     checked = (lambda *x: _flat(ours(*x))[:, rows]), reference
     return Workload(inputs, None, ours, plain, checked, pairs)

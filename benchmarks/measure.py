@@ -70,7 +70,8 @@ def _error(work: Workload, inputs: Any, fixed: Any) -> jax.Array:
         return with_backward(function)(inputs, fixed, _cotangents(function, work))
 
     def relative(got: jax.Array, want: jax.Array) -> jax.Array:
-        return jnp.abs(got.astype("f") - want.astype("f")).max() / jnp.abs(want).max()
+        error = jnp.abs(got.astype("f") - want.astype("f")).max()
+        return jnp.where(error == 0, 0, error / jnp.abs(want).max())
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(relative, *map(run, work.checked)))).max()
 

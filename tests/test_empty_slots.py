@@ -1,5 +1,7 @@
 """Empty slots, hidden NaNs and zero sizes."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -28,6 +30,8 @@ def test_a_query_with_only_empty_slots(fused_backend, emptied_by):
 
 
 def test_wild_indices_are_empty(fused_backend):
+    if fused_backend.name == "reference":  # on a GPU, XLA's scatter adds in no fixed order
+        fused_backend = dataclasses.replace(fused_backend, platform="cpu")
     inputs, indices = table_problem(bias=True)
     wild = np.resize(np.int32([13, 14, -2, -13, 2**31 - 1, -(2**31), 2**30, 2**26]), indices.shape)
     empty = (indices < 0) | (indices % 3 == 1)
