@@ -38,9 +38,9 @@ def problem(kind, key_heads, shared):
 
 
 @functools.cache
-def expected(kind, key_heads, shared):
+def on_one_device(kind, key_heads, shared, implementation=None):
     arguments, _ = problem(kind, key_heads, shared)
-    return jax.jit(with_gradients(kind.attend), static_argnums=2)(*arguments, "reference")
+    return jax.jit(with_gradients(kind.attend), static_argnums=2)(*arguments, implementation)
 
 
 def place(mesh, arguments, specs):
@@ -56,7 +56,7 @@ def place(mesh, arguments, specs):
 def test_no_all_gather(kind, implementation, mode, key_heads, shared):
     arguments, layout = problem(kind, key_heads, shared)
     mesh = make_mesh(AxisType.Auto if mode == "automatic" else AxisType.Explicit)
-    want = expected(kind, key_heads, shared)
+    want = on_one_device(kind, key_heads, shared, "reference")
     function = functools.partial(kind.attend, implementation=implementation)
     with jax.set_mesh(mesh) if mode == "explicit" else contextlib.nullcontext():
         placed = place(mesh, arguments, layout)
@@ -72,7 +72,7 @@ def test_no_all_gather(kind, implementation, mode, key_heads, shared):
 def test_eagerly_and_under_vmap(kind, axis_type):
     arguments, layout = problem(kind, 4, ("structure",))
     mesh = make_mesh(axis_type)
-    want = expected(kind, 4, ("structure",))
+    want = on_one_device(kind, 4, ("structure",))
     axes = {name: 0 if "batch" in spec else None for name, spec in layout[0].items()}
     with jax.set_mesh(mesh):
         placed = place(mesh, arguments, layout)
@@ -107,7 +107,7 @@ def test_sharded_tokens_are_gathered_and_right(kind, axis_type):
 @pytest.mark.parametrize("manual", [{"batch", "heads"}, {"batch"}], ids=["whole", "partial"])
 def test_shard_map(kind, implementation, check_vma, manual):
     arguments, layout = problem(kind, 4, ("key", "structure"))
-    want = expected(kind, 4, ("key", "structure"))
+    want = on_one_device(kind, 4, ("key", "structure"))
     mesh = make_mesh(AxisType.Auto)
 
     def keep(spec):
