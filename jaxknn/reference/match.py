@@ -73,6 +73,10 @@ class Match:
             return found.reshape(*found.shape[:-3], queries, slots, *found.shape[-2:])
 
         scores = _score(self.metric, query.astype(real)[..., None, :, :], gather(key))
+        if self.metric != "dot":
+            # What all distances share would only cancel in the scale's gradient, and round it.
+            nearest = jax.lax.stop_gradient(scores).max(-2, keepdims=True)
+            scores -= jnp.where(jnp.isfinite(nearest), nearest, 0)
         logits = scale[..., None, :] * scores
         first, *others = (
             share * softmax(jnp.where(has, logits, -jnp.inf), -2)[0] for share, has in corners
