@@ -101,10 +101,8 @@ def _measure(
     """Each time is a list: forward, and then forward and backward together."""
     forward = work.inputs, work.fixed
     error = float(check.result()(*forward))
-    if (
-        not error
-        <= TOLERANCE[work.inputs["query"].dtype.name if "query" in work.inputs else "float32"]
-    ):
+    dtype = work.inputs["query"].dtype.name if "query" in work.inputs else "float32"
+    if not error <= TOLERANCE[dtype]:
         raise AssertionError(f"The kernels differ from the reference by {error:.1e}.")
 
     times = {

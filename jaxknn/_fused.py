@@ -51,16 +51,18 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outpu
     )
 
 
+def to_logits(scores: jax.Array, scale: jax.Array, bias: Any) -> jax.Array:
+    if bias is None:
+        return scale * scores
+    bias = jnp.asarray(bias, scores.dtype)
+    # Masking the score first keeps a hidden key's NaN out of the scale's gradient.
+    return scale * jnp.where(bias == -jnp.inf, 0, scores) + bias
+
+
 def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Outputs:
     """`scale` broadcasts against the per-pair shape."""
     x = _with_pair_bias(pattern, x)
-    logits = _bilinear.scores(pattern, x["query"], x["key"])
-    if "bias" in x:
-        bias = x["bias"].astype(logits.dtype)
-        # Masking the score first keeps a hidden key's NaN out of the scale's gradient.
-        logits = scale * jnp.where(bias == -jnp.inf, 0, logits) + bias
-    else:
-        logits = scale * logits
+    logits = to_logits(_bilinear.scores(pattern, x["query"], x["key"]), scale, x.get("bias"))
     weights, logsumexp = softmax(pattern, logits, may_fuse)
     return _bilinear.aggregate(pattern, weights, x["value"]), logsumexp
 

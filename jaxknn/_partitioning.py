@@ -51,13 +51,9 @@ def _propagation_rule(
         if length == 1 or length != lengths.get(label):
             whole.append(f"{name}_{label}")
             return whole[-1]
-        return (
-            key_factor
-            if label == KEY_HEADS
-            else label
-            if isinstance(label, str)
-            else f"batch_{label}"
-        )
+        if isinstance(label, int):
+            return f"batch_{label}"
+        return key_factor if label == KEY_HEADS else label
 
     def mappings(arrays: Mapping[str, Any]) -> tuple[ArrayMapping, ...]:
         return tuple(

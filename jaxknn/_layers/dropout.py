@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _checks, _steps, reference
+from jaxknn import _checks, _fused, _steps, reference
 from jaxknn._operands import real_dtype
 from jaxknn._window import Window
 
@@ -29,11 +29,7 @@ class Dropout:
 
     def _logits(self, query: jax.Array, key: jax.Array, neighborhood: Any, bias: Any) -> jax.Array:
         scores = _steps.scores(query, key, neighborhood, **self._steps_options)
-        scale = _checks.scale(self.scale, query)
-        if bias is None:
-            return scale * scores
-        bias = jnp.asarray(bias, scores.dtype)
-        return scale * jnp.where(bias == -jnp.inf, 0, scores) + bias
+        return _fused.to_logits(scores, _checks.scale(self.scale, query), bias)
 
     def over_pairs(
         self, query: jax.Array, key: jax.Array, value: jax.Array, neighborhood: Any, bias: Any
