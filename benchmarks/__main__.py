@@ -1,26 +1,11 @@
 """Checks each case against the reference, times it, and updates the results and the docs."""
 
 import argparse
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
-from typing import Any
 
 from benchmarks import edges, grids, matches, measure, report, search, tables
-from benchmarks.case import Case
 
 CASES = [*tables.CASES, *grids.CASES, *edges.CASES, *matches.CASES, *search.CASES]
-
-
-def _results(cases: list[Case], with_plain: bool) -> Iterator[tuple[Case, dict[str, Any]]]:
-    """Several cases compile at once, but never while one is timed."""
-    small = not measure.on_gpu()
-    at_once = 1 if small else 8
-    for first in range(0, len(cases), at_once):
-        group = cases[first : first + at_once]
-        with ThreadPoolExecutor(at_once) as pool:
-            ready = pool.map(lambda case: measure.prepare(case.build(small), with_plain), group)
-        yield from ((case, run()) for case, run in zip(group, ready, strict=True))
 
 
 def main() -> None:
@@ -32,7 +17,7 @@ def main() -> None:
     chosen = [x for x in CASES if any(fnmatch(x.name, pattern) for pattern in options.patterns)]
     if not chosen:
         parser.error(f"no case matches; there are {', '.join(case.name for case in CASES)}")
-    for case, result in _results([] if options.docs else chosen, not options.quick):
+    for case, result in measure.results([] if options.docs else chosen, not options.quick):
         shown = (f"{name}: {text}" for name, text in report.cells(result).items() if text)
         print(case.name, *shown, sep=" | ", flush=True)
         if not options.quick:

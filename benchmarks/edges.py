@@ -26,9 +26,15 @@ def _ends(kind: str, nodes: int, count: int) -> np.ndarray:
     return ends if kind == "unsorted" else ends[:, ends[1].argsort(kind="stable")]
 
 
-def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) -> Workload:
-    nodes, count = (factor * size // (8 if small else 1) for size in (35_000, 800_000))
-    inputs = features((nodes, 6, 16), "float32")
+def edge_workload(
+    kind: str,
+    shape: tuple[int, int, int],
+    count: int,
+    dtype: str = "float32",
+    only_scores: bool = False,
+) -> Workload:
+    nodes, heads, dim = shape
+    inputs = features(shape, dtype)
     senders, receivers = _ends(kind, nodes, count)
     edges = Edges(senders, receivers, nodes)
     is_sorted = kind != "unsorted"
@@ -39,7 +45,7 @@ def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) ->
 
     def plain_attention(x: _Inputs, edges: Edges) -> jax.Array:
         segments = edges.receivers, nodes, is_sorted
-        logits = plain_scores(x, edges) / 4
+        logits = plain_scores(x, edges) * dim**-0.5
         terms = jnp.exp(
             logits - jax.ops.segment_max(jax.lax.stop_gradient(logits), *segments)[edges.receivers]
         )
@@ -70,8 +76,13 @@ def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) ->
         del inputs["value"]
     plain = {"segments": plain_scores if only_scores else plain_attention}
     return Workload(
-        inputs, edges, ours, plain, (lambda *x: ours(*x)[rows], reference), 6 * count, count
+        inputs, edges, ours, plain, (lambda *x: ours(*x)[rows], reference), heads * count, count
     )
+
+
+def _workload(kind: str, factor: int, small: bool, only_scores: bool = False) -> Workload:
+    nodes, count = (factor * size // (8 if small else 1) for size in (35_000, 800_000))
+    return edge_workload(kind, (nodes, 6, 16), count, only_scores=only_scores)
 
 
 def _building(small: bool) -> Workload:

@@ -187,6 +187,31 @@ def _nearby(name: str, shape: tuple[int, ...], size: tuple[int, ...]) -> Case:
     )
 
 
+def _with_extra_keys(small: bool) -> Workload:
+    grid = (18, 24, 24) if small else (30, 48, 80)
+    row, dtype = ((1, 128), "float32") if small else ((8, 128), "bfloat16")
+    inputs = features((1, *grid, *row), dtype)
+    inputs |= {
+        f"extra_{k}": normal(4 + i, (1, 256, *row), dtype) for i, k in enumerate(("key", "value"))
+    }
+    tokens, slots = math.prod(grid), math.prod(_VIDEO.size)
+    rows = np.linspace(0, tokens - 1, 8).astype(int)
+
+    def ours(x: _Inputs, _: None) -> jax.Array:
+        return jaxknn.neighborhood_attention(**x, window=_VIDEO)
+
+    def reference(x: _Inputs, _: None) -> jax.Array:
+        indices = jnp.hstack([_slots(_VIDEO, x, rows)[0], np.tile(tokens + np.arange(256), (8, 1))])
+        key, value = (jnp.hstack([_flat(x[k]), x[f"extra_{k}"]]) for k in ("key", "value"))
+        return jaxknn.knn_attention(
+            _flat(x["query"])[:, rows], key, value, indices, implementation="reference"
+        )
+
+    checked = (lambda *x: _flat(ours(*x))[:, rows]), reference
+    return Workload(inputs, None, ours, {}, checked, tokens * row[0] * (slots + 256))
+
+
+_VIDEO = Window((18, 24, 24), stride=(16, 8, 8))
 _SEVEN = Window((7, 7))
 # fmt: off
 CASES = [
@@ -203,8 +228,8 @@ CASES = [
     _case("G6", (4, 32768, 8, 64), Window((256,), causal=True), "bfloat16",
           "cuDNN 0.368 / FlexAttention 1.72"),
     _case("G7", (1, 16, 64, 64, 8, 64), Window((5, 7, 7)), "bfloat16", "NATTEN 1.20 / 4.35"),
-    _case("G8", (1, 30, 48, 80, 8, 128), Window((18, 24, 24), stride=(16, 8, 8)), "bfloat16",
-          "NATTEN 8.86 / 56.6"),
+    _case("G8", (1, 30, 48, 80, 8, 128), _VIDEO, "bfloat16", "NATTEN 8.86 / 56.6"),
+    Case("G8x", "G8 with 256 extra keys, which add 2.5% to its pairs", _with_extra_keys),
     _case("G9", (64, 56, 56, 2, 32), _SEVEN, "float32", "NATTEN 0.972 / 6.16"),
     _nearby("W1", (64, 56, 56, 2, 32), (5, 9)),
     _nearby("W2", (64, 50, 66, 2, 32), (7, 7)),

@@ -9,24 +9,23 @@ from skimage.data import stereo_motorcycle
 import jaxknn
 from benchmarks.case import Case, Workload, features
 
-_HEADS = 4
 
-
-def _centers(size: int) -> np.ndarray:
+def _centers(size: int, heads: int) -> np.ndarray:
     """`[2, size, size, heads, 2]`, with half a pixel of noise."""
     picked = np.linspace(0, 499, size).astype(int)
     disparity = np.nan_to_num(stereo_motorcycle()[2], posinf=0)[np.ix_(picked, picked)]
     matches = np.moveaxis(np.indices((size, size), float), 0, -1)
     matches[..., 1] -= disparity * (size / 500)
-    return np.random.default_rng(0).normal(matches[:, :, None], 0.5, (2, size, size, _HEADS, 2))
+    return np.random.default_rng(0).normal(matches[:, :, None], 0.5, (2, size, size, heads, 2))
 
 
-def _workload(size: int, dim: int, radius: int, small: bool, one_pixel: bool = False) -> Workload:
-    size //= 4 if small else 1
-    inputs = features((2, size, size, _HEADS, dim), "float32" if small else "float16")
-    inputs["centers"] = jnp.asarray(
-        _centers(size) % 1 + size // 2 if one_pixel else _centers(size), jnp.float32
-    )
+def match_workload(
+    shape: tuple[int, ...], radius: int, dtype: str, one_pixel: bool = False
+) -> Workload:
+    """`shape` is that of one or two square images."""
+    images, size, _, heads, dim = shape
+    inputs, centers = features(shape, dtype), _centers(size, heads)[:images]
+    inputs["centers"] = jnp.asarray(centers % 1 + size // 2 if one_pixel else centers, jnp.float32)
 
     def attend(implementation: Any, lines: slice = slice(None)) -> Any:
         def function(x: dict[str, Any], _: None) -> Any:
@@ -41,6 +40,13 @@ def _workload(size: int, dim: int, radius: int, small: bool, one_pixel: bool = F
     checked = (lambda *x: tuple(y[:, lines] for y in attend(None)(*x))), attend("reference", lines)
     pairs = inputs["query"].size // dim * (2 * radius + 2) ** 2
     return Workload(inputs, None, attend(None), {"gather": attend("reference")}, checked, pairs)
+
+
+def _workload(size: int, dim: int, radius: int, small: bool, one_pixel: bool = False) -> Workload:
+    size //= 4 if small else 1
+    return match_workload(
+        (2, size, size, 4, dim), radius, "float32" if small else "float16", one_pixel
+    )
 
 
 # fmt: off

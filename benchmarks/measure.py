@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.case import Function, Workload, normal
+from benchmarks.case import Case, Function, Workload, normal
 
 # As a share of the largest expected value.
 TOLERANCE = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 2e-2}
@@ -131,3 +131,14 @@ def _measure(
     elif with_plain and work.scipy and not on_gpu():
         found["plain_ms"] = [milliseconds(work.scipy)]
     return found
+
+
+def results(cases: list[Case], with_plain: bool) -> Iterator[tuple[Case, dict[str, Any]]]:
+    """Several cases compile at once, but never while one is timed."""
+    small = not on_gpu()
+    at_once = 1 if small else 8
+    for first in range(0, len(cases), at_once):
+        group = cases[first : first + at_once]
+        with ThreadPoolExecutor(at_once) as pool:
+            ready = pool.map(lambda case: prepare(case.build(small), with_plain), group)
+        yield from ((case, run()) for case, run in zip(group, ready, strict=True))

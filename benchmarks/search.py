@@ -15,7 +15,7 @@ from benchmarks.case import Case, Function, Workload
 _Inputs = dict[str, jax.Array]
 
 
-def _neighbors(cloud: np.ndarray, k: int, radius: float | None = None) -> Workload:
+def neighbors_workload(cloud: np.ndarray, k: int, radius: float | None = None) -> Workload:
     rows = np.linspace(0, cloud.shape[-2] - 1, 64).astype(int)
 
     def find(x: _Inputs, _: None, **options: Any) -> Any:
@@ -88,7 +88,7 @@ def _million(name: str, kind: str, make: Callable[[int], np.ndarray], peer: str 
     return Case(
         name,
         f"`knn`, {kind}, k 16",
-        lambda small: _neighbors(make(200_000 if small else 10**6), 16),
+        lambda small: neighbors_workload(make(200_000 if small else 10**6), 16),
         peer,
     )
 
@@ -107,12 +107,13 @@ CASES = [
     _million("S1x", "10M uniform", lambda count: points.uniform(10 * count, 3)),
     _kind("c", "clusters"), _kind("p", "a plane"), _kind("l", "a line"),
     _kind("d", "copies of one point"), _kind("o", "an outlier"),
-    Case("S2", "`knn`, motorcycle, k 16", lambda _: _neighbors(points.scan(), 16), "jztree 4.34"),
+    Case("S2", "`knn`, motorcycle, k 16", lambda _: neighbors_workload(points.scan(), 16),
+         "jztree 4.34"),
     Case("S2r", "`radius_neighbors`, motorcycle, 8.3 mm, at most 16",
-         lambda _: _neighbors(points.scan(), 16, 0.0083)),
-    Case("S3", "`knn`, 32 clouds of 2,048, k 20", lambda small: _neighbors(_clouds(small, 3), 20),
-         "pointops 1.30"),
-    Case("S4", "S3 in 64 dimensions", lambda small: _neighbors(_clouds(small, 64), 20),
+         lambda _: neighbors_workload(points.scan(), 16, 0.0083)),
+    Case("S3", "`knn`, 32 clouds of 2,048, k 20",
+         lambda small: neighbors_workload(_clouds(small, 3), 20), "pointops 1.30"),
+    Case("S4", "S3 in 64 dimensions", lambda small: neighbors_workload(_clouds(small, 64), 20),
          "torch 4.44"),
     Case("S5", "sample 25,000 of 100,000 motorcycle points",
          lambda _: _samples(points.shuffled(points.scan())[:100_000], 25_000), "pointops 475"),

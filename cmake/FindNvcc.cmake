@@ -47,6 +47,7 @@ if(NOT ARCHITECTURES)
 endif()
 # All cards share one PTX, which shortens the build and serves newer cards too.
 set(CMAKE_CUDA_ARCHITECTURES 80-virtual)
+set(CARD_OPTIONS "-gencode=arch=compute_80,code=compute_80")
 foreach(card IN LISTS ARCHITECTURES)
   if(NOT card MATCHES "^[0-9]+$" OR card LESS 80)
     message(FATAL_ERROR "JAXKNN_CUDA_ARCHITECTURES has '${card}'; expected numbers from 80 up, as in '80;90'.")

@@ -16,9 +16,17 @@ set_source_files_properties(cpu/search.cc PROPERTIES COMPILE_OPTIONS
 if(CMAKE_CUDA_COMPILER)
   file(GLOB_RECURSE CUDA_SOURCES CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc)
   add_library(cuda_kernels STATIC ${CUDA_SOURCES})
-  set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
-  target_compile_options(cuda_kernels PRIVATE
-                         "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;${CARD_OPTIONS}>")
+  set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
+                                                CUDA_ARCHITECTURES OFF)
+  target_compile_options(cuda_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+  foreach(source IN LISTS CUDA_SOURCES)
+    if(source MATCHES "/hopper/[^/]*\\.cu$")
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS
+                                  "-gencode=arch=compute_90a,code=sm_90a")
+    elseif(source MATCHES "\\.cu$")
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${CARD_OPTIONS}")
+    endif()
+  endforeach()
   # CMake links the CUDA runtime statically, so the module imports with no driver.
   target_link_libraries(cuda_kernels PUBLIC common)
 endif()

@@ -49,6 +49,8 @@ MIDDLE_CPU = Backend("middle_cpu", "kernel", "cpu", functools.partial(narrow_vec
 CUDA = (
     Backend("cuda", "kernel") if ON_GPU else Backend("emulator", "kernel", "cpu", emulator.active)
 )
+# The emulator is an Ampere card unless it is told otherwise.
+HOPPER = CUDA if ON_GPU else dataclasses.replace(CUDA, context=emulator.as_hopper)
 KERNELS = [CPU, NARROW_CPU, CUDA]
 
 

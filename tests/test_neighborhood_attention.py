@@ -57,7 +57,13 @@ CASES = {
     "wide_rows": (
         Window((3,), causal=True),
         (9,),
-        {"dim": 136, "key_heads": 1, "bias": True, "extras": 2},
+        {"dim": 264, "key_heads": 1, "bias": True, "extras": 2},
+    ),
+    "two_slabs": (Window((3, 4)), (6, 7), {"dim": 136, "value_dim": 104, "heads": 1, "bias": True}),
+    "four_slabs": (
+        Window((9,)),
+        (40,),
+        {"dim": 200, "value_dim": 256, "key_heads": 1, "bias": True, "mask": True},
     ),
 }
 
@@ -149,6 +155,15 @@ def test_hidden_keys_and_queries_that_see_none_reach_nothing(fused_backend, dtyp
     assert not output[6:, 7:].any()
     assert (logsumexp[6:, 7:] == -np.inf).all()
     assert not gradients["key"][~mask].any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_gpu_pads_odd_rows(monkeypatch, dtype):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    window = Window((3, 4))
+    problem = grid_problem(window, (5, 6), dtype, dim=13, value_dim=3, bias=True)
+    assert "[30,2,16]" in str(jax.make_jaxpr(attend_in(window))(*problem))
+    assert_close(CUDA.run(both(window), *problem), oracle(both(window), *problem), dtype)
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e9])

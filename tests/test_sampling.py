@@ -102,7 +102,7 @@ def test_the_order_groups_segments_and_keeps_near_points_near(backend, dim):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [131_072, 131_073, 700_000])
+@pytest.mark.parametrize("count", [20_000, 524_288, 700_000])
 def test_clouds_past_what_registers_hold(count):
     def function(x, **options):
         return jaxknn.farthest_point_sample(x, 2000, **options)

@@ -30,6 +30,8 @@ inline constexpr Real kMinusInfinity = -static_cast<Real>(INFINITY);
 template <class Real>
 inline constexpr Real kLowest = static_cast<Real>(sizeof(Real) == 8 ? -DBL_MAX : -FLT_MAX);
 
+inline constexpr float kLog2E = 1.4426950408889634f;
+
 inline DType real_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 inline int size_of(DType dtype) {

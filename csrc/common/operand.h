@@ -34,6 +34,11 @@ struct Operand {
     return reinterpret_cast<T*>(data + entry * entry_bytes);
   }
 
+  // Which of the entries in memory that is.
+  JAXKNN_PORTABLE int stored_entry(const Batch& batch, int entry) const {
+    return entry_bytes == 0 ? 0 : shared_axes == 0 ? entry : own_entry(batch, entry);
+  }
+
  private:
   JAXKNN_PORTABLE int own_entry(const Batch& batch, int entry) const {
     int own = 0, stride = 1;

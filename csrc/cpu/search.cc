@@ -43,6 +43,16 @@ struct Device {
     });
   }
 
+  template <class Real, int kDim>
+  void build(const Tree<Real, kDim>& trees, int clouds, int level) const {
+    for_each(clouds, trees.size(level), [&](int cloud, int item) {
+      const Tree<Real, kDim> tree = trees[cloud];
+      typename Tree<Real, kDim>::Bounds bounds;
+      for (int i = 0; i < kFan; ++i) bounds.join(tree.child_bounds(level, item * kFan + i));
+      tree.set_bounds(level, item, bounds);
+    });
+  }
+
   // Sorts runs, and then merges them in rounds.
   template <class Item>
   void sort(Item* items, int clouds, int count, const Workspace& scratch) const {

@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "cuda/gather/gather.h"
+#include "cuda/hopper/hopper.h"
 #include "cuda/match/match.h"
 #include "cuda/patch/patch.h"
 
@@ -13,6 +14,9 @@ void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry
   const Window* window = std::get_if<Window>(&geometry);
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
+    if constexpr (sizeof(T) == 2) {
+      if (window && run_on_hopper<T>(pass, problem, *window, stream_)) return;
+    }
     if constexpr (sizeof(T) <= 4) {
       if (window && suits_patches(pass, problem, *window)) {
         return run_patches<T>(pass, problem, *window, stream_);

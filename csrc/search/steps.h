@@ -34,20 +34,12 @@ struct SpreadRecords {
   }
 };
 
-template <class Real, int kDim>
-struct BuildLevel {
-  Tree<Real, kDim> trees;
-  int below, start;
-  JAXKNN_PORTABLE void operator()(int cloud, int i) const {
-    trees[cloud].build(start == 0, below, start, i);
-  }
-};
-
 // The trees, and each query's home in its own.
 template <class Real, int kDim>
 struct Located {
   Tree<Real, kDim> trees;
   Home* homes;
+  bool* abandoned;  // [clouds, leaves], for the CUDA kernels
 
   JAXKNN_PORTABLE Home& home(const Search& s, int entry, int position) const {
     return homes[int64_t{s.queries_of(entry)} * s.query_count + position];
@@ -88,11 +80,7 @@ Tree<Real, kDim> build_trees(const Search& s, Arena& arena, const Device& device
   const Tree<Real, kDim> trees(arena, s.clouds, s.point_count);
   const auto* records = sorted_records<Real, kDim>(s, arena, device);
   device.for_each(s.clouds, trees.cloud.pitch, SpreadRecords<Real, kDim>{trees.cloud, records});
-  for (int level = 0; level < trees.levels; ++level) {
-    const int start = trees.starts[level];
-    device.for_each(s.clouds, trees.starts[level + 1] - start,
-                    BuildLevel<Real, kDim>{trees, trees.starts[larger(level - 1, 0)], start});
-  }
+  for (int level = 0; level < trees.levels; ++level) device.build(trees, s.clouds, level);
   return trees;
 }
 
@@ -129,7 +117,9 @@ void run_search(const Search& s, const Device& device) {
     if (samples) return device.sample(s, trees, SampleState<Real>(arena, s, trees.cloud.pitch));
     const Cloud<Real> queries = queries_beside(trees.cloud);
     const int sets = s.has_queries ? s.batch.size : s.clouds;
-    const Located<Real, kDim> located = {trees, arena.take<Home>(int64_t{sets} * s.query_count)};
+    const Located<Real, kDim> located = {
+        trees, arena.take<Home>(int64_t{sets} * s.query_count),
+        arena.take<bool>(int64_t{s.clouds} * trees.cloud.pitch / kFan)};
     device.for_each(sets, s.query_count, FindHomes<Real, kDim>{s, located, queries});
     device.neighbors(s, located, queries);
   });

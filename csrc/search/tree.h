@@ -34,11 +34,12 @@ struct Query {
     for (int a = 0; a < kDim; ++a) at[a] = point[a * kFan], period[a] = space.period(a);
   }
 
+  template <int kApart = kFan>
   JAXKNN_PORTABLE Real squared_to(const Real* point) const {
     Real sum = 0;
     JAXKNN_UNROLL
     for (int a = 0; a < kDim; ++a)
-      sum = add_axis<kPeriodic>(sum, at[a], point[a * kFan], period[a]);
+      sum = add_axis<kPeriodic>(sum, at[a], point[a * kApart], period[a]);
     return sum;
   }
 
@@ -86,34 +87,48 @@ struct Tree {
     return one;
   }
 
+  JAXKNN_PORTABLE int size(int level) const { return starts[level + 1] - starts[level]; }
+
   // Its numbers lie kFan apart.
   JAXKNN_PORTABLE Real* box(uint32_t node) const {
     return boxes + (node / kFan * (2 * kDim * kFan) + node % kFan);
   }
 
-  // Fills node `i` of a level from its children, which start at `below` among the nodes.
-  JAXKNN_PORTABLE void build(bool is_leaf, int below, int start, int i) const {
+  struct Bounds {
     Real low[kDim], high[kDim];
-    for (int a = 0; a < kDim; ++a) low[a] = kInfinity<Real>, high[a] = -kInfinity<Real>;
-    uint32_t first = kNoIndex;
-    const int children = i * kFan < (is_leaf ? cloud.pitch : start - below) ? kFan : 0;
-    JAXKNN_UNROLL
-    for (int child = i * kFan; child < i * kFan + children; ++child) {
-      const bool counts = !is_leaf || cloud.segments[child] != kNoSegment;
-      const Real* lows = is_leaf ? cloud.template point<kDim>(child) : box(below + child);
-      const Real* highs = is_leaf ? lows : lows + kDim * kFan;
-      JAXKNN_UNROLL
-      for (int a = 0; a < kDim; ++a) {
-        low[a] = smaller(low[a], counts ? lows[a * kFan] : low[a]);
-        high[a] = larger(high[a], counts ? highs[a * kFan] : high[a]);
-      }
-      first = smaller(first, !counts   ? first
-                             : is_leaf ? cloud.indices[child]
-                                       : lowest[below + child]);
+    uint32_t lowest = kNoIndex;
+
+    JAXKNN_PORTABLE Bounds() {
+      for (int a = 0; a < kDim; ++a) low[a] = kInfinity<Real>, high[a] = -kInfinity<Real>;
     }
+
+    JAXKNN_PORTABLE void join(const Bounds& other) {
+      for (int a = 0; a < kDim; ++a)
+        low[a] = smaller(low[a], other.low[a]), high[a] = larger(high[a], other.high[a]);
+      lowest = smaller(lowest, other.lowest);
+    }
+  };
+
+  // Those of an item of the level below `level`. It may be past that level's end.
+  JAXKNN_PORTABLE Bounds child_bounds(int level, int child) const {
+    Bounds found;
+    const bool is_point = level == 0;
+    const int node = is_point ? 0 : starts[level - 1] + child;
+    if (is_point ? child >= cloud.pitch || cloud.segments[child] == kNoSegment
+                 : node >= starts[level])
+      return found;
+    const Real* lows = is_point ? cloud.template point<kDim>(child) : box(node);
+    const Real* highs = is_point ? lows : lows + kDim * kFan;
+    for (int a = 0; a < kDim; ++a) found.low[a] = lows[a * kFan], found.high[a] = highs[a * kFan];
+    found.lowest = is_point ? cloud.indices[child] : lowest[node];
+    return found;
+  }
+
+  JAXKNN_PORTABLE void set_bounds(int level, int item, const Bounds& bounds) const {
+    const int node = starts[level] + item;
     for (int a = 0; a < kDim; ++a)
-      box(start + i)[a * kFan] = low[a], box(start + i)[(kDim + a) * kFan] = high[a];
-    lowest[start + i] = first;
+      box(node)[a * kFan] = bounds.low[a], box(node)[(kDim + a) * kFan] = bounds.high[a];
+    lowest[node] = bounds.lowest;
   }
 
   // For a query at `position` of its own cloud, which `is_own` says is this one.

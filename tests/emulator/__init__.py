@@ -88,3 +88,9 @@ def active():
         mock.patch.object(Operation, "_launch", lambda self, _, *rest: launch(self, "cuda", *rest)),
     ):
         yield
+
+
+@contextlib.contextmanager
+def as_hopper():
+    with active(), mock.patch.dict(os.environ, EMULATE_HOPPER="1"):
+        yield

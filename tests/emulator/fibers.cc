@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kStackBytes = 256 << 10;
 
-enum class State { kDone, kAtWarp, kAtBarrier };
+enum class State { kDone, kAtWarp, kAtBarrier, kWaiting };
 
 // swapcontext makes a system call each time, so it only starts a fiber.
 using Resume = void* [5];
@@ -25,6 +25,7 @@ struct Fiber {
   State state;
   const char* instruction;
   int exchanges;
+  const std::function<bool()>* awaited;
 };
 
 std::deque<Fiber> fibers;
@@ -90,6 +91,16 @@ void run_block(int threads, bool backwards) {
   const int warps = threads / 32;
   for (bool starting = true;; starting = false) {
     for (int i = 0; i < warps; ++i) run_warp(backwards ? warps - 1 - i : i, backwards, starting);
+    for (bool waits = true, moved; waits;) {
+      waits = moved = false;
+      for (int i = 0; i < warps; ++i) {
+        const int warp = backwards ? warps - 1 - i : i;
+        if (fibers[warp * 32].state != State::kWaiting) continue;
+        waits = true;
+        if ((*fibers[warp * 32].awaited)()) run_warp(warp, backwards, false), moved = true;
+      }
+      if (waits && !moved) fail("a deadlock");
+    }
     int done = 0;
     for (int i = 0; i < threads; ++i) done += fibers[i].state == State::kDone;
     if (done == threads) return;
@@ -123,6 +134,11 @@ void run_grid(const jaxknn::gpu::Grid& grid, const std::function<void()>& body) 
 }
 
 void block_barrier() { yield(State::kAtBarrier); }
+
+void wait_until(const std::function<bool()>& holds) {
+  fibers[threadIdx.x].awaited = &holds;
+  if (!holds()) yield(State::kWaiting);
+}
 
 char* shared_memory() { return shared; }
 

@@ -27,6 +27,8 @@ using Exchange = std::array<std::array<char, kMaxExchangeBytes>, 32>;
 [[noreturn]] void fail(const char* fault);
 void run_grid(const jaxknn::gpu::Grid& grid, const std::function<void()>& kernel);
 void block_barrier();
+// Lets the other warps run until a condition holds. All lanes of a warp must agree on it.
+void wait_until(const std::function<bool()>& holds);
 char* shared_memory();
 
 // Waits for the whole warp at the instruction `name`, and gives what each lane brought.

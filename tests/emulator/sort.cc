@@ -1,11 +1,11 @@
-// Stands in for CUB's sorts.
+// Stands in for CUB's sort.
 #include "cuda/device/sort.h"
 
 #include <algorithm>
 #include <tuple>
 #include <vector>
 
-#include "search/morton.h"
+#include "common/portable.h"
 
 namespace jaxknn::gpu {
 
@@ -21,16 +21,5 @@ void Sort::run(Stream) const {
     std::tie(keys[result()][i], values[result()][i]) = items[i];
   }
 }
-
-template <class Item>
-void sort_items(Item* items, int count, const Workspace& scratch, Stream) {
-  std::fill_n(scratch.data, count * sizeof(Item), 0);
-  std::sort(items, items + count);
-}
-
-template void sort_items(Record<float, 3>*, int, const Workspace&, Stream);
-template void sort_items(Record<float, 8>*, int, const Workspace&, Stream);
-template void sort_items(Record<double, 3>*, int, const Workspace&, Stream);
-template void sort_items(Record<double, 8>*, int, const Workspace&, Stream);
 
 }  // namespace jaxknn::gpu

@@ -13,6 +13,7 @@ constexpr int threads_for(int registers) { return 65536 / registers / 128 * 128;
 struct Card {
   int multiprocessors;
   int shared_bytes;  // the most for one block; a multiprocessor has a kilobyte more
+  int l2_bytes;
 };
 
 // The shape of a launch.

@@ -35,7 +35,21 @@ inline Card this_card() {
   check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   check(
       cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaDeviceGetAttribute(&card.l2_bytes, cudaDevAttrL2CacheSize, device));
   return card;
+}
+
+// For a kernel of sm_90a. Even on that card, CUDA_FORCE_PTX_JIT takes it away.
+template <class... Arguments>
+bool runs_here(void (*kernel)(Arguments...)) {
+  int device, major;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  if (major != 9) return false;
+  cudaFuncAttributes attributes;
+  if (cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess) return true;
+  cudaGetLastError();
+  return false;
 }
 
 template <class... Arguments>

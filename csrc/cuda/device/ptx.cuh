@@ -50,7 +50,8 @@ __device__ __forceinline__ int count_bits(uint32_t bits) { return __popc(bits); 
 __device__ __forceinline__ int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
-__device__ __forceinline__ bool block_any(bool value) { return __syncthreads_or(value); }
+// The vote shows the assembler that all lanes agree, so that it keeps using uniform registers.
+__device__ __forceinline__ bool block_any(bool value) { return warp_any(__syncthreads_or(value)); }
 __device__ __forceinline__ void atomic_add(int* address, int value) { atomicAdd(address, value); }
 
 template <class T>
@@ -77,9 +78,10 @@ __device__ __forceinline__ void store_words(void* address, const Words& words) {
 // An address in shared memory. Arithmetic on these takes half the instructions of that on pointers.
 using Shared = uint32_t;
 
-__device__ __forceinline__ Shared shared_start() {
-  return static_cast<Shared>(__cvta_generic_to_shared(shared_memory<char>()));
+__device__ __forceinline__ Shared shared_address(const void* pointer) {
+  return static_cast<Shared>(__cvta_generic_to_shared(pointer));
 }
+__device__ __forceinline__ Shared shared_start() { return shared_address(shared_memory<char>()); }
 
 template <class T>
 __device__ __forceinline__ T& shared_at(Shared address) {
@@ -93,14 +95,21 @@ __device__ __forceinline__ void copy_async(Shared to, const void* from) {
                : "memory");
 }
 
-// The same for 16 bytes. Unless `wanted`, it reads nothing and writes zeros.
+// The same, but unless `wanted` it reads nothing and writes zeros. Only 16 bytes can bypass L1.
+#define JAXKNN_COPY_OR_CLEAR(cache)                                           \
+  asm volatile("{.reg .pred clear; setp.eq.u32 clear, %2, 0; cp.async." cache \
+               ".shared.global [%0], [%1], %3, clear;}" ::"r"(to),            \
+               "l"(from), "r"(static_cast<uint32_t>(wanted)), "n"(kBytes)     \
+               : "memory")
+template <int kBytes = 16>
 __device__ __forceinline__ void copy_or_clear(Shared to, const void* from, bool wanted) {
-  asm volatile(
-      "{.reg .pred clear; setp.eq.u32 clear, %2, 0;"
-      " cp.async.cg.shared.global [%0], [%1], 16, clear;}" ::"r"(to),
-      "l"(from), "r"(static_cast<uint32_t>(wanted))
-      : "memory");
+  if constexpr (kBytes == 16) {
+    JAXKNN_COPY_OR_CLEAR("cg");
+  } else {
+    JAXKNN_COPY_OR_CLEAR("ca");
+  }
 }
+#undef JAXKNN_COPY_OR_CLEAR
 
 // For this thread's own copies.
 __device__ __forceinline__ void wait_for_copies() {
@@ -120,11 +129,12 @@ JAXKNN_DEFINE_LOAD_MATRICES(load_matrices, "")
 JAXKNN_DEFINE_LOAD_MATRICES(load_matrices_transposed, ".trans")
 #undef JAXKNN_DEFINE_LOAD_MATRICES
 
-__device__ __forceinline__ float exponential(float x) {
+__device__ __forceinline__ float power_of_two(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+__device__ __forceinline__ float exponential(float x) { return power_of_two(x * kLog2E); }
 __device__ __forceinline__ double exponential(double x) { return exp(x); }
 
 // Rounded on its own, and never fused with the addition that follows.
@@ -176,6 +186,29 @@ __device__ __forceinline__ uint32_t pack(Float16, float low, float high) {
   uint32_t word;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
+}
+
+// Of each half of a word. They pass a NaN on.
+#define JAXKNN_DEFINE_PACKED(name, T, instruction)                      \
+  __device__ __forceinline__ uint32_t name(T, uint32_t a, uint32_t b) { \
+    uint32_t word;                                                      \
+    asm(instruction " %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));      \
+    return word;                                                        \
+  }
+JAXKNN_DEFINE_PACKED(packed_min, BFloat16, "min.NaN.bf16x2")
+JAXKNN_DEFINE_PACKED(packed_max, BFloat16, "max.NaN.bf16x2")
+JAXKNN_DEFINE_PACKED(packed_min, Float16, "min.NaN.f16x2")
+JAXKNN_DEFINE_PACKED(packed_max, Float16, "max.NaN.f16x2")
+#undef JAXKNN_DEFINE_PACKED
+
+// For each half of two words, adds `step` times the sign of a - b to its sum.
+__device__ __forceinline__ void add_signs(Float16, float& low, float& high, float step, uint32_t a,
+                                          uint32_t b) {
+  asm("{.reg .pred p, q;"
+      " setp.gt.f16x2 p|q, %3, %4; @p add.f32 %0, %0, %2; @q add.f32 %1, %1, %2;"
+      " setp.lt.f16x2 p|q, %3, %4; @p sub.f32 %0, %0, %2; @q sub.f32 %1, %1, %2;}"
+      : "+f"(low), "+f"(high)
+      : "f"(step), "r"(a), "r"(b));
 }
 
 // c += a b on the tensor cores, for a 16x16 `a` and a 16x8 `b`, in the fragments of mma.m16n8k16.

@@ -22,9 +22,4 @@ struct Sort {
   void run(Stream stream) const;
 };
 
-// By the items' own order, for the records of search/morton.h. The scratch must hold them all
-// again.
-template <class Item>
-void sort_items(Item* items, int count, const Workspace& scratch, Stream stream);
-
 }  // namespace jaxknn::gpu

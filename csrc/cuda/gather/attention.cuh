@@ -199,11 +199,8 @@ struct BackwardByKey {
         });
       }
 
-      if (!job.active) return;
       d_key.scale(scale);
-      if (job.record) return job.write(d_key, p.dim, d_value, p.value_dim);
-      d_keys.store(token, d_key);
-      d_values.store(token, d_value);
+      job.finish_key(p, token, d_keys, d_key, d_values, d_value);
     });
   }
 };

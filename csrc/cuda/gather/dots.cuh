@@ -2,12 +2,9 @@
 //
 // The bits do not depend on which of two rows is the own one, nor on the link's place among those
 // in flight, so the backward passes recompute exactly the forward pass's logits.
-// Tensor cores would save a quarter of the instructions here, but measured no faster: the card
-// lowers its clock for them.
 #pragma once
 
-#include "cuda/device/grid.h"
-#include "cuda/gather/links.cuh"
+#include "cuda/gather/packed.cuh"
 
 namespace jaxknn::gpu {
 
@@ -65,6 +62,11 @@ __device__ __forceinline__ Real sum_over_lanes(Real value, const Lanes& lanes) {
 template <class L>
 __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow<L>& b,
                                                 const Lanes& lanes) {
+  if constexpr (kStaysPacked<L>) {
+    Fragment<L> copies[L::kInFlight];
+    for (Fragment<L>& copy : copies) copy = b.fragment;
+    return packed_dot(a.fragment, copies);
+  }
   auto part = partial_dot<Product>(a, b.rows, b.token, b.fragment, lanes);
 #pragma unroll
   for (int mask = L::kInFlight / 2; mask > 0; mask /= 2) part += shuffle_xor(part, mask);
@@ -75,6 +77,8 @@ __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow
 template <class L, class Term = Product>
 __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
                                                 const Lanes& lanes) {
+  if constexpr (kStaysPacked<L> && std::is_same_v<Term, Product>)
+    return packed_dot(own.fragment, others.fragment);
   typename L::Real part[L::kInFlight];
 #pragma unroll
   for (int i = 0; i < L::kInFlight; ++i) {

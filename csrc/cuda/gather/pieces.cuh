@@ -103,10 +103,14 @@ struct Job {
     if (lanes.leads()) record[0] = numbers[0], record[1] = numbers[1], record[2] = numbers[2];
   }
 
-  __device__ __forceinline__ void write(const Sum<L>& first, int dim, const Sum<L>& second,
-                                        int second_dim) const {
-    write(first, dim);
-    second.store(record + RowSums::kNumbers + dim, second_dim, lanes);
+  // A key's two gradients go to its rows, or to the piece's record.
+  __device__ __forceinline__ void finish_key(const Problem& p, int token, const Rows<L>& d_keys,
+                                             const Sum<L>& d_key, const Rows<L>& d_values,
+                                             const Sum<L>& d_value) const {
+    if (!active) return;
+    if (!record) return d_keys.store(token, d_key), d_values.store(token, d_value);
+    write(d_key, p.dim);
+    d_value.store(record + RowSums::kNumbers + p.dim, p.value_dim, lanes);
   }
 };
 

@@ -11,7 +11,7 @@ template <class L>
 struct Scores {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kLeanRegisters = kSide == Side::kQueries ? 64 : 80;
+  static constexpr int kLeanRegisters = 64;
 
   static RowSums results(const Problem&) { return {}; }
 

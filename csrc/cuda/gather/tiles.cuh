@@ -1,6 +1,8 @@
 // Shares the (token, head) pairs of a problem out among blocks, and launches one gather kernel.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/links.cuh"
 #include "cuda/gather/pieces.cuh"
@@ -27,7 +29,8 @@ struct Tiles {
   int lane_bits, lane_count;
   int slabs;
 
-  Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, int rounds, bool on_pieces)
+  Tiles(const Problem& p, int tokens, int heads, int most_heads, const Lanes& lanes, int rounds,
+        bool on_pieces)
       : tokens(tokens),
         on_pieces(on_pieces),
         fill_rows(lanes.fill_rows),
@@ -35,7 +38,7 @@ struct Tiles {
         lane_count(lanes.count),
         slabs(lanes.slabs) {
     while ((1 << lane_bits) < lane_count) ++lane_bits;
-    choose_block(heads);
+    choose_block(heads, most_heads);
     head_tiles = Divisor(heads / tile_heads.value());
     round_tokens = threads / (lane_count * tile_heads.value());
     // More rounds spread the cost of setting a thread up, while there are blocks to spare.
@@ -47,9 +50,9 @@ struct Tiles {
 
  private:
   // Prefers few idle lanes, then whole rows of heads, then 128 threads.
-  void choose_block(int heads) {
+  void choose_block(int heads, int most_heads) {
     double best = 0;
-    for (int some = smaller(heads, kMaxThreads / lane_count); some > 0; --some) {
+    for (int some = smaller(most_heads, kMaxThreads / lane_count); some > 0; --some) {
       if (heads % some != 0) continue;
       for (int size : {128, 96, 160, 192, 224, kMaxThreads}) {
         const int busy = size - size % (some * lane_count);
@@ -60,6 +63,17 @@ struct Tiles {
     }
   }
 };
+
+// A graph's rows are often read in no order. If they outgrow L2, but a cache line's worth of heads
+// does not by much, a pass for each such set of heads misses less.
+inline int heads_at_once(const Problem& p, Side side) {
+  const bool by_query = side == Side::kQueries;
+  const int heads = by_query ? p.heads : p.key_heads, bytes = size_of(p.dtype);
+  const int few = 128 / std::gcd(128, std::gcd(p.dim, p.value_dim) * bytes);
+  const double of_one_head = 1.0 * (by_query ? p.keys : p.queries) * (p.dim + p.value_dim) * bytes;
+  const double share = of_one_head / this_card().l2_bytes;
+  return heads % few == 0 && heads * share > 1 && few * share < 4 ? few : heads;
+}
 
 // The leanest builds gain from more warps.
 template <class Kernel, class L, bool kPlain>
@@ -134,7 +148,9 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
   const int rounds = is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2;
   const auto run = [&](auto kernel, int count, bool on_pieces) {
-    const Tiles tiles(p, count, heads, lanes, rounds, on_pieces);
+    const Tiles tiles(p, count, heads,
+                      std::is_same_v<G, Edges> ? heads_at_once(p, Kernel::kSide) : heads, lanes,
+                      rounds, on_pieces);
     const int64_t blocks =
         int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
     launch(kernel,

@@ -12,9 +12,11 @@
 namespace jaxknn::gpu {
 
 // Each kernel holds its code twice, once for the default metric alone, and has no leaner build.
-template <class Kernel, class L, int kRegisters>
+template <class Kernel, class L, int kRegisters, int kWideRegisters = 168>
 struct MatchKernel : OneBuild {
-  static constexpr int kLeanRegisters = L::kChunks == 1 ? kRegisters : L::kChunks == 2 ? 128 : 168;
+  static constexpr int kLeanRegisters = L::kChunks == 1   ? kRegisters
+                                        : L::kChunks == 2 ? 128
+                                                          : kWideRegisters;
 
   template <class ForEachJob>
   __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
@@ -71,7 +73,7 @@ __device__ __forceinline__ auto weights_of(const Place<L, kPlain>& at, const Mat
 }
 
 template <class L>
-struct MatchForward : MatchKernel<MatchForward<L>, L, 80> {
+struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
   using Real = typename L::Real;
   using Kept = Recall<L, Real>;
   static constexpr Side kSide = Side::kQueries;
@@ -247,11 +249,8 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
             d_output.add_to(d_value, weight);
           });
 
-      if (!job.active) return;
       d_key.scale(scale);
-      if (job.record) return job.write(d_key, p.dim, d_value, p.value_dim);
-      d_keys.store(token, d_key);
-      d_values.store(token, d_value);
+      job.finish_key(p, token, d_keys, d_key, d_values, d_value);
     });
   }
 };

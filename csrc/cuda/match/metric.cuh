@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gather/dots.cuh"
+#include "cuda/match/packed.cuh"
 #include "geometry/match.h"
 
 namespace jaxknn::gpu {
@@ -25,9 +26,13 @@ template <class L>
 __device__ __forceinline__ typename L::Real score_of(Metric metric, const OwnRow<L>& own,
                                                      const Gathered<L>& others,
                                                      const Lanes& lanes) {
-  if (metric == Metric::kL1) return -dot<L, AbsoluteDifference>(own, others, lanes);
+  if (metric == Metric::kDot) return dot(own, others, lanes);
   if (metric == Metric::kL2) return -sqrt(dot<L, SquaredDifference>(own, others, lanes));
-  return dot(own, others, lanes);
+  if constexpr (kStaysPacked<L>) {
+    return packed_l1(own.fragment, others);
+  } else {
+    return -dot<L, AbsoluteDifference>(own, others, lanes);
+  }
 }
 
 // Adds the scores' gradients in the own row. Each lane brings its own link's score and cotangent.
@@ -45,6 +50,9 @@ __device__ __forceinline__ void add_slopes(Metric metric, const OwnRow<L>& own,
       }
     }
   };
+  if constexpr (L::kPacked && std::is_same_v<typename L::Element, Float16>) {
+    if (metric == Metric::kL1) return add_packed_signs(own.fragment, others, d_score, sum);
+  }
   if (metric == Metric::kL1) {
     add(d_score, [](Real& total, Real factor, Real mine, Real other) {
       if (other > mine) total += factor;

@@ -83,8 +83,29 @@ struct Assignment {
   }
 };
 
+// The columns that a block sums. If a warp's own rows leave too few registers for the sums of whole
+// rows, several blocks form the same weights, and each takes a slab.
+template <class T, int kDim, int kOwnArrays, int kSums>
+struct Slab {
+  static constexpr int kRegistersLeft = 192 - kOwnArrays * kDim * sizeof(T) / 8;
+  static constexpr int kCount = ceil_div(kSums * kDim / 2, kRegistersLeft),
+                       kColumns = kDim / kCount;
+  using Sums = PatchSums<T, kColumns>;
+
+  __device__ __forceinline__ static int offset() {
+    return kCount == 1 ? 0 : blockIdx.y * kColumns * sizeof(T);
+  }
+  __device__ __forceinline__ static bool leads() { return offset() == 0; }
+  __device__ __forceinline__ static HeadRows<T> of(HeadRows<T> rows) {
+    rows.first += offset(), rows.bytes -= offset();
+    return rows;
+  }
+};
+
 template <class T, int kDim, Options kOptions>
 struct PatchForward {
+  using Own = Slab<T, kDim, 1, 1>;
+  static_assert(Own::kCount == 1);
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
@@ -94,7 +115,8 @@ struct PatchForward {
                                                           : kOptions == Options::kBias ? 96
                                                                                        : 128)
                                     : kRowBytes <= 128 ? 128
-                                                       : 168;
+                                    : kRowBytes <= 256 ? 168
+                                                       : 255;
   // Logits may pass the peak by this much before it moves, so that rescaling is rare.
   static constexpr float kSlack = 5;
 
@@ -107,7 +129,8 @@ struct PatchForward {
     OwnRows<T, kDim> queries;
     queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
-    float peak[2] = {kLowest<float>, kLowest<float>}, total[2] = {};
+    float peak[2] = {kLowest<float>, kLowest<float>}, offset[2] = {}, total[2] = {};
+    float slack = kSlack;
 
     halo.finish(source, {true, true}, [&](const Step& step) {
       Tile x = queries.template times<false>(step.rows);
@@ -117,21 +140,25 @@ struct PatchForward {
         x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
         top[Tile::row(i)] = i % 4 % 2 + i / 4 ? fmax(top[Tile::row(i)], x[i]) : x[i];
       }
-      if (warp_any(fmax(top[0] - peak[0], top[1] - peak[1]) > kSlack)) {
+      if (warp_any(!(fmax(top[0] - peak[0], top[1] - peak[1]) < slack))) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
           top[h] = fmax(top[h], shuffle_xor(top[h], 1));
-          top[h] = fmax(top[h], shuffle_xor(top[h], 2));
-          const float new_peak = top[h] - peak[h] > kSlack ? top[h] : peak[h];
-          const float decay = exponential(peak[h] - new_peak);
-          total[h] *= decay;
-          output.scale(h, decay);
-          peak[h] = new_peak;
+          top[h] = fmax(fmax(top[h], peak[h]), shuffle_xor(top[h], 2));
+          const float decay = exponential(peak[h] - top[h]);
+          total[h] *= decay, output.scale(h, decay), peak[h] = top[h];
+          offset[h] = peak[h] == kLowest<float> ? 0 : -peak[h] * kLog2E;
         }
+        // Every later step comes here too.
+        seldom(fmax(fabs(offset[0]), fabs(offset[1])) > kHugeLogit, [&] {
+#pragma unroll
+          for (int i = 0; i < Tile::kSize; ++i) x[i] -= peak[Tile::row(i)];
+          offset[0] = offset[1] = 0, slack = kMinusInfinity<float>;
+        });
       }
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
-        x[i] = exponential(x[i] - peak[Tile::row(i)]);
+        x[i] = power_of_two(fma(x[i], kLog2E, offset[Tile::row(i)]));
         total[Tile::row(i)] += x[i];
       }
       output.add(x, step.rows.shifted(kRowBytes));
@@ -159,6 +186,7 @@ struct PatchForward {
 
 template <class T, int kDim, Options kOptions>
 struct PatchBackwardByQuery {
+  using Own = Slab<T, kDim, 2, 1>;
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
@@ -171,7 +199,7 @@ struct PatchBackwardByQuery {
   __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
                                              const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
-    const auto source = at.keys_and_values(at.bias_part());
+    const auto source = at.keys_and_values(Own::leads() ? at.bias_part() : nullptr);
     halo.start(source);
     const LoadedRows<T, kDim> query_rows(at.rows(p.query, p.dim, at.head), site.token);
     const LoadedRows<T, kDim> d_output_rows(at.rows(p.d_output, p.value_dim, at.head), site.token);
@@ -196,7 +224,7 @@ struct PatchBackwardByQuery {
       terms[h].delta += d_output_rows.dot(output_rows, h);
       has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
     }
-    PatchSums<T, kDim> d_query;
+    typename Own::Sums d_query;
 
     const Shared sums =
         StagedBias<kSide>::sums_start(at.plan, threadIdx.x / kWarpSize) + threadIdx.x % 4 * 4;
@@ -210,7 +238,7 @@ struct PatchBackwardByQuery {
             exponential(fma(scale, score[i], step.bias[i]) - terms[h].logsumexp - residue[h]);
         d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
       }
-      d_query.add(d_logit, step.rows);
+      d_query.add(d_logit, step.rows.shifted(Own::offset()));
       if (at.has(p.d_scale)) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
@@ -235,14 +263,11 @@ struct PatchBackwardByQuery {
     });
 
     d_query.scale(0, scale), d_query.scale(1, scale);
-    d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
+    d_query.store(Own::of(at.rows(p.d_query, p.dim, at.head)), site.token);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (at.has(p.d_scale)) {
-        d_scale[h] = {sum_in_quad(d_scale[h].sum), sum_in_quad(d_scale[h].excess),
-                      sum_in_quad(d_scale[h].mean_score)};
-      }
-      if (threadIdx.x % 4 != 0 || site.token[h] < 0) continue;
+      if (at.has(p.d_scale)) d_scale[h] = sum_in_quad(d_scale[h]);
+      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || !Own::leads()) continue;
       at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
       if (at.has(p.d_scale)) at.number(p.d_scale, site.token[h], at.head) = d_scale[h].total();
     }
@@ -251,6 +276,7 @@ struct PatchBackwardByQuery {
 
 template <class T, int kDim, Options kOptions>
 struct PatchBackwardByKey {
+  using Own = Slab<T, kDim, 2, 2>;
   static constexpr Side kSide = Side::kKeys;
   static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
@@ -268,7 +294,7 @@ struct PatchBackwardByKey {
     }
     OwnRows<T, kDim> keys, values;
     const float scale = at.scale();
-    PatchSums<T, kDim> d_key, d_value;
+    typename Own::Sums d_key, d_value;
     const int first_head = at.head * p.group.value();
 
 #pragma unroll 1
@@ -297,14 +323,14 @@ struct PatchBackwardByKey {
           weight[i] = step.sees(i) ? exponential(shifted) : 0;
           d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
         }
-        d_key.add(d_logit, step.rows);
-        d_value.add(weight, step.rows.shifted(kRowBytes));
+        d_key.add(d_logit, step.rows.shifted(Own::offset()));
+        d_value.add(weight, step.rows.shifted(kRowBytes + Own::offset()));
       });
     }
 
     d_key.scale(0, scale), d_key.scale(1, scale);
-    d_key.store(at.rows(p.d_key, p.dim, at.head), site.token);
-    d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token);
+    d_key.store(Own::of(at.rows(p.d_key, p.dim, at.head)), site.token);
+    d_value.store(Own::of(at.rows(p.d_value, p.value_dim, at.head)), site.token);
   }
 };
 

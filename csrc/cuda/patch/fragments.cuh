@@ -3,6 +3,7 @@
 // Lane 4g + t holds parts of the patch's rows g and g + 8.
 #pragma once
 
+#include "common/problem.h"
 #include "cuda/device/element.cuh"
 #include "cuda/device/grid.h"
 
@@ -50,10 +51,24 @@ __device__ __forceinline__ void transpose_in_quad(Words& words) {
   }
 }
 
-template <class Real>
-__device__ __forceinline__ Real sum_in_quad(Real value) {
+__device__ __forceinline__ float sum_in_quad(float value) {
   value += shuffle_xor(value, 1);
   return value + shuffle_xor(value, 2);
+}
+
+__device__ __forceinline__ ScaleShare<float> sum_in_quad(const ScaleShare<float>& own) {
+  return {sum_in_quad(own.sum), sum_in_quad(own.excess), sum_in_quad(own.mean_score)};
+}
+
+// Beyond this, a fused multiplication and subtraction would not cancel.
+inline constexpr float kHugeLogit = 1024;
+
+// Runs `body` on all lanes if any wants it. As a loop it stays a branch; the assembler would
+// predicate a plain `if`, and spend the time of its instructions on every tile.
+template <class Body>
+__device__ __forceinline__ void seldom(bool wanted, Body body) {
+#pragma unroll 1
+  for (uint32_t lanes = warp_ballot(wanted); lanes != 0; lanes = warp_ballot(false)) body();
 }
 
 // A float32 as two numbers that TF32 holds almost exactly.

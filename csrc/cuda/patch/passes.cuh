@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
       int entry = problem;
       const int head = plan.heads.divide(entry);
       const Assignment<T, kOptions> at = {p, window, plan, entry, head, part};
-      if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
+      if (Kernel::kSumsBias && p.d_position_bias && box == part && Kernel::Own::leads())
+        at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
   } while (Kernel::kSumsBias && (box += plan.parts.value()) < plan.boxes);
@@ -42,7 +43,8 @@ void launch_patches(const Problem& p, const Window& window, Stream stream) {
       {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, this_card()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
   launch(patch_kernel<Kernel, T, kOptions>,
-         Grid(blocks, 1, plan.warps * kWarpSize, plan.shared_bytes), stream, p, window, plan);
+         Grid(blocks, Kernel::Own::kCount, plan.warps * kWarpSize, plan.shared_bytes), stream, p,
+         window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
 }
 
@@ -69,8 +71,10 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
   if constexpr (sizeof(T) == 2) {
     if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
-    launch_patch_pass<T, 128>(pass, p, window, stream);
+    if (dim > 192) return launch_patch_pass<T, 256>(pass, p, window, stream);
+    if (dim > 128) return launch_patch_pass<T, 192>(pass, p, window, stream);
   }
+  launch_patch_pass<T, 128>(pass, p, window, stream);
 }
 
 }  // namespace jaxknn::gpu

@@ -220,8 +220,8 @@ class Planner {
 
 bool suits_patches(Pass pass, const Problem& p, const Window& window) {
   if (!is_fused(pass)) return false;
-  // A wider float32 row would not leave a warp the registers for its sums.
-  const int widest = p.dtype == DType::kFloat64 ? 0 : p.dtype == DType::kFloat32 ? 64 : 128;
+  // Wider rows would not leave a warp any registers for its sums.
+  const int widest = p.dtype == DType::kFloat64 ? 0 : 512 / size_of(p.dtype);
   return larger(p.dim, p.value_dim) <= widest && rows_are_aligned(p) &&
          int64_t{p.batch.size} * p.heads <= INT32_MAX / 2;
 }

@@ -74,6 +74,8 @@ class Stages {
     for_each_plane([&](int first_token, Shared plane) { load(source, first_token, plane); });
     if (source.biased && source.bias != staged_bias_) bias().load(source.bias);
     staged_bias_ = source.bias;
+    // Without it, the assembler stops using uniform registers.
+    sync_warp();
   }
 
   // Calls `body` on every step of the halo. This lane's row h meets nothing unless `wanted[h]`.

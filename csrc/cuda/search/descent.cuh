@@ -67,15 +67,10 @@ struct Descent {
   }
 };
 
-template <class Real, int kDim, class Selection, bool kPlain>
-__global__ void __launch_bounds__(128)
-    descent_kernel(const __grid_constant__ Search s,
-                   const __grid_constant__ Located<Real, kDim> located,
-                   const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
-  int entry = blockIdx.x;
-  const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0), lane = lane_index();
-  const int position = blocks.divide(entry) * (blockDim.x / kWarpSize) + warp;
-  if (position >= s.query_count) return;
+template <class Selection, bool kPlain, class Real, int kDim>
+__device__ __forceinline__ void descend(const Search& s, const Located<Real, kDim>& located,
+                                        const Cloud<Real>& all_queries, int entry, int position) {
+  const int warp = threadIdx.x / kWarpSize, lane = lane_index();
   const Cloud<Real> queries = all_queries[s.queries_of(entry)];
   const Tree<Real, kDim> tree = located.trees[s.cloud_of(entry)];
   const Answer<Real> answer = {s, entry, queries.index(position)};
@@ -100,6 +95,18 @@ __global__ void __launch_bounds__(128)
   if (kPlain) return;
   const int within = warp_sum(descent.within);
   if (lane == 0) answer.write_count(within);
+}
+
+template <class Real, int kDim, class Selection, bool kPlain>
+__global__ void __launch_bounds__(128)
+    descent_kernel(const __grid_constant__ Search s,
+                   const __grid_constant__ Located<Real, kDim> located,
+                   const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
+  int entry = blockIdx.x;
+  const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  const int position = blocks.divide(entry) * (blockDim.x / kWarpSize) + warp;
+  if (position < s.query_count)
+    descend<Selection, kPlain>(s, located, all_queries, entry, position);
 }
 
 }  // namespace jaxknn::gpu

@@ -1,4 +1,4 @@
-// Neighbors by brute force. A warp keeps a tile of queries by points in registers, and selects
+// Many neighbors by brute force. A warp keeps a tile of queries by points in registers, and selects
 // from it at once, so no distance reaches memory.
 #pragma once
 
@@ -6,32 +6,22 @@
 
 namespace jaxknn::gpu {
 
-// Adjacent numbers that one instruction loads.
-template <class T, int kCount>
-struct alignas(smaller<int>(kCount * sizeof(T), 16)) Adjacent {
-  T at[kCount];
+inline constexpr int kLanePoints = 4, kWarpQueries = 2;
 
-  __device__ __forceinline__ static Adjacent from(const T* first) {
-    return *reinterpret_cast<const Adjacent*>(first);
-  }
-};
-
-inline constexpr int kLanePoints = 4;
-
-template <bool kPeriodic, class Real, int kQueries>
+template <bool kPeriodic, class Real>
 __device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_point,
                                          const Cloud<Real>& queries, int first_query,
                                          const Space<Real>& space,
-                                         Real (&squared)[kQueries][kLanePoints]) {
+                                         Real (&squared)[kWarpQueries][kLanePoints]) {
   const Real *point = points.point(first_point), *query = queries.point(first_query);
   constexpr int kUnroll = kPeriodic ? 1 : 4;
 #pragma unroll kUnroll
   for (int a = 0; a < points.axes; ++a, point += kFan, query += kFan) {
     const auto others = Adjacent<Real, kLanePoints>::from(point);
-    const auto own = Adjacent<Real, kQueries>::from(query);
+    const auto own = Adjacent<Real, kWarpQueries>::from(query);
     const Real period = kPeriodic ? space.period(a) : 0;
 #pragma unroll
-    for (int q = 0; q < kQueries; ++q) {
+    for (int q = 0; q < kWarpQueries; ++q) {
 #pragma unroll
       for (int i = 0; i < kLanePoints; ++i) {
         squared[q][i] = add_axis<kPeriodic>(squared[q][i], own.at[q], others.at[i], period);
@@ -40,29 +30,29 @@ __device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_po
   }
 }
 
-template <class Real, int kQueries, class Selection>
+template <class Real>
 __global__ void __launch_bounds__(128)
     scan_kernel(const __grid_constant__ Search s, const __grid_constant__ Cloud<Real> clouds,
                 const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
   int entry = blockIdx.x;
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
-  const int first = (blocks.divide(entry) * (blockDim.x / kWarpSize) + warp) * kQueries;
+  const int first = (blocks.divide(entry) * (blockDim.x / kWarpSize) + warp) * kWarpQueries;
   if (first >= s.query_count) return;
   const Cloud<Real> points = clouds[s.cloud_of(entry)];
   const Cloud<Real> queries = all_queries[s.queries_of(entry)];
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
-  const auto own_segments = Adjacent<uint32_t, kQueries>::from(queries.segments + first);
+  const auto own_segments = Adjacent<uint32_t, kWarpQueries>::from(queries.segments + first);
   const auto answer = [&](int q) {
     return Answer<Real>{s, entry, static_cast<uint32_t>(first + q)};
   };
 
-  Selection selections[kQueries];
-  int within[kQueries] = {};
+  ListSelection<Real> selections[kWarpQueries];
+  int within[kWarpQueries] = {};
 #pragma unroll
-  for (int q = 0; q < kQueries; ++q) {
+  for (int q = 0; q < kWarpQueries; ++q) {
     selections[q].start(s.width, limit,
-                        shared_memory<Candidate<Real>>() + (warp * kQueries + q) * s.width);
+                        shared_memory<Candidate<Real>>() + (warp * kWarpQueries + q) * s.width);
   }
 #pragma unroll 1
   for (int tile = 0; tile < points.pitch; tile += kLanePoints * kWarpSize) {
@@ -71,7 +61,7 @@ __global__ void __launch_bounds__(128)
     const auto segments = Adjacent<uint32_t, kLanePoints>::from(points.segments + own);
     uint32_t matches = 0;  // a bit for each pair that shares a segment
 #pragma unroll
-    for (int i = 0; i < kQueries * kLanePoints; ++i) {
+    for (int i = 0; i < kWarpQueries * kLanePoints; ++i) {
       const uint32_t segment = segments.at[i % kLanePoints];
       matches |= uint32_t{segment != kNoSegment && segment == own_segments.at[i / kLanePoints]}
                  << i;
@@ -79,7 +69,7 @@ __global__ void __launch_bounds__(128)
     if (wanted != own) matches = 0;
     if (!warp_any(matches != 0)) continue;
 
-    Real squared[kQueries][kLanePoints] = {};
+    Real squared[kWarpQueries][kLanePoints] = {};
     if (space.box) {
       add_axes<true>(points, own, queries, first, space, squared);
     } else {
@@ -90,7 +80,7 @@ __global__ void __launch_bounds__(128)
     for (uint32_t index = own; index < own + static_cast<uint32_t>(kLanePoints);
          ++index, matches >>= 1) {
 #pragma unroll
-      for (int q = 0; q < kQueries; ++q) {
+      for (int q = 0; q < kWarpQueries; ++q) {
         const bool counts = matches >> q * kLanePoints & 1;
         within[q] += counts & (squared[q][0] <= limit);
         selections[q].offer({squared[q][0], index}, counts & (index != answer(q).excluded()));
@@ -100,7 +90,7 @@ __global__ void __launch_bounds__(128)
     }
   }
 #pragma unroll
-  for (int q = 0; q < kQueries; ++q) {
+  for (int q = 0; q < kWarpQueries; ++q) {
     if (first + q >= s.query_count) break;
     selections[q].write(answer(q));
     const int total = warp_sum(within[q]);

@@ -1,7 +1,8 @@
 // The search kernels' launches.
 #include "cuda/device/launch.cuh"
-#include "cuda/device/sort.h"
-#include "cuda/search/descent.cuh"
+#include "cuda/search/flock.cuh"
+#include "cuda/search/leaf_scan.cuh"
+#include "cuda/search/merge_sort.cuh"
 #include "cuda/search/sample.cuh"
 #include "cuda/search/scan.cuh"
 
@@ -16,6 +17,29 @@ __global__ void each_kernel(const __grid_constant__ Body body, const int count,
   if (i < count) body(cloud, i);
 }
 
+// A warp takes a node, and a lane a child.
+template <class Real, int kDim>
+struct BuildNodes {
+  Tree<Real, kDim> trees;
+  int level;
+
+  __device__ __forceinline__ void operator()(int cloud, int child) const {
+    const Tree<Real, kDim> tree = trees[cloud];
+    auto bounds = tree.child_bounds(level, child);
+#pragma unroll
+    for (int mask = 1; mask < kWarpSize; mask *= 2) {
+      auto other = bounds;
+#pragma unroll
+      for (int a = 0; a < kDim; ++a)
+        other.low[a] = shuffle_xor(other.low[a], mask),
+        other.high[a] = shuffle_xor(other.high[a], mask);
+      bounds.join(other);
+    }
+    bounds.lowest = warp_min(bounds.lowest);
+    if (lane_index() == 0) tree.set_bounds(level, child / kFan, bounds);
+  }
+};
+
 struct Device {
   Stream stream;
 
@@ -26,38 +50,66 @@ struct Device {
            Divisor(blocks));
   }
 
+  template <class Real, int kDim>
+  void build(const Tree<Real, kDim>& trees, int clouds, int level) const {
+    for_each(clouds, trees.size(level) * kFan, BuildNodes<Real, kDim>{trees, level});
+  }
+
   template <class Item>
   void sort(Item* items, int clouds, int count, const Workspace& scratch) const {
-    sort_items(items, clouds * count, scratch, stream);
+    sort_clouds(items, Arena(scratch).take<Item>(clouds * count), clouds, count, stream);
   }
 
   template <class Real, int kDim>
   void neighbors(const Search& s, const Located<Real, kDim>& located,
                  const Cloud<Real>& queries) const {
-    auto kernel = descent_kernel<Real, kDim, LaneSelection<Real>, false>;
-    if constexpr (sizeof(Real) == 4 && kDim == 3) {
-      if (!s.box && !s.radius) kernel = descent_kernel<Real, kDim, LaneSelection<Real>, true>;
+    if (s.width > kWarpSize) {
+      return find(descent_kernel<Real, kDim, ListSelection<Real>, false>, 1, list_bytes<Real>(s), s,
+                  located, queries);
     }
-    if (s.width > kWarpSize) kernel = descent_kernel<Real, kDim, ListSelection<Real>, false>;
-    find(kernel, 1, s, located, queries);
+    if constexpr (sizeof(Real) == 4 && kDim == 3) {
+      if (!s.box && !s.radius) return few_neighbors<true>(s, located, queries);
+    }
+    few_neighbors<false>(s, located, queries);
+  }
+
+  template <bool kPlain, class Real, int kDim>
+  void few_neighbors(const Search& s, const Located<Real, kDim>& located,
+                     const Cloud<Real>& queries) const {
+    if constexpr (std::is_same_v<Tree<Real, kDim>, Tree<float, 3>>) {
+      if (suits_flocks(s)) return find_in_flocks<kPlain>(s, located, stream);
+    }
+    find(descent_kernel<Real, kDim, LaneSelection<Real>, kPlain>, 1, 0, s, located, queries);
   }
 
   template <class Real>
   void neighbors(const Search& s, const Cloud<Real>& clouds, const Cloud<Real>& queries) const {
-    constexpr int kQueries = 32 / sizeof(Real);
-    if (s.width <= kWarpSize)
-      return find(scan_kernel<Real, kQueries, LaneSelection<Real>>, kQueries, s, clouds, queries);
-    find(scan_kernel<Real, 2, ListSelection<Real>>, 2, s, clouds, queries);
+    if (s.width > kWarpSize) {
+      return find(scan_kernel<Real>, kWarpQueries, kWarpQueries * list_bytes<Real>(s), s, clouds,
+                  queries);
+    }
+    // Each warp selects for itself, so more of them than fill the card would only add work.
+    const Card card = this_card();
+    const int blocks = ceil_div(s.query_count, kFan), bytes = LeafScan<Real>::warp_bytes(s.width);
+    const int64_t all_blocks = int64_t{s.batch.size} * blocks;
+    const int most = smaller(smaller(clouds.pitch / 128, card.shared_bytes / bytes), 16);
+    const int spare = static_cast<int>(16 * card.multiprocessors / larger<int64_t>(all_blocks, 1));
+    const int warps = larger(smaller(spare, most), 1);
+    launch(leaf_scan_kernel<Real>, Grid(all_blocks, 1, warps * kWarpSize, warps * bytes), stream, s,
+           clouds, queries, Divisor(blocks));
+  }
+
+  template <class Real>
+  static int list_bytes(const Search& s) {
+    return s.width * sizeof(Candidate<Real>);
   }
 
   template <class Kernel, class Points, class Real>
-  void find(Kernel kernel, int warp_queries, const Search& s, const Points& points,
+  void find(Kernel kernel, int warp_queries, int warp_bytes, const Search& s, const Points& points,
             const Cloud<Real>& queries) const {
-    const int list_bytes =
-        s.width <= kWarpSize ? 0 : warp_queries * s.width * sizeof(Candidate<Real>);
-    const int warps = clamp(48 * 1024 / (list_bytes + 1), 1, 4);
+    const int warps = clamp(48 * 1024 / (warp_bytes + 1), 1, 4);
     const int blocks = ceil_div(s.query_count, warps * warp_queries);
-    const Grid grid(int64_t{s.batch.size} * blocks, 1, warps * kWarpSize, warps * list_bytes);
+    const Grid grid(int64_t{s.batch.size} * blocks, 1, warps * kWarpSize, warps * warp_bytes);
     launch(kernel, grid, stream, s, points, queries, Divisor(blocks));
   }
 
@@ -67,7 +119,7 @@ struct Device {
         clamp(ceil_div(s.point_count, kHeldPoints * kWarpSize), 1, kSampleThreads / kWarpSize);
     const int blocks =
         smaller(states.runs, ceil_div(2 * this_card().multiprocessors, s.batch.size));
-    const Grid grid(s.batch.size, blocks, warps * kWarpSize, 2 * warps * sizeof(Farthest<Real>));
+    const Grid grid(s.batch.size, blocks, warps * kWarpSize, 2 * warps * sizeof(Proposal<Real, 8>));
     launch(sample_kernel<Real, Points>, grid, stream, s, points, states);
   }
 };

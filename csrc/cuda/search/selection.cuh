@@ -9,6 +9,16 @@ namespace jaxknn::gpu {
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// Adjacent numbers that one instruction loads.
+template <class T, int kCount>
+struct alignas(smaller<int>(kCount * sizeof(T), 16)) Adjacent {
+  T at[kCount];
+
+  __device__ __forceinline__ static Adjacent from(const T* first) {
+    return *reinterpret_cast<const Adjacent*>(first);
+  }
+};
+
 template <class Real>
 __device__ __forceinline__ Candidate<Real> from_lane(const Candidate<Real>& own, int lane) {
   return {shuffle(own.squared, lane), shuffle(own.index, lane)};

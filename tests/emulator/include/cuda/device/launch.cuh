@@ -1,6 +1,8 @@
 // Stands in for csrc/cuda/device/launch.cuh.
 #pragma once
 
+#include <cstdlib>
+
 #include "cuda/backend.h"
 #include "fibers.h"
 
@@ -8,8 +10,15 @@
 
 namespace jaxknn::gpu {
 
+inline bool is_hopper() { return std::getenv("EMULATE_HOPPER"); }
+
 // Small, so that small tests take the paths of problems that fill a card.
-inline Card this_card() { return {2, 99 * 1024}; }
+inline Card this_card() { return {2, (is_hopper() ? 227 : 99) * 1024, 2048}; }
+
+template <class Kernel>
+bool runs_here(Kernel) {
+  return is_hopper();
+}
 
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), const Grid& grid, Stream, const Arguments&... arguments) {

@@ -109,6 +109,10 @@ T& shared_at(Shared address) {
                                static_cast<int>(address - shared_start()));
 }
 
+inline Shared shared_address(const void* pointer) {
+  return shared_start() + (static_cast<const char*>(pointer) - emulator::shared_memory());
+}
+
 // A copy lands only when its thread waits, so that a missing wait shows.
 struct PendingCopy {
   void* to;
@@ -125,9 +129,10 @@ void copy_async(Shared to, const void* from) {
   std::memcpy(&copy.data, from, kBytes);
 }
 
-inline void copy_or_clear(Shared to, const void* from, bool wanted) {
+template <int kBytes = 16>
+void copy_or_clear(Shared to, const void* from, bool wanted) {
   static const Words zeros = {};
-  copy_async<16>(to, wanted ? from : &zeros);
+  copy_async<kBytes>(to, wanted ? from : &zeros);
 }
 
 inline void wait_for_copies() {
@@ -161,6 +166,8 @@ inline char* advance(char* base, uint32_t index, uint32_t stride) {
   return base + uint64_t{index} * stride;
 }
 
+inline float power_of_two(float x) { return std::exp2(x); }
+
 template <class Real>
 Real exponential(Real x) {
   return std::exp(x);
@@ -189,6 +196,33 @@ float unpack(T, uint32_t word, int half) {
 template <class T>
 uint32_t pack(T, float low, float high) {
   return cpu::narrow<T>(low).bits | uint32_t{cpu::narrow<T>(high).bits} << 16;
+}
+
+template <class T, class Prefers>
+uint32_t choose_halves(uint32_t a, uint32_t b, Prefers prefers) {
+  uint32_t word = 0;
+  for (int half = 0; half < 2; ++half) {
+    const float x = unpack(T{}, a, half), y = unpack(T{}, b, half);
+    word |= (x != x || prefers(x, y) ? a : b) & 0xffffu << 16 * half;
+  }
+  return word;
+}
+
+template <class T>
+uint32_t packed_min(T, uint32_t a, uint32_t b) {
+  return choose_halves<T>(a, b, std::less<float>());
+}
+
+template <class T>
+uint32_t packed_max(T, uint32_t a, uint32_t b) {
+  return choose_halves<T>(a, b, std::greater<float>());
+}
+
+inline void add_signs(Float16, float& low, float& high, float step, uint32_t a, uint32_t b) {
+  for (int half = 0; half < 2; ++half) {
+    const float x = unpack(Float16{}, a, half), y = unpack(Float16{}, b, half);
+    (half ? high : low) += x > y ? step : x < y ? -step : 0;
+  }
 }
 
 // Each register holds kEach numbers, which `widen(word, i)` gives.

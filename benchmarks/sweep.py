@@ -1,0 +1,106 @@
+"""Looks for cliffs on a GPU: varies one thing at a time around a base case of each family."""
+
+import argparse
+import functools
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
+from typing import Any
+
+import numpy as np
+
+from benchmarks import edges, grids, matches, measure, points, search, tables
+from benchmarks.case import Case, Workload
+from jaxknn import Window
+
+DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 192, 256)
+FLOAT32_DIMS = (8, 32, 40, 64, 72, 128, 256)
+HEADS = (1, 2, 3, 7, 16)
+
+
+@functools.cache
+def _nearest(k: int) -> np.ndarray:
+    return points.nearest(points.in_morton_order(points.uniform(100_003, 3)), k)
+
+
+def _table(dim: int = 32, heads: int = 4, k: int = 16, dtype: str = "bfloat16") -> Workload:
+    return tables.table_workload(_nearest(k), heads, dim, dtype)
+
+
+def _edges(dim: int = 32, heads: int = 4, degree: int = 20, dtype: str = "bfloat16") -> Workload:
+    return edges.edge_workload("sorted", (35_003, heads, dim), 35_003 * degree, dtype)
+
+
+def _window(
+    dim: int = 64, heads: int = 8, size: int = 9, rank: int = 2, dtype: str = "bfloat16"
+) -> Workload:
+    grid = [(16_415,), (119, 133), (15, 33, 33)][rank - 1]
+    return grids.grid_workload((1, *grid, heads, dim), Window((size,) * rank), dtype)
+
+
+def _match(dim: int = 32, heads: int = 4, radius: int = 1, dtype: str = "float16") -> Workload:
+    return matches.match_workload((1, 129, 129, heads, dim), radius, dtype)
+
+
+def _knn(dim: int = 3, k: int = 16) -> Workload:
+    return search.neighbors_workload(points.uniform(8, 2047, dim), k)
+
+
+def _line(
+    build: Callable[..., Workload], varied: str, values: Sequence[int], **fixed: Any
+) -> list[Case]:
+    def case(value: int) -> Case:
+        name = " ".join([build.__name__[1:], *(f"{k}={v}" for k, v in fixed.items()), varied])
+        return Case(name, str(value), lambda _: build(**fixed, **{varied: value}))
+
+    return [case(value) for value in values]
+
+
+CASES = [
+    *(
+        case
+        for build in (_table, _edges, _window, _match)
+        for case in _line(build, "dim", DIMS)
+        + _line(build, "dim", FLOAT32_DIMS, dtype="float32")
+        + _line(build, "heads", HEADS)
+    ),
+    *_line(_table, "k", (3, 7, 16, 33, 64)),
+    *_line(_edges, "degree", (2, 7, 20, 65)),
+    *_line(_window, "size", (3, 5, 8, 13, 21, 31)),
+    *_line(_window, "size", (15, 64, 257, 1024), rank=1),
+    *_line(_window, "size", (3, 5, 9), rank=3),
+    *_line(_match, "radius", (0, 1, 2, 4)),
+    *_line(_knn, "dim", (3, 8, 9, 16, 64, 256)),
+    *_line(_knn, "k", (1, 8, 32, 33, 128, 512)),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="lines, such as 'window*'")
+    patterns = parser.parse_args().patterns
+    if not measure.on_gpu():
+        parser.error("the sweep needs a GPU")
+    chosen = [x for x in CASES if any(fnmatch(x.name, pattern) for pattern in patterns)]
+    print(
+        "Forward and backward: ms, speed-up over plain, and time per pair against the line before"
+    )
+    before: dict[str, float] = {}
+    for case, result in measure.results(chosen, with_plain=True):
+        ms, per_pair = result["ms"][-1], result["ms"][-1] / result["pairs"]
+        speed_ups = np.divide(result["plain_ms"], result["ms"])
+        step, before[case.name] = per_pair / before.get(case.name, per_pair), per_pair
+        flags = ["SLOWER THAN PLAIN"] * bool(speed_ups.min() < 1) + ["CLIFF"] * (step > 2)
+        shown = " / ".join(f"{x:.1f}" for x in speed_ups)
+        print(
+            f"{case.name}={case.description}",
+            f"{ms:.3g}",
+            shown,
+            f"{step:.2f}",
+            *flags,
+            sep=" | ",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+// Sums over rows of 16-bit numbers that never unpack them: the tensor cores add in float32.
+//
+// A quad's four lanes are one row of a matrix, and two links share each instruction.
+#pragma once
+
+#include "cuda/device/grid.h"
+#include "cuda/gather/links.cuh"
+
+namespace jaxknn::gpu {
+
+template <class L>
+inline constexpr bool kStaysPacked = sizeof(typename L::Element) == 2 && L::kHasPlain;
+
+// Each lane gets the sum for its own link. `quad_sums(first, sums)` fills in those of two links.
+template <class L, class QuadSums>
+__device__ __forceinline__ float own_sum(QuadSums quad_sums) {
+  float own = 0;
+#pragma unroll
+  for (int first = 0; first < L::kInFlight; first += 2) {
+    float sums[2];
+    quad_sums(first, sums);
+    if (own_link<L>() >= first) own = threadIdx.x % 2 ? sums[1] : sums[0];
+  }
+#pragma unroll
+  for (int mask = 4; mask < L::kMinLanes; mask *= 2) own += shuffle_xor(own, mask);
+  return own;
+}
+
+template <class L>
+__device__ __forceinline__ uint32_t word_of(const Fragment<L>& fragment, int i) {
+  return fragment.chunk[i / 4].word[i % 4];
+}
+
+// Of the products of every quad's rows with every quad's, those on the diagonal count.
+template <class L>
+__device__ __forceinline__ float packed_dot(const Fragment<L>& own,
+                                            const Fragment<L> (&others)[L::kInFlight]) {
+  return own_sum<L>([&](int first, float (&sums)[2]) {
+    const Fragment<L>&a = others[first], &b = others[first + 1];
+    float c[4] = {};
+#pragma unroll
+    for (int i = 0; i < L::kSize / 2; i += 2) {
+      mma(typename L::Element{}, c,
+          {word_of(a, i), word_of(b, i), word_of(a, i + 1), word_of(b, i + 1)}, word_of(own, i),
+          word_of(own, i + 1));
+    }
+    const int quad = threadIdx.x % kWarpSize / 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      sums[i] = shuffle(quad % 2 ? c[2 * i + 1] : c[2 * i], 4 * quad + quad / 2);
+  });
+}
+
+}  // namespace jaxknn::gpu

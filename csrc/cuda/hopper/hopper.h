@@ -1,0 +1,18 @@
+// Fused attention over windows on sm_90a, with its copy engine and warpgroup matrix products.
+//
+// An *item* is a box of tokens on one side, for one batch entry and head. Each of a block's
+// computing warpgroups, or *teams*, owns 64 of them. What they meet on the other side is cut into
+// boxes of one shape, the *tiles*, which a loading warp sends through a ring in shared memory.
+// The teams are stacked along the axis on which tiles advance last, so each needs one run of them.
+#pragma once
+
+#include "cuda/backend.h"
+
+namespace jaxknn::gpu {
+
+// Returns false, and does nothing, if the card or the problem does not suit these kernels.
+// Defined in passes.cuh, with a .cu file for each element type.
+template <class T>
+bool run_on_hopper(Pass pass, const Problem& problem, const Window& window, Stream stream);
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,263 @@
+// The warps that do the geometry and start the copies: one for the ring, and one for each team.
+#pragma once
+
+#include "cuda/hopper/memory.cuh"
+
+namespace jaxknn::gpu {
+
+template <Side kSide>
+struct Item {
+  int entry, head;
+  Window::Sublattice in;
+  int begin[kAxes];
+  Interval halo[kAxes];
+  int tiles[kAxes];
+
+  __device__ __forceinline__ Item(const Window& window, const TilePlan& plan, int number)
+      : entry(number) {
+    if (plan.heads_first) head = plan.heads.divide(entry);
+    int box = plan.boxes.divide(entry);
+    if (!plan.heads_first) head = plan.heads.divide(entry);
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; --a) {
+      const WindowAxis& axis = window.axes[a];
+      int run = plan.axes[a].boxes.divide(box);
+      in.group[a] = axis.dilation.divide(run), in.count[a] = axis.count(in.group[a]);
+      begin[a] = run * plan.axes[a].block;
+      halo[a] = meets(window, a, begin[a], plan.axes[a].block);
+      tiles[a] = tiles_up_to(plan, a, halo[a].end);
+    }
+  }
+
+  __device__ __forceinline__ int places(const Window& window, int a) const {
+    return window.axes[a].count_on(kSide, in.count[a]);
+  }
+
+  __device__ __forceinline__ Interval meets(const Window& window, int a, int first,
+                                            int extent) const {
+    const Interval own = {first, smaller(first + extent, places(window, a))};
+    return own.size() > 0 ? window.axes[a].reach(kSide, own, in.count[a]) : Interval{0, 0};
+  }
+
+  __device__ __forceinline__ int tiles_up_to(const TilePlan& plan, int a, int end) const {
+    return plan.axes[a].tile.quotient(end - halo[a].begin + plan.axes[a].tile.value() - 1);
+  }
+};
+
+// Calls `body(offset, at)` for each panel of a box. `first_plane` is where the entry starts on the
+// first axis.
+template <class Panels, class Body>
+__device__ __forceinline__ void for_each_panel(const Window& window, const Window::Sublattice& in,
+                                               int first_plane, int head, const int (&place)[kAxes],
+                                               Body body) {
+  const auto index = [&](int a) {
+    return in.group[a] + window.axes[a].dilation.value() * place[a];
+  };
+#pragma unroll
+  for (int panel = 0; panel < Panels::kCount; ++panel) {
+    const int at[] = {panel * Panels::kColumns, head, index(2), index(1), first_plane + index(0)};
+    body(panel * Panels::kPanelBytes, at);
+  }
+}
+
+__device__ __forceinline__ int first_plane_of(const Problem& p, const Window& window, Side side,
+                                              const Mapped& mapped, int entry) {
+  return mapped.array.stored_entry(p.batch, entry) *
+         window.lengths[static_cast<int>(side)][0].value();
+}
+
+template <class Kernel>
+class RingLoader {
+ public:
+  __device__ __forceinline__ RingLoader(const Problem& p, const Window& window,
+                                        const TilePlan& plan)
+      : p_(p), window_(window), plan_(plan) {
+#pragma unroll
+    for (int run = 0; run < kRuns && M::kByKey; ++run) {
+      int rest = run * kWarpSize + threadIdx.x % kWarpSize;
+#pragma unroll
+      for (int a = kAxes - 1; a >= 0; --a) {
+        const int offset = a == 0 ? rest : plan.axes[a].tile.divide(rest);
+        offsets_[run] |= offset << 8 * a,
+            tokens_[run] += offset * query_step(a) * window.axes[a].dilation.value();
+      }
+    }
+  }
+
+  __device__ __forceinline__ void run() {
+#pragma unroll 1
+    for (int number = blockIdx.x; number < plan_.items; number += gridDim.x) {
+      const Item<kSide> item(window_, plan_, number);
+      const int planes[2] = {first_plane_of(p_, window_, kOther, plan_.other[0], item.entry),
+                             first_plane_of(p_, window_, kOther, plan_.other[1], item.entry)};
+      const int last_plane =
+          window_.axes[0].count_on(kOther, item.in.count[0]) - plan_.axes[0].tile.value();
+      int at[kAxes] = {item.halo[0].begin, item.halo[1].begin, item.halo[2].begin};
+#pragma unroll 1
+      for (int left = item.tiles[0] * item.tiles[1] * item.tiles[2]; left > 0; --left) {
+        const Corner corner = {{smaller(at[0], last_plane), at[1], at[2]}, at[0]};
+        if constexpr (M::kByKey) {
+#pragma unroll 1
+          for (int member = 0; member < p_.group.value(); ++member)
+            send(item, planes, item.head * p_.group.value() + member, corner);
+        } else {
+          send(item, planes, p_.group.quotient(item.head), corner);
+        }
+        move_on(item, at);
+      }
+    }
+    wait_for_copies();
+  }
+
+ private:
+  using M = Memory<Kernel>;
+  static constexpr Side kSide = Kernel::kSide, kOther = opposite(kSide);
+
+  __device__ __forceinline__ void move_on(const Item<kSide>& item, int (&at)[kAxes]) const {
+    bool carries = true;
+    const auto step = [&](int a, bool now) {
+      const int next = at[a] + plan_.axes[a].tile.value();
+      const bool moves = carries && now, wraps = next >= item.halo[a].end;
+      at[a] += moves * (plan_.axes[a].tile.value() - wraps * (next - item.halo[a].begin));
+      carries = moves ? wraps : carries;
+    };
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; --a) step(a, a != plan_.stacked);
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) step(a, a == plan_.stacked);
+  }
+
+  __device__ __forceinline__ void send(const Item<kSide>& item, const int (&planes)[2], int head,
+                                       const Corner& corner) {
+    typename M::Board& board = memory_.board();
+#pragma unroll
+    for (int array = 0; array < 2; ++array, cursor_.advance()) {
+      const Shared full = shared_address(&board.ring.full[cursor_.slot]);
+      wait_for_phase(shared_address(&board.ring.empty[cursor_.slot]), cursor_.parity ^ 1);
+      for_each_panel<typename M::Tile>(
+          window_, item.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
+            copy_box(memory_.tile(cursor_.slot) + offset, plan_.other[array].map, at,
+                     plan_.tile_volume * M::Tile::kRowBytes, full);
+          });
+      if (array == 0 && threadIdx.x % kWarpSize == 0) board.corners[cursor_.slot] = corner;
+      if (array == 1 && M::kByKey) send_terms(item, head, corner, full);
+      arrive(full);
+    }
+  }
+
+  // They lie too far apart for the copy engine. A column past the tile or the grid gets zeros.
+  __device__ __forceinline__ void send_terms(const Item<kSide>& item, int head,
+                                             const Corner& corner, Shared full) const {
+    uint32_t first = 0, room = 0;  // a byte's top bit gets set by an offset that is too large
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      first +=
+          (item.in.group[a] + window_.axes[a].dilation.value() * corner.place[a]) * query_step(a);
+      room |= (128 - smaller(item.in.count[a] - corner.place[a], plan_.axes[a].tile.value()))
+              << 8 * a;
+    }
+    using Terms = RowTerms<float>;
+    char* const terms = reinterpret_cast<char*>(p_.row_terms.at<Terms>(item.entry) + head);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int column = run * kWarpSize + threadIdx.x % kWarpSize;
+      if (column >= Kernel::kWidth) continue;
+      copy_or_clear<sizeof(Terms)>(shared_address(&memory_.board().terms[cursor_.slot][column]),
+                                   advance(terms, first + tokens_[run], p_.row_terms.token_bytes),
+                                   ((offsets_[run] + room) & 0x808080) == 0);
+    }
+    expect_own_copies(full);
+  }
+
+  __device__ __forceinline__ uint32_t query_step(int a) const {
+    return window_.steps[static_cast<int>(Side::kQueries)][a];
+  }
+
+  const Problem& p_;
+  const Window& window_;
+  const TilePlan& plan_;
+  const M memory_;
+  typename M::Cursor cursor_;
+  // For this lane's columns: a byte of offset along each axis, and that in tokens.
+  static constexpr int kRuns = ceil_div(Kernel::kWidth, kWarpSize);
+  uint32_t offsets_[kRuns] = {}, tokens_[kRuns] = {};
+};
+
+// Tells a team of each item, and brings its own rows.
+template <class Kernel>
+__device__ __forceinline__ void load_for_team(const Problem& p, const Window& window,
+                                              const TilePlan& plan, int first_team, int teams) {
+  using M = Memory<Kernel>;
+  constexpr Side kSide = Kernel::kSide;
+  const M memory;
+  typename M::Board& board = memory.board();
+  const int lane = threadIdx.x % kWarpSize;
+  uint32_t parity = 0;
+#pragma unroll 1
+  for (int number = blockIdx.x; number < plan.items; number += gridDim.x, parity ^= 1) {
+    const Item<kSide> item(window, plan, number);
+#pragma unroll 1
+    for (int team = first_team; team < first_team + teams; ++team) {
+      const Shared full = shared_address(&board.own.full[team]);
+      int begin[kAxes], layer = M::kByKey ? p.group.value() : 1;
+      Brief brief = {item.entry, item.head, *p.scale.at<const float>(p.batch, item.entry)};
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) {
+        begin[a] = item.begin[a];
+        if (a != plan.stacked) {
+          layer *= item.tiles[a];
+          continue;
+        }
+        begin[a] += team << plan.axes[a].own_bits;
+        const Interval met = item.meets(window, a, begin[a], 1 << plan.axes[a].own_bits);
+        if (met.size() > 0) {
+          brief.before = plan.axes[a].tile.quotient(met.begin - item.halo[a].begin);
+          brief.tiles = item.tiles_up_to(plan, a, met.end) - brief.before;
+        }
+        brief.after = item.tiles[a] - brief.before - brief.tiles;
+      }
+      brief.before *= layer, brief.tiles *= layer, brief.after *= layer;
+
+      const auto for_each_box = [&](auto body) {
+#pragma unroll 1
+        for (int array = 0; array < Kernel::kOwnArrays && brief.tiles > 0; ++array) {
+          const Mapped& from = plan.own[array];
+          for_each_panel<typename M::Own>(window, item.in,
+                                          first_plane_of(p, window, kSide, from, item.entry),
+                                          item.head, begin, [&](int offset, const auto& at) {
+                                            body(memory.own(team, array) + offset, from.map, at);
+                                          });
+        }
+      };
+      for_each_box([](Shared, const TensorMap& map, const auto& at) { prefetch_box(map, at); });
+      if (lane == 0) board.briefs[parity][team] = brief;
+#pragma unroll 1
+      for (int row = lane; row < kTeamTokens && brief.tiles > 0; row += kWarpSize) {
+        OwnToken own;
+        int place[kAxes];
+        bool inside = true;
+#pragma unroll
+        for (int a = 0; a < kAxes; ++a) {
+          const TilePlan::Axis& axis = plan.axes[a];
+          const int wanted = begin[a] + (row >> axis.inner_bits & ((1 << axis.own_bits) - 1));
+          place[a] = smaller(wanted, item.places(window, a) - 1), inside &= place[a] == wanted;
+          own.reach[a] = window.axes[a].reach(kSide, place[a], item.in.count[a]);
+        }
+        const int token = window.token_at(kSide, item.in, place);
+        own.token = inside ? token : -1;
+        board.tokens[parity][team][row] = own;
+        Kernel::send_own_terms(p, brief, token,
+                               shared_address(&board.own_terms[parity][team][row]));
+      }
+      wait_for_phase(shared_address(&board.own.empty[team]), parity ^ 1);
+      for_each_box([&](Shared to, const TensorMap& map, const auto& at) {
+        copy_box(to, map, at, M::Own::kPanelBytes, full);
+      });
+      expect_own_copies(full);
+      arrive(full);
+    }
+  }
+  wait_for_copies();
+}
+
+}  // namespace jaxknn::gpu

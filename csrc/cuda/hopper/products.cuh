@@ -1,0 +1,115 @@
+// A team's rows and their matrix products with a tile.
+//
+// Lane 4g + t of a warp holds parts of its rows g and g + 8, and of columns 8n + 2t + c.
+#pragma once
+
+#include "cuda/hopper/memory.cuh"
+#include "cuda/patch/fragments.cuh"
+
+namespace jaxknn::gpu {
+
+template <class Part, int kCount>
+__device__ __forceinline__ void pin(Part (&parts)[kCount]) {
+#pragma unroll
+  for (Part& part : parts) pin(part);
+}
+
+// Names panels to `wgmma`: their start, the steps between panels and between groups of 8 rows, and
+// their swizzle.
+template <class Panels>
+__device__ __forceinline__ uint64_t descriptor(Shared start, int offset) {
+  constexpr uint32_t kSwizzle = 1;  // over 128 bytes
+  constexpr uint32_t kHigh = kSwizzle << 30 | 8 * Panels::kRowBytes / 16;
+  constexpr uint32_t kAddressBits = 0x3fff;
+  const uint32_t low =
+      (start / 16 & kAddressBits) + (offset / 16 + (Panels::kPanelBytes / 16 << 16));
+  return uint64_t{kHigh} << 32 | low;
+}
+
+// A team's rows of one array, in registers.
+template <int kDim>
+struct TeamRows {
+  uint32_t words[kDim / 16][4];
+
+  __device__ __forceinline__ explicit TeamRows(Shared start) {
+    using Own = Panels<kDim, kTeamTokens>;
+    const int row = threadIdx.x % kTeamThreads / kWarpSize * 16 + threadIdx.x % 16;
+    const int first = row * Own::kRowBytes + threadIdx.x / 16 % 2 * 16;
+    const int swizzled = first ^ (first / 128 % (Own::kRowBytes / 16) * 16);
+#pragma unroll
+    for (int step = 0; step < kDim / 16; ++step) {
+      const int offset = Own::step_offset(step), within = offset % Own::kRowBytes;
+      const Words loaded = load_matrices(start + (swizzled ^ within) + (offset - within));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[step][i] = loaded.word[i];
+    }
+  }
+};
+
+// A number for each pair of a team's row and a tile's token.
+template <int kWidth>
+struct PairNumbers {
+  static constexpr int kSize = kWidth / 2;
+  float at[kWidth / 8][4];
+
+  __device__ __forceinline__ float& operator[](int i) { return at[i / 4][i % 4]; }
+
+  // The own rows stay in shared memory. ptxas 13.0 can overwrite a register operand that a loop
+  // keeps, and gives wrong results.
+  template <class T, int kDim>
+  __device__ __forceinline__ void start_dots(Shared own, Shared tile) {
+    using Own = Panels<kDim, kTeamTokens>;
+    using Other = Panels<kDim, kWidth>;
+    wgmma<false>(T{}, at, descriptor<Own>(own, 0), descriptor<Other>(tile, 0));
+#pragma unroll
+    for (int step = 1; step < kDim / 16; ++step) {
+      wgmma<true>(T{}, at, descriptor<Own>(own, Own::step_offset(step)),
+                  descriptor<Other>(tile, Other::step_offset(step)));
+    }
+  }
+};
+
+// The same, rounded to be a product's left operand.
+template <class T, int kWidth>
+struct PairWeights {
+  uint32_t words[kWidth / 16][4];
+
+  __device__ __forceinline__ void take(PairNumbers<kWidth>& numbers) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 4; ++i)
+      words[i / 4][i % 4] = pack(T{}, numbers[2 * i], numbers[2 * i + 1]);
+  }
+
+  template <int kDim>
+  __device__ __forceinline__ void start_adding(PatchSums<T, kDim>& sums, Shared tile) const {
+    using Other = Panels<kDim, kWidth>;
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      wgmma(T{}, sums.sum, words[step], descriptor<Other>(tile, 16 * step * Other::kRowBytes));
+    }
+  }
+};
+
+// Which of a tile's columns this lane's two rows meet.
+struct Mask {
+  uint32_t bits[2];
+  bool hides;  // anything in the warp
+
+  __device__ __forceinline__ bool sees(int i) const {
+    return bits[Tile::row(i)] >> Tile::column(i) & 1;
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void hide(PairNumbers<kWidth>& numbers, float with) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+#pragma unroll
+      for (int column = 0; column < kWidth / 4; ++column) {
+        float& number = numbers.at[column / 2][2 * h + column % 2];
+        number = bits[h] >> column & 1 ? number : with;
+      }
+    }
+  }
+};
+
+}  // namespace jaxknn::gpu

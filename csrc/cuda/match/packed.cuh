@@ -1,0 +1,43 @@
+// The l1 score of 16-bit rows and its gradient, without unpacking them.
+#pragma once
+
+#include "cuda/gather/packed.cuh"
+
+namespace jaxknn::gpu {
+
+// Minus the sum of |a - b|, as the sum of the smaller less the larger: neither is rounded.
+template <class L>
+__device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathered<L>& others) {
+  using T = typename L::Element;
+  constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
+  return own_sum<L>([&](int first, float (&sums)[2]) {
+    float c[4] = {};
+#pragma unroll
+    for (int i = 0; i < L::kSize / 2; ++i) {
+      const uint32_t mine = word_of(own, i), a = word_of(others.fragment[first], i),
+                     b = word_of(others.fragment[first + 1], i);
+      mma(T{}, c,
+          {packed_min(T{}, mine, a), packed_min(T{}, mine, b), packed_max(T{}, mine, a),
+           packed_max(T{}, mine, b)},
+          kOnes, kOnes | 0x80008000);
+    }
+    sums[0] = c[0], sums[1] = c[2];
+  });
+}
+
+// The gradient of that in the own row. Only float16 has packed comparisons on every card.
+template <class L>
+__device__ __forceinline__ void add_packed_signs(const Fragment<L>& own, const Gathered<L>& others,
+                                                 float d_score, Sum<L>& sum) {
+#pragma unroll
+  for (int link = 0; link < L::kInFlight; ++link) {
+    const float step = shuffle_within<L::kInFlight>(d_score, link);
+#pragma unroll
+    for (int i = 0; i < L::kSize / 2; ++i) {
+      add_signs(Float16{}, sum.element[2 * i], sum.element[2 * i + 1], step,
+                word_of(others.fragment[link], i), word_of(own, i));
+    }
+  }
+}
+
+}  // namespace jaxknn::gpu
