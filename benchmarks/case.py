@@ -18,7 +18,7 @@ class Workload:
     plain: Mapping[str, Function]  # the forms in `jax.numpy` that are worth trying
     # Two functions that must agree, gradients included: one on the kernels, at full size, and one
     # on the reference. They may return a sample of the results, to keep the reference affordable.
-    checked: tuple[Function, Function]
+    checked: tuple[Function, Function] | None
     pairs: int  # (query, key, head) triples
     stored_slots: int = 0  # those of an index table or edge list
     differentiable: bool = True

@@ -91,7 +91,9 @@ def _building(small: bool) -> Workload:
     def build(x: _Inputs, ends: tuple[jax.Array, jax.Array]) -> Edges:
         return Edges(*ends, len(x["query"]))
 
-    checked = (lambda x, ends: work.checked[0](x, build(x, ends))), work.checked[1]
+    assert work.checked
+    ours, reference = work.checked
+    checked = (lambda x, ends: ours(x, build(x, ends))), reference
     ends = work.fixed.senders, work.fixed.receivers
     return dataclasses.replace(
         work, fixed=ends, ours=build, plain={}, checked=checked, differentiable=False, fused=False

@@ -46,6 +46,12 @@ def _by_gather(window: Window, x: _Inputs, _: None) -> jax.Array:
     )
 
 
+@functools.cache
+def _keys_on(line: Window, length: int) -> np.ndarray:
+    with jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(jax.jit(lambda: line.indices([length])).lower().compile()())
+
+
 def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
     """Matrix products between each tile of queries and the box of keys around it, under a mask."""
     grid = x["query"].shape[1:-2]
@@ -53,8 +59,7 @@ def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
     tiles, masks, offsets = [], [], []
     for axis, length in enumerate(grid):
         line = Window(**{k: v[axis : axis + 1] for k, v in dataclasses.asdict(window).items()})
-        with jax.ensure_compile_time_eval():
-            keys = np.asarray(line.indices([length]))
+        keys = _keys_on(line, length)
         step = line.dilation[0]
         most = max((64, 8, 4)[len(grid) - 1], line.stride[0])
         extent = next(n for n in range(most, 0, -1) if length // step % n == 0)
@@ -197,7 +202,7 @@ def _with_extra_keys(small: bool) -> Workload:
     tokens, slots = math.prod(grid), math.prod(_VIDEO.size)
     rows = np.linspace(0, tokens - 1, 8).astype(int)
 
-    def ours(x: _Inputs, _: None) -> jax.Array:
+    def ours(x: dict[str, Any], _: None) -> jax.Array:
         return jaxknn.neighborhood_attention(**x, window=_VIDEO)
 
     def reference(x: _Inputs, _: None) -> jax.Array:

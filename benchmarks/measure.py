@@ -63,7 +63,9 @@ def _cotangents(function: Function, work: Workload) -> Any:
     return jax.tree.map(lambda x: normal(9, x.shape, x.dtype), results)
 
 
-def _error(work: Workload, inputs: Any, fixed: Any) -> jax.Array:
+def _error(
+    work: Workload, checked: tuple[Function, Function], inputs: Any, fixed: Any
+) -> jax.Array:
     def run(function: Function) -> Any:
         if not work.differentiable:
             return function(inputs, fixed)
@@ -73,7 +75,7 @@ def _error(work: Workload, inputs: Any, fixed: Any) -> jax.Array:
         error = jnp.abs(got.astype("f") - want.astype("f")).max()
         return jnp.where(error == 0, 0, error / jnp.abs(want).max())
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, *map(run, work.checked)))).max()
+    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, *map(run, checked)))).max()
 
 
 def prepare(work: Workload, with_plain: bool = True) -> Callable[[], dict[str, Any]]:
@@ -83,11 +85,13 @@ def prepare(work: Workload, with_plain: bool = True) -> Callable[[], dict[str, A
     if work.differentiable:
         passes.append((with_backward, (*forward, _cotangents(work.ours, work))))
 
-    def build(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        return pool.submit(jax.jit(function).lower(*arguments).compile)
+    def build(function: Callable[..., Any], arguments: tuple[Any, ...], **options: Any) -> Any:
+        return pool.submit(jax.jit(function).lower(*arguments).compile, options)
 
     with ThreadPoolExecutor() as pool:
-        check = build(functools.partial(_error, work), forward)
+        check = work.checked and build(
+            functools.partial(_error, work, work.checked), forward, xla_gpu_autotune_level=0
+        )
         programs = {
             name: [(build(wrap(function), given), given) for wrap, given in passes]
             for name, function in {"ours": work.ours, **(work.plain if with_plain else {})}.items()
@@ -100,9 +104,9 @@ def _measure(
 ) -> dict[str, Any]:
     """Each time is a list: forward, and then forward and backward together."""
     forward = work.inputs, work.fixed
-    error = float(check.result()(*forward))
     dtype = work.inputs["query"].dtype.name if "query" in work.inputs else "float32"
-    if not error <= TOLERANCE[dtype]:
+    error = check and float(check.result()(*forward))
+    if check and not error <= TOLERANCE[dtype]:
         raise AssertionError(f"The kernels differ from the reference by {error:.1e}.")
 
     times = {

@@ -1,6 +1,7 @@
 """Looks for cliffs on a GPU: varies one thing at a time around a base case of each family."""
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
@@ -45,12 +46,17 @@ def _knn(dim: int = 3, k: int = 16) -> Workload:
     return search.neighbors_workload(points.uniform(8, 2047, dim), k)
 
 
+def _unchecked(work: Workload) -> Workload:
+    """The tests cover these shapes, and the reference takes longest to compile."""
+    return dataclasses.replace(work, checked=None)
+
+
 def _line(
     build: Callable[..., Workload], varied: str, values: Sequence[int], **fixed: Any
 ) -> list[Case]:
     def case(value: int) -> Case:
         name = " ".join([build.__name__[1:], *(f"{k}={v}" for k, v in fixed.items()), varied])
-        return Case(name, str(value), lambda _: build(**fixed, **{varied: value}))
+        return Case(name, str(value), lambda _: _unchecked(build(**fixed, **{varied: value})))
 
     return [case(value) for value in values]
 
@@ -69,7 +75,7 @@ CASES = [
     *_line(_window, "size", (15, 64, 257, 1024), rank=1),
     *_line(_window, "size", (3, 5, 9), rank=3),
     *_line(_match, "radius", (0, 1, 2, 4)),
-    *_line(_knn, "dim", (3, 8, 9, 16, 64, 256)),
+    *_line(_knn, "dim", (3, 8, 9, 16, 32, 64, 128, 256)),
     *_line(_knn, "k", (1, 8, 32, 33, 128, 512)),
 ]
 

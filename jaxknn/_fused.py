@@ -12,7 +12,14 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxknn import _bilinear, _sharding
 from jaxknn._geometry import Pattern, by_query_workspace, pieces_workspace
-from jaxknn._operands import Arrays, Buffers, batch_shape, real_dtype, with_equal_rank
+from jaxknn._operands import (
+    Arrays,
+    Buffers,
+    batch_shape,
+    real_dtype,
+    with_aligned_rows,
+    with_equal_rank,
+)
 from jaxknn._primitive import Operation, Results
 from jaxknn.reference import EdgeNeighbors, WindowNeighbors
 
@@ -220,6 +227,7 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> O
             pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True
         )
     else:
-        return _fused(pattern, inputs)
+        output, logsumexp = _fused(pattern, with_aligned_rows(inputs))
+        return output[..., : inputs["value"].shape[-1]], logsumexp
     # The log-sum-exp does not depend on the values, which may have batch axes of their own.
     return output, jnp.broadcast_to(logsumexp, output.shape[:-1])

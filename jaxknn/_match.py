@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxknn import _sharding, _table, reference
 from jaxknn._fused import Saved, input_cotangents, perturbation_marks
 from jaxknn._geometry import Geometry, Pattern
-from jaxknn._operands import Arrays, Buffers, batch_shape, with_equal_rank
+from jaxknn._operands import Arrays, Buffers, batch_shape, with_aligned_rows, with_equal_rank
 from jaxknn._primitive import Operation, Results
 
 _ARRAYS = ("query", "key", "value", "centers")
@@ -131,4 +131,5 @@ def attention(match: MatchGeometry, inputs: Arrays, implementation: str | None) 
     inputs = _sharding.vary_alike(with_equal_rank(inputs))
     if implementation == "reference":
         return _forward_definition(pattern, inputs)
-    return _fused(pattern, inputs)
+    results = _fused(pattern, with_aligned_rows(inputs))
+    return results | {"output": results["output"][..., : inputs["value"].shape[-1]]}

@@ -100,12 +100,6 @@ def _merge_extras(
     return {k: y.reshape(*y.shape[:-3], *grid, *y.shape[-2:]) for k, y in merged.items()}
 
 
-def _with_whole_words(x: jax.Array) -> jax.Array:
-    """Pads rows to a multiple of 16 bytes."""
-    missing = -x.shape[-1] % (16 // x.dtype.itemsize)
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
-
-
 def _attend_in_window(
     numbers: Arrays, implementation: FusedImplementation, window: Window, on_grid: Arrays
 ) -> Arrays:
@@ -115,16 +109,7 @@ def _attend_in_window(
         pattern = dataclasses.replace(
             pattern, arrays={"key_mask": inputs.pop("key_mask")[..., 0, 0]}
         )
-    # Only such rows reach the tensor cores, which is worth a copy for all but tiny windows.
-    if (
-        jax.default_backend() == "gpu"
-        and implementation in (None, "kernel")
-        and inputs["query"].dtype != jnp.float64
-        and math.prod(window.size) >= 9
-    ):
-        inputs = jax.tree.map(_with_whole_words, inputs)
     output, logsumexp = _fused.attention(pattern, inputs | numbers, implementation)
-    output = output[..., : on_grid["value"].shape[-1]]
     return jax.tree.map(pattern.user_queries, {"output": output, "logsumexp": logsumexp[..., None]})
 
 

@@ -72,3 +72,19 @@ def with_equal_rank(arrays: Arrays) -> Arrays:
 def real_dtype(dtype: Any) -> Any:
     """The dtype that sums of such features run in."""
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+def with_aligned_rows(arrays: Arrays) -> Arrays:
+    """On a GPU, pads the features with zeros to a multiple of 16 bytes.
+
+    The CUDA kernels take other rows one element at a time, which costs more than this copy.
+    """
+    features = {name: arrays[name] for name in ("query", "key", "value")}
+    dtype, widest = arrays["query"].dtype, max(x.shape[-1] for x in features.values())
+    if jax.default_backend() != "gpu" or dtype == jnp.float64 or widest <= 8:
+        return arrays
+    return arrays | {
+        name: jax.lax.pad(x, jnp.zeros((), dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, missing, 0)])
+        for name, x in features.items()
+        if (missing := -x.shape[-1] % (16 // dtype.itemsize))
+    }

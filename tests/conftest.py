@@ -6,6 +6,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests spend their time tracing and compiling. Newer XLA refuses the last flag.
 gc.set_threshold(200_000, 50, 100)
 _FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+_FLAGS += ["--xla_gpu_autotune_level=0"]
 _FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 

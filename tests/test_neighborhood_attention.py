@@ -157,15 +157,6 @@ def test_hidden_keys_and_queries_that_see_none_reach_nothing(fused_backend, dtyp
     assert not gradients["key"][~mask].any()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_gpu_pads_odd_rows(monkeypatch, dtype):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    window = Window((3, 4))
-    problem = grid_problem(window, (5, 6), dtype, dim=13, value_dim=3, bias=True)
-    assert "[30,2,16]" in str(jax.make_jaxpr(attend_in(window))(*problem))
-    assert_close(CUDA.run(both(window), *problem), oracle(both(window), *problem), dtype)
-
-
 @pytest.mark.parametrize("low", [-np.inf, -1e9])
 def test_a_bias_that_masks(kernels, low):
     window = Window((3, 3))

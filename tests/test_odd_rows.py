@@ -1,0 +1,33 @@
+"""On a GPU, rows that are not a multiple of 16 bytes are padded to one."""
+
+import jax
+import pytest
+from backends import CUDA, oracle
+from helpers import (
+    assert_close,
+    attend,
+    attend_in,
+    attend_match,
+    grid_problem,
+    match_problem,
+    table_problem,
+    with_gradients,
+)
+
+from jaxknn import Window
+
+WINDOW, DIMS = Window((3, 4)), {"dim": 29, "value_dim": 3}
+KINDS = {
+    "table": (attend, lambda dtype: table_problem(dtype, bias=True, **DIMS)),
+    "window": (attend_in(WINDOW), lambda dtype: grid_problem(WINDOW, (5, 6), dtype, **DIMS)),
+    "match": (attend_match(1), lambda dtype: [match_problem(dtype, **DIMS)]),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_padding_changes_no_result(monkeypatch, kind, dtype):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    function, problem = with_gradients(KINDS[kind][0]), KINDS[kind][1](dtype)
+    assert ",2,32]" in str(jax.make_jaxpr(function)(*problem))
+    assert_close(CUDA.run(function, *problem), oracle(function, *problem), dtype)
