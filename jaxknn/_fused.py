@@ -74,7 +74,7 @@ def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = Fa
     return _bilinear.aggregate(pattern, weights, x["value"]), logsumexp
 
 
-def _forward_results(pattern: Pattern, x: Arrays) -> Results:
+def forward_results(pattern: Pattern, x: Arrays) -> Results:
     rows, dtype = x["query"].shape[-3:-1], x["query"].dtype
     results = {
         "output": ((*rows, x["value"].shape[-1]), dtype),
@@ -131,7 +131,7 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
     return {f"d_{name}": gradient for name, gradient in gradients.items()}
 
 
-def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
+def backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     shape = (*batch_shape(x), *x["query"].shape[-3:-1], 2)
     terms = jax.ShapeDtypeStruct(shape, x["scale"].dtype)
     if "position_bias" not in x:
@@ -147,9 +147,9 @@ def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     return {"row_terms": terms, "workspace": sums}
 
 
-_FORWARD = Operation("attention_forward", _forward_results, _forward_definition, by_query_workspace)
+_FORWARD = Operation("attention_forward", forward_results, _forward_definition, by_query_workspace)
 _BACKWARD = Operation(
-    "attention_backward", _backward_results, _backward_definition, _backward_workspace, by_key=True
+    "attention_backward", _backward_results, _backward_definition, backward_workspace, by_key=True
 )
 _FORWARD.derive_jvp_from_definition()
 _BACKWARD.derive_jvp_from_definition()
@@ -199,13 +199,18 @@ def _fused_forward(pattern: Any, inputs: Any) -> tuple[Outputs, Saved]:
     return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, marks)
 
 
-def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
+def backward_operands(saved: Saved, cotangents: Any) -> Arrays:
     d_output, d_logsumexp = cotangents
     if isinstance(d_output, SymbolicZero):
         d_output = jnp.zeros_like(saved.results["output"])
     operands = saved.inputs | saved.results | {"d_output": d_output}
     if not isinstance(d_logsumexp, SymbolicZero):
         operands["d_logsumexp"] = d_logsumexp
+    return operands
+
+
+def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
+    operands = backward_operands(saved, cotangents)
     wanted = saved.perturbed & {"scale", *_BIASES}
     gradients = _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
     return None, input_cotangents(saved, gradients)

@@ -15,6 +15,7 @@ from jaxknn._window import Window, axes_on
 @dataclasses.dataclass(frozen=True)
 class GridGeometry:
     axes: tuple[reference.Axis, ...]
+    extra_keys: int = 0
     has_long_rows = False
     has_separate_queries = False
 
@@ -24,7 +25,8 @@ class GridGeometry:
 
     def describe(self) -> str:
         axes = (reference.Axis(1, 1, 1),) * (3 - len(self.axes)) + self.axes
-        return " ".join(["window", *(str(int(number)) for axis in axes for number in axis)])
+        numbers = [*(number for axis in axes for number in axis), self.extra_keys]
+        return " ".join(["window", *(str(int(number)) for number in numbers)])
 
     def own_arrays(self, operands: Arrays) -> Arrays:
         return {name: x for name, x in operands.items() if name == "key_mask"}

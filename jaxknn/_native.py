@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -88,6 +89,16 @@ def obstacle(platform: str) -> str | None:
                 f"{device.device_kind} has {device.compute_capability}."
             )
     return None
+
+
+def has_hopper_kernels(platform: str = "cuda") -> bool:
+    """Whether all of this process's GPUs run the sm_90a kernels, which have no PTX."""
+    return (
+        platform == "cuda"
+        and cuda is not None
+        and {device.compute_capability for device in _cuda_devices()} == {"9.0"}
+        and os.environ.get("CUDA_FORCE_PTX_JIT", "0") == "0"
+    )
 
 
 def backend(device: Any = None) -> str:

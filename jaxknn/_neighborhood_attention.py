@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _fused, _grid, _halo, reference
+from jaxknn import _checks, _extra_keys, _fused, _grid, _halo
 from jaxknn._checks import FusedImplementation
-from jaxknn._geometry import Pattern
-from jaxknn._merge import merge_attention
 from jaxknn._operands import Arrays, Shape, real_dtype
 from jaxknn._window import Window
 
@@ -64,40 +62,8 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
     return extras
 
 
-def _attend_to_all(x: Arrays, implementation: FusedImplementation) -> _fused.Outputs:
-    """Dense attention to a few keys, as a window that covers them all."""
-    *batch, queries, heads, dim = x["query"].shape
-    keys = x["key"].shape[-3]
-    # Runs of queries go into the batch, or the few keys' gradients would occupy few cores.
-    runs = max(queries // max(512, 4 * keys), 1)
-    runs = next((n for n in range(runs, runs // 2, -1) if queries % n == 0), runs)
-    length = -(-queries // runs)
-    padding = [(0, 0)] * len(batch) + [(0, runs * length - queries), (0, 0), (0, 0)]
-    inputs = {
-        "query": jnp.pad(x["query"], padding).reshape(*batch, runs, length, heads, dim),
-        "key": jnp.expand_dims(x["key"], -4),
-        "value": jnp.expand_dims(x["value"], -4),
-        "scale": x["scale"],
-    }
-    geometry = _grid.GridGeometry((reference.Axis(length, keys, keys),))
-    pattern = Pattern({}, geometry, implementation == "kernel")
-    output, logsumexp = _fused.attention(pattern, inputs, implementation)
-    rows = (*output.shape[:-4], runs * length, heads)
-    output, logsumexp = output.reshape(*rows, output.shape[-1]), logsumexp.reshape(rows)
-    return output[..., :queries, :, :], logsumexp[..., :queries, :]
-
-
-def _merge_extras(
-    results: Arrays, x: Arrays, grid: Shape, implementation: FusedImplementation
-) -> Arrays:
-    def flat(y: jax.Array) -> jax.Array:
-        return y.reshape(*y.shape[: -2 - len(grid)], math.prod(grid), *y.shape[-2:])
-
-    own = flat(results["output"]), flat(results["logsumexp"])[..., 0]
-    extra = _attend_to_all(x | {"query": flat(x["query"])}, implementation)
-    output, logsumexp = merge_attention(*zip(own, extra, strict=True))
-    merged = {"output": output, "logsumexp": logsumexp[..., None]}
-    return {k: y.reshape(*y.shape[:-3], *grid, *y.shape[-2:]) for k, y in merged.items()}
+def _flat(grid: Shape, x: jax.Array) -> jax.Array:
+    return x.reshape(*x.shape[: -2 - len(grid)], math.prod(grid), *x.shape[-2:])
 
 
 def _attend_in_window(
@@ -180,10 +146,28 @@ def neighborhood_attention(
         numbers["position_bias"] = _position_bias(position_bias, window, query)
     on_grid = {"query": query, "key": key, "value": value}
     on_grid |= {} if mask is None else {"key_mask": mask[..., None, None]}
-    results = halos.run(functools.partial(_attend_in_window, numbers, implementation), on_grid)
-    if extras and extras["extra_key"].shape[-3] > 0:
-        inputs = {name.removeprefix("extra_"): x.astype(dtype) for name, x in extras.items()}
-        inputs |= {"query": query, "scale": numbers["scale"]}
-        results = _merge_extras(results, inputs, grid, implementation)
-    output, logsumexp = results["output"], results["logsumexp"][..., 0]
+    attend = functools.partial(
+        halos.run, functools.partial(_attend_in_window, numbers, implementation), on_grid
+    )
+    if not extras or extras["extra_key"].shape[-3] == 0:
+        results = attend()
+        output, logsumexp = results["output"], results["logsumexp"][..., 0]
+    else:
+        flat = functools.partial(_flat, grid)
+        inputs = {name: flat(x) for name, x in on_grid.items()} | numbers
+        inputs |= {name: x.astype(dtype) for name, x in extras.items()}
+        is_plain = mask is None and position_bias is None and axis_name is None
+        if (
+            is_plain
+            and implementation in (None, "kernel")
+            and _extra_keys.suit_one_pass(window, inputs)
+        ):
+            pattern = _grid.as_pattern("window", window, implementation == "kernel", query)
+            output, logsumexp = _extra_keys.attend_in_one_pass(pattern, inputs)
+        else:
+            results = jax.tree.map(flat, attend())
+            own = results["output"], results["logsumexp"][..., 0]
+            output, logsumexp = _extra_keys.add_second_pass(own, inputs, implementation)
+        output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
+        logsumexp = logsumexp.reshape(output.shape[:-1])
     return (output, logsumexp) if return_logsumexp else output

@@ -21,6 +21,8 @@ _AXES: dict[str, tuple[str, ...]] = {
     "query": (*_QUERY_ROWS, "dim"),
     "key": ("keys", KEY_HEADS, "dim"),
     "value": ("keys", KEY_HEADS, "value_dim"),
+    "extra_key": ("extra_keys", KEY_HEADS, "dim"),
+    "extra_value": ("extra_keys", KEY_HEADS, "value_dim"),
     "output": (*_QUERY_ROWS, "value_dim"),
     "key_sample": ("first_key", KEY_HEADS, "first_column"),
     "centers": (*_QUERY_ROWS, "axes"),

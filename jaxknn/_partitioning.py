@@ -29,13 +29,17 @@ def enable(primitive: Primitive) -> None:
     prim_requires_devices_during_lowering.add(primitive)
 
 
+def is_exported(context: Any) -> bool:
+    parameters = getattr(context.module_context, "lowering_parameters", None)
+    return getattr(parameters, "for_export", False)
+
+
 def _can_partition(context: Any) -> bool:
     module = context.module_context
     devices = getattr(module.axis_context, "device_assignment", None) or ()
     has_mesh = getattr(module.axis_context, "abstract_mesh", None) is not None
     # The rule is a Python callback, which an exported function cannot keep.
-    exported = getattr(getattr(module, "lowering_parameters", None), "for_export", False)
-    return len(devices) > 1 and has_mesh and not exported
+    return len(devices) > 1 and has_mesh and not is_exported(context)
 
 
 def _propagation_rule(

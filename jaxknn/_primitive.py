@@ -57,6 +57,7 @@ class Operation:
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
       workspace: `(platform, pattern, operands) -> Buffers`, the kernel's scratch memory.
       by_key: whether the kernel gathers by key.
+      only_on_hopper: whether any other device, or an exported function, runs the definition.
     """
 
     def __init__(
@@ -66,9 +67,11 @@ class Operation:
         definition: Callable[..., Arrays],
         workspace: Callable[[str, Pattern, Arrays], Buffers] = lambda *_: {},
         by_key: bool = False,
+        only_on_hopper: bool = False,
     ) -> None:
         self._name = name
         self._by_key = by_key
+        self._only_on_hopper = only_on_hopper
         self._results = results
         self.definition = definition
         self._workspace = workspace
@@ -165,6 +168,10 @@ class Operation:
         obstacle = _native.obstacle(platform)
         if plan := self.explicit_plan(call, context.avals_in):
             function = functools.partial(self._on_shards, plan, call)
+        elif self._only_on_hopper and (
+            _partitioning.is_exported(context) or not _native.has_hopper_kernels(platform)
+        ):
+            function = functools.partial(self._define, call)
         elif obstacle is None:
             function = functools.partial(self._launch, platform, context, call)
         elif call.strict:

@@ -3,12 +3,20 @@
 import jax
 import numpy as np
 import pytest
-from backends import CUDA, HOPPER, ON_GPU, oracle
-from helpers import assert_close, assert_same_bits, attend_in, grid_problem, normal, with_gradients
+from backends import CPU, CUDA, HOPPER, ON_GPU, oracle
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    attend_in,
+    grid_problem,
+    launches,
+    normal,
+    with_gradients,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxknn import Window
+from jaxknn import Window, _native
 
 # Between them these reach every build of the three kernels.
 CASES = {
@@ -22,6 +30,12 @@ CASES = {
     "whole_line": (Window((240,)), (240,), {"dim": 64}),
     "whole_grid": (Window((16, 16)), (16, 16), {"dim": 72, "value_dim": 128}),
     "extra_keys": (Window((97,)), (250,), {"dim": 64, "extras": 70}),
+    "extra_keys_in_runs": (Window((5, 9)), (32, 33), {"dim": 72, "value_dim": 8, "extras": 3}),
+    "shared_extra_keys": (
+        Window((9,)),
+        (70,),
+        {"dim": 16, "heads": 2, "batch": (2,), "extras": 130},
+    ),
 }
 
 
@@ -65,6 +79,47 @@ def test_batch_axes_broadcast():
     inputs["value"] = inputs["value"][0, 0]
     function = with_gradients(attend_in(window))
     assert_close(HOPPER.run(function, inputs, None), oracle(function, inputs, None), "bfloat16")
+
+
+@pytest.mark.parametrize("case", ["extra_keys", "extra_keys_in_runs"])
+def test_extra_keys_take_one_pass_with_every_transformation(case):
+    function, inputs = problem(case, "float16")
+    with HOPPER.context():
+        lowered = jax.jit(lambda x: function(x, None)).lower(inputs)
+        calls = lowered.as_text().count("callback") if not ON_GPU else len(launches(lowered))
+        assert calls == (2 if _native.has_hopper_kernels() else 4)
+
+    def second_order(x, _, implementation):
+        def gradients(x):
+            found = function(x, None, implementation=implementation)[1]
+            return found["query"], found["extra_key"], found["scale"] / 64
+
+        return with_gradients(gradients)(x)
+
+    def mapped(x, _, implementation):
+        def run(extra_key):
+            return function(x | {"extra_key": extra_key}, None, implementation=implementation)
+
+        return jax.vmap(run)(jax.numpy.stack([x["extra_key"], -x["extra_key"]]))
+
+    for transformed in (second_order, mapped):
+        want = oracle(transformed, inputs, None)
+        assert_close(HOPPER.run(transformed, inputs, None), want, "bfloat16")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_extra_keys_traced_for_hopper_run_on_a_cpu(monkeypatch, sharded):
+    function, inputs = problem("shared_extra_keys")
+    monkeypatch.setattr(_native, "has_hopper_kernels", lambda platform="cuda": False)
+    want = CPU.run(function, inputs, None)
+    monkeypatch.setattr(_native, "has_hopper_kernels", lambda platform="cuda": platform == "cuda")
+    if sharded:
+        mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
+        inputs = {
+            k: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*["batch"][: x.ndim])))
+            for k, x in inputs.items()
+        }
+    assert_close(CPU.run(function, inputs, None), want, "bfloat16")
 
 
 def test_nan_stays_in_its_batch_entry():

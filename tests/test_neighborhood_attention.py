@@ -157,13 +157,13 @@ def test_hidden_keys_and_queries_that_see_none_reach_nothing(fused_backend, dtyp
     assert not gradients["key"][~mask].any()
 
 
-@pytest.mark.parametrize("low", [-np.inf, -1e9])
+@pytest.mark.parametrize("low", [-np.inf, -1e9, np.finfo("float32").min])
 def test_a_bias_that_masks(kernels, low):
     window = Window((3, 3))
     inputs, _ = grid_problem(window, (6, 7), bias=True)
     inputs["query"][..., 1, :] = inputs["position_bias"][1] = 0
     inputs["position_bias"][0, :2] = low
-    inputs["position_bias"][1] = 0 if low == -1e9 else low
+    inputs["position_bias"][1] = 0 if np.isfinite(low) else low
     (want, _), want_gradients = oracle(both(window), inputs, None)
     inputs["position_bias"][1] = low
     (output, _), gradients = kernels.run(both(window), inputs, None)

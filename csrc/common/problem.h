@@ -43,6 +43,14 @@ struct ScaleShare {
   JAXKNN_PORTABLE Real total() const { return sum - excess * mean_score; }
 };
 
+// Keys that every query sees beside its window, which only the Hopper kernels take. So that their
+// gradients occupy the card, each run of consecutive queries has a copy of its own.
+struct ExtraKeys {
+  int keys, runs;
+  Operand key, d_key;      // [runs * keys, key_heads, dim]
+  Operand value, d_value;  // [runs * keys, key_heads, value_dim]
+};
+
 struct Problem {
   DType dtype;
   int queries, keys;
@@ -69,13 +77,15 @@ struct Problem {
 
   Workspace workspace;
   Batch batch;
+  ExtraKeys extra;
 };
 
 // Whether every row of features starts at a multiple of 16 bytes.
 inline bool rows_are_aligned(const Problem& p) {
   uintptr_t bits = (p.dim | p.value_dim) * size_of(p.dtype);
   for (const Operand* array :
-       {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output}) {
+       {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output,
+        &p.extra.key, &p.extra.value, &p.extra.d_key, &p.extra.d_value}) {
     bits |= reinterpret_cast<uintptr_t>(array->data);
   }
   return bits % 16 == 0;

@@ -82,6 +82,22 @@ void decode_position_bias(const Reader& in, const Window& window, Problem& p) {
   p.d_position_bias = in.optional("d_position_bias", real_of(p.dtype), shape, kWhole);
 }
 
+// The geometry's last word is their number.
+void decode_extra_keys(const Reader& in, Pass pass, std::istream& words, Problem& p) {
+  ExtraKeys& extra = p.extra;
+  const int rows = in.extent("extra_key", 0);
+  require(words >> extra.keys && 0 < extra.keys &&
+              extra.keys <= smaller<int64_t>(rows, kMaxSlots) && rows % extra.keys == 0 &&
+              p.queries % (extra.runs = rows / extra.keys) == 0,
+          "extra_key", "does not fit the queries");
+  const Reader::Shape keys = {rows, p.key_heads, p.dim}, values = {rows, p.key_heads, p.value_dim};
+  extra.key = in.operand("extra_key", p.dtype, keys, kMayShare);
+  extra.value = in.operand("extra_value", p.dtype, values, kMayShare);
+  if (pass == Pass::kForward) return;
+  extra.d_key = in.operand("d_extra_key", p.dtype, keys, kWhole);
+  extra.d_value = in.operand("d_extra_value", p.dtype, values, kWhole);
+}
+
 // Weights, a bias and its gradient are stored either like the features or like their sums.
 PairOperand decode_pairs(const Reader& in, const std::string& name, const Problem& p,
                          const Reader::Shape& pairs, Reader::Sharing sharing) {
@@ -173,6 +189,7 @@ AttentionTask decode_attention(const Call& call) {
   if (const Window* window = std::get_if<Window>(&geometry)) {
     require(!in.has("bias"), "bias", "does not go with a window");
     if (window->relative) decode_position_bias(in, *window, p);
+    if (in.has("extra_key")) decode_extra_keys(in, pass, words, p);
   }
   return {pass, p, geometry};
 }

@@ -92,5 +92,9 @@ def active():
 
 @contextlib.contextmanager
 def as_hopper():
-    with active(), mock.patch.dict(os.environ, EMULATE_HOPPER="1"):
+    with (
+        active(),
+        mock.patch.dict(os.environ, EMULATE_HOPPER="1"),
+        mock.patch.object(_native, "has_hopper_kernels", lambda *_: True),
+    ):
         yield

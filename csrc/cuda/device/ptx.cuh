@@ -32,6 +32,9 @@ __device__ __forceinline__ int warp_max(int value) { return __reduce_max_sync(kA
 __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
   return __reduce_min_sync(kAllLanes, value);
 }
+__device__ __forceinline__ uint32_t warp_or(uint32_t bits) {
+  return __reduce_or_sync(kAllLanes, bits);
+}
 __device__ __forceinline__ int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 __device__ __forceinline__ bool warp_all(bool value) { return __all_sync(kAllLanes, value); }

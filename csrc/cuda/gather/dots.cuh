@@ -39,7 +39,7 @@ template <class Term, class L>
 __device__ __forceinline__ typename L::Real partial_dot(const OwnRow<L>& own, const Rows<L>& rows,
                                                         int token, const Fragment<L>& other,
                                                         const Lanes& lanes) {
-  if (!L::kSlabs || lanes.slabs == 1) return lane_dot<Term>(own.fragment, other);
+  if (is_whole<L>(lanes)) return lane_dot<Term>(own.fragment, other);
   typename L::Real sum = 0;
   for (int slab = 0; slab < lanes.slabs; ++slab) {
     const int shift = (slab - lanes.slab) * lanes.count * L::kSize;
@@ -65,7 +65,7 @@ __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow
   if constexpr (kStaysPacked<L>) {
     Fragment<L> copies[L::kInFlight];
     for (Fragment<L>& copy : copies) copy = b.fragment;
-    return packed_dot(a.fragment, copies);
+    if (is_whole<L>(lanes)) return packed_dot(a.fragment, copies, lanes);
   }
   auto part = partial_dot<Product>(a, b.rows, b.token, b.fragment, lanes);
 #pragma unroll
@@ -77,8 +77,9 @@ __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow
 template <class L, class Term = Product>
 __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
                                                 const Lanes& lanes) {
-  if constexpr (kStaysPacked<L> && std::is_same_v<Term, Product>)
-    return packed_dot(own.fragment, others.fragment);
+  if constexpr (kStaysPacked<L> && std::is_same_v<Term, Product>) {
+    if (is_whole<L>(lanes)) return packed_dot(own.fragment, others.fragment, lanes);
+  }
   typename L::Real part[L::kInFlight];
 #pragma unroll
   for (int i = 0; i < L::kInFlight; ++i) {

@@ -9,11 +9,18 @@
 namespace jaxknn::gpu {
 
 template <class L>
-inline constexpr bool kStaysPacked = sizeof(typename L::Element) == 2 && L::kHasPlain;
+inline constexpr bool kStaysPacked =
+    sizeof(typename L::Element) == 2 && L::kPacked && L::kMinLanes >= 4;
+
+// A row in slabs takes the general way.
+template <class L>
+__device__ __forceinline__ bool is_whole(const Lanes& lanes) {
+  return !L::kSlabs || lanes.slabs == 1;
+}
 
 // Each lane gets the sum for its own link. `quad_sums(first, sums)` fills in those of two links.
 template <class L, class QuadSums>
-__device__ __forceinline__ float own_sum(QuadSums quad_sums) {
+__device__ __forceinline__ float own_sum(const Lanes& lanes, QuadSums quad_sums) {
   float own = 0;
 #pragma unroll
   for (int first = 0; first < L::kInFlight; first += 2) {
@@ -22,7 +29,9 @@ __device__ __forceinline__ float own_sum(QuadSums quad_sums) {
     if (own_link<L>() >= first) own = threadIdx.x % 2 ? sums[1] : sums[0];
   }
 #pragma unroll
-  for (int mask = 4; mask < L::kMinLanes; mask *= 2) own += shuffle_xor(own, mask);
+  for (int mask = 4; mask < L::kMaxLanes; mask *= 2) {
+    if (mask < L::kMinLanes || mask < lanes.count) own += shuffle_xor(own, mask);
+  }
   return own;
 }
 
@@ -34,8 +43,9 @@ __device__ __forceinline__ uint32_t word_of(const Fragment<L>& fragment, int i) 
 // Of the products of every quad's rows with every quad's, those on the diagonal count.
 template <class L>
 __device__ __forceinline__ float packed_dot(const Fragment<L>& own,
-                                            const Fragment<L> (&others)[L::kInFlight]) {
-  return own_sum<L>([&](int first, float (&sums)[2]) {
+                                            const Fragment<L> (&others)[L::kInFlight],
+                                            const Lanes& lanes) {
+  return own_sum<L>(lanes, [&](int first, float (&sums)[2]) {
     const Fragment<L>&a = others[first], &b = others[first + 1];
     float c[4] = {};
 #pragma unroll

@@ -4,7 +4,7 @@
 // the latter's operands. With kOverlaps, one tile's sums run while the next is weighed.
 #pragma once
 
-#include "cuda/hopper/products.cuh"
+#include "cuda/hopper/masks.cuh"
 
 namespace jaxknn::gpu {
 
@@ -48,7 +48,8 @@ class TileForward : public Shape {
       : queries_(own),
         scale_(scale),
         // The shuffle keeps the assembler from deriving it afresh for every pair.
-        factor_(shuffle_xor(magnitude() * kLog2E, 1)) {}
+        factor_(shuffle_xor(magnitude() * kLog2E, 1)),
+        flips_(warp_ballot(scale <= 0)) {}
 
   __device__ __forceinline__ void start_dots(Shared keys, Shared) {
     x_.template start_dots<T, Shape::kDim>(queries_, keys);
@@ -57,7 +58,7 @@ class TileForward : public Shape {
   __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>*) {
     pin(x_.at);
     // The scale's sign goes into the scores, so that the largest has the largest logit.
-    seldom(scale_ <= 0, [&] {
+    seldom(flips_, [&] {
 #pragma unroll
       for (int i = 0; i < x_.kSize; ++i) x_[i] *= scale_ == 0 ? 0 : -1;
     });
@@ -68,12 +69,21 @@ class TileForward : public Shape {
     // Logits may pass the peak by a little before it moves, so that rescaling is rare.
     const float rise = fmax(top[0] - peak_[0], top[1] - peak_[1]) * fmax(factor_, 1e-30f);
     if (warp_any(!(rise < slack_))) move_peaks(top);
+    // In a wide tile of a small window, a warp meets only some of the lines.
+    constexpr bool kSkips = Shape::kWidth == 112;
+    const uint32_t met = kSkips ? warp_or(mask.bits[0] | mask.bits[1]) : ~0u;
 #pragma unroll
-    for (int i = 0; i < x_.kSize; ++i) {
-      x_[i] = power_of_two(fma(x_[i], factor_, offset_[Tile::row(i)]));
-      total_[Tile::row(i)] += x_[i];
+    for (int step = 0; step < Shape::kWidth / 16; ++step) {
+      uint32_t (&words)[4] = weights_.words[step];
+      words[0] = words[1] = words[2] = words[3] = 0;
+      if (!(met >> 4 * step & 15)) continue;
+#pragma unroll
+      for (int i = 8 * step; i < 8 * step + 8; ++i) {
+        x_[i] = power_of_two(fma(x_[i], factor_, offset_[Tile::row(i)]));
+        total_[Tile::row(i)] += x_[i];
+      }
+      weights_.take(x_, step);
     }
-    weights_.take(x_);
   }
 
   __device__ __forceinline__ void start_sums(Shared, Shared values) {
@@ -111,7 +121,7 @@ class TileForward : public Shape {
     }
     // The rounding error of a huge offset would show in the weights. Every later tile comes here
     // too.
-    seldom(fmax(fabs(offset_[0]), fabs(offset_[1])) > kHugeLogit, [&] {
+    seldom(warp_ballot(fmax(fabs(offset_[0]), fabs(offset_[1])) > kHugeLogit), [&] {
 #pragma unroll
       for (int i = 0; i < x_.kSize; ++i) x_[i] -= peak_[Tile::row(i)];
       offset_[0] = offset_[1] = 0, slack_ = kMinusInfinity<float>;
@@ -120,6 +130,7 @@ class TileForward : public Shape {
 
   const Shared queries_;
   const float scale_, factor_;
+  const uint32_t flips_;
   float slack_ = 7;
   float peak_[2] = {kLowest<float>, kLowest<float>};  // of the scores
   float offset_[2] = {}, total_[2] = {};
@@ -134,7 +145,7 @@ template <int kWidth>
 __device__ __forceinline__ float factor_for(PairNumbers<kWidth>& scores, float scale,
                                             float largest) {
   float factor = scale * kLog2E;
-  seldom(largest > kHugeLogit, [&] {
+  seldom(warp_ballot(largest > kHugeLogit), [&] {
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) scores[i] = product(product(scale, scores[i]), kLog2E);
     factor = 1;
@@ -167,7 +178,10 @@ class TileBackwardByQuery : public Shape {
 
   __device__ __forceinline__ TileBackwardByQuery(const Problem& p, float scale, Shared own,
                                                  const RowTerms<float>* given)
-      : queries_(own), d_outputs_(own + Own::kBytes), scale_(scale), wants_scale_(p.d_scale) {
+      : queries_(own),
+        d_outputs_(own + Own::kBytes),
+        scale_(scale),
+        wants_scale_(static_cast<bool>(p.d_scale)) {
     const TeamRows<Shape::kDim> d_outputs(own + Own::kBytes), outputs(own + 2 * Own::kBytes);
     float dots[2] = {};
 #pragma unroll
@@ -234,7 +248,7 @@ class TileBackwardByQuery : public Shape {
  private:
   const Shared queries_, d_outputs_;
   const float scale_;
-  const bool wants_scale_;
+  const uint32_t wants_scale_;
   RowTerms<float> terms_[2];
   ScaleShare<float> d_scale_[2];
   PairNumbers<Shape::kWidth> score_, d_logit_;

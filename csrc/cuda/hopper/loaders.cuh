@@ -92,6 +92,7 @@ class RingLoader {
                              first_plane_of(p_, window_, kOther, plan_.other[1], item.entry)};
       const int last_plane =
           window_.axes[0].count_on(kOther, item.in.count[0]) - plan_.axes[0].tile.value();
+      if constexpr (!M::kByKey) send_extra_keys(item);
       int at[kAxes] = {item.halo[0].begin, item.halo[1].begin, item.halo[2].begin};
 #pragma unroll 1
       for (int left = item.tiles[0] * item.tiles[1] * item.tiles[2]; left > 0; --left) {
@@ -127,22 +128,49 @@ class RingLoader {
     for (int a = 0; a < kAxes; ++a) step(a, a == plan_.stacked);
   }
 
-  __device__ __forceinline__ void send(const Item<kSide>& item, const int (&planes)[2], int head,
-                                       const Corner& corner) {
-    typename M::Board& board = memory_.board();
+  // `fill(array, slot, full)` starts the copies of one of a tile's two arrays.
+  template <class Fill>
+  __device__ __forceinline__ void send_tile(Fill fill) {
+    auto& barriers = memory_.board().ring;
 #pragma unroll
     for (int array = 0; array < 2; ++array, cursor_.advance()) {
-      const Shared full = shared_address(&board.ring.full[cursor_.slot]);
-      wait_for_phase(shared_address(&board.ring.empty[cursor_.slot]), cursor_.parity ^ 1);
-      for_each_panel<typename M::Tile>(
-          window_, item.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
-            copy_box(memory_.tile(cursor_.slot) + offset, plan_.other[array].map, at,
-                     plan_.tile_volume * M::Tile::kRowBytes, full);
-          });
-      if (array == 0 && threadIdx.x % kWarpSize == 0) board.corners[cursor_.slot] = corner;
-      if (array == 1 && M::kByKey) send_terms(item, head, corner, full);
+      const Shared full = shared_address(&barriers.full[cursor_.slot]);
+      wait_for_phase(shared_address(&barriers.empty[cursor_.slot]), cursor_.parity ^ 1);
+      fill(array, memory_.tile(cursor_.slot), full);
       arrive(full);
     }
+  }
+
+  __device__ __forceinline__ void send(const Item<kSide>& item, const int (&planes)[2], int head,
+                                       const Corner& corner) {
+    send_tile([&](int array, Shared slot, Shared full) {
+      for_each_panel<typename M::Tile>(
+          window_, item.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
+            copy_box(slot + offset, plan_.other[array].map, at, panel_bytes(), full);
+          });
+      if (array == 0 && threadIdx.x % kWarpSize == 0)
+        memory_.board().corners[cursor_.slot] = corner;
+      if (array == 1 && M::kByKey) send_terms(item, head, corner, full);
+    });
+  }
+
+  __device__ __forceinline__ void send_extra_keys(const Item<kSide>& item) {
+#pragma unroll 1
+    for (int first = 0; first < p_.extra.keys; first += plan_.tile_volume) {
+      send_tile([&](int array, Shared slot, Shared full) {
+        const Mapped& from = plan_.extra[array];
+#pragma unroll
+        for (int panel = 0; panel < M::Tile::kCount; ++panel) {
+          const int at[] = {panel * M::Tile::kColumns, p_.group.quotient(item.head), first, 0,
+                            from.array.stored_entry(p_.batch, item.entry)};
+          copy_box(slot + panel * M::Tile::kPanelBytes, from.map, at, panel_bytes(), full);
+        }
+      });
+    }
+  }
+
+  __device__ __forceinline__ int panel_bytes() const {
+    return plan_.tile_volume * M::Tile::kRowBytes;
   }
 
   // They lie too far apart for the copy engine. A column past the tile or the grid gets zeros.
@@ -203,7 +231,7 @@ __device__ __forceinline__ void load_for_team(const Problem& p, const Window& wi
       Brief brief = {item.entry, item.head, *p.scale.at<const float>(p.batch, item.entry)};
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
-        begin[a] = item.begin[a];
+        begin[a] = item.begin[a], brief.tiled_axes |= (item.tiles[a] > 1) << a;
         if (a != plan.stacked) {
           layer *= item.tiles[a];
           continue;
@@ -217,6 +245,7 @@ __device__ __forceinline__ void load_for_team(const Problem& p, const Window& wi
         brief.after = item.tiles[a] - brief.before - brief.tiles;
       }
       brief.before *= layer, brief.tiles *= layer, brief.after *= layer;
+      if (brief.tiles == 0) brief.after += plan.extra_tiles;
 
       const auto for_each_box = [&](auto body) {
 #pragma unroll 1

@@ -26,6 +26,7 @@ struct alignas(16) Brief {
   int entry, head;
   float scale;
   int before, tiles, after;  // the team's run among the item's tiles
+  int tiled_axes;            // a bit for each axis with more than one tile
 };
 
 struct alignas(16) OwnToken {
@@ -79,7 +80,8 @@ struct Memory {
   static constexpr int kBytes = kAlignment + kBoardStart + sizeof(Board);
   static_assert(kSlots >= 4 && kBytes <= kLimit);
 
-  const Shared start = (shared_start() + kAlignment - 1) / kAlignment * kAlignment;
+  // The shuffle keeps the assembler from deriving it afresh, from a slow special register.
+  const Shared start = shuffle((shared_start() + kAlignment - 1) / kAlignment * kAlignment, 0);
 
   __device__ __forceinline__ Board& board() const { return shared_at<Board>(start + kBoardStart); }
   __device__ __forceinline__ Shared own(int team, int array) const {

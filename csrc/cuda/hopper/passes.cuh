@@ -47,10 +47,13 @@ struct BuildsFor {
                        Builds<TileBackwardByKey<Shape<64, 2>>>>;
 
   static bool run(Pass pass, const Problem& p, const Window& window, Stream stream) {
-    if (!Forward::run_here() || !beats_patches(Forward::cost(window), p, window)) return false;
+    const bool has_extras = p.extra.keys > 0;
+    if (!Forward::run_here() || !(has_extras || beats_patches(Forward::cost(window), p, window)))
+      return false;
     if (pass == Pass::kForward) return Forward::run(p, window, stream), true;
     ByQuery::run(p, window, stream);
     ByKey::run(p, window, stream);
+    if (has_extras) ByKey::run(problem_of_extra_keys(p), window_of_extra_keys(p), stream);
     return true;
   }
 };

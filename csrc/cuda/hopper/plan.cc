@@ -28,6 +28,22 @@ Mapped map(const Problem& p, const Window& window, Side side, const Features& fe
 
 }  // namespace
 
+Window window_of_extra_keys(const Problem& p) {
+  Window window{};
+  window.axes[1] = WindowAxis(p.extra.runs, p.extra.runs, 1, 1, 1, false, false);
+  window.axes[2] =
+      WindowAxis(p.queries / p.extra.runs, p.extra.keys, p.extra.keys, 1, 1, false, false);
+  window.complete();
+  return window;
+}
+
+Problem problem_of_extra_keys(Problem p) {
+  p.key = p.extra.key, p.value = p.extra.value, p.d_key = p.extra.d_key,
+  p.d_value = p.extra.d_value;
+  p.keys = p.extra.runs * p.extra.keys;
+  return p;
+}
+
 bool can_tile(Pass pass, const Problem& p, const Window& window) {
   if (!is_fused(pass) || p.bias || window.key_mask || !rows_are_aligned(p)) return false;
   for (const WindowAxis& axis : window.axes) {
@@ -72,10 +88,18 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
   for (int i = 0; i < own_arrays; ++i) plan.own[i] = map(p, window, needs.side, own[i], own_box);
   for (int i = 0; i < 2; ++i) plan.other[i] = map(p, window, opposite(needs.side), other[i], tile);
 
-  const auto is_trivial = [&](int a) {
-    return window.axes[a].length + window.axes[a].surplus == 1;
-  };
-  while (plan.first_axis < kAxes - 1 && is_trivial(plan.first_axis)) ++plan.first_axis;
+  if (by_query && p.extra.keys > 0) {
+    const Features extras[] = {{p.extra.key, p.key_heads, p.dim},
+                               {p.extra.value, p.key_heads, p.value_dim}};
+    for (int i = 0; i < 2; ++i)
+      plan.extra[i] =
+          map(p, window_of_extra_keys(p), Side::kKeys, extras[i], {1, 1, plan.tile_volume});
+    plan.extra_tiles = ceil_div(p.extra.keys, plan.tile_volume);
+    plan.last_extra_keys = (p.extra.keys - 1) % plan.tile_volume + 1;
+  }
+
+  for (int a = 0; a < kAxes; ++a)
+    plan.real_axes |= (a == kAxes - 1 || window.axes[a].length + window.axes[a].surplus > 1) << a;
   plan.heads = Divisor(own->heads), plan.boxes = Divisor(boxes);
   plan.items = p.batch.size * own->heads * boxes;
   // Short items need a block that stays, so that their loads overlap, and heads that share lines

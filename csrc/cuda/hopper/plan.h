@@ -45,12 +45,17 @@ struct Mapped {
 };
 
 struct TilePlan : Tiling {
-  Mapped own[3], other[2];
-  int first_axis;  // of those longer than 1
+  Mapped own[3], other[2], extra[2];
+  int extra_tiles, last_extra_keys;
+  int real_axes;  // a bit for the last, and for each that is longer than 1
   int items, blocks;
   Divisor heads, boxes;
   bool heads_first;  // whether consecutive items differ in their head, and not in their box
 };
+
+// Dense attention of each run of the queries to its copy of the extra keys.
+Window window_of_extra_keys(const Problem& p);
+Problem problem_of_extra_keys(Problem p);
 
 bool can_tile(Pass pass, const Problem& p, const Window& window);
 

@@ -20,10 +20,8 @@ template <class Panels>
 __device__ __forceinline__ uint64_t descriptor(Shared start, int offset) {
   constexpr uint32_t kSwizzle = 1;  // over 128 bytes
   constexpr uint32_t kHigh = kSwizzle << 30 | 8 * Panels::kRowBytes / 16;
-  constexpr uint32_t kAddressBits = 0x3fff;
-  const uint32_t low =
-      (start / 16 & kAddressBits) + (offset / 16 + (Panels::kPanelBytes / 16 << 16));
-  return uint64_t{kHigh} << 32 | low;
+  // Outside a cluster, an address has no bits beyond its field.
+  return join(start / 16 + (offset / 16 + (Panels::kPanelBytes / 16 << 16)), kHigh);
 }
 
 // A team's rows of one array, in registers.
@@ -74,10 +72,16 @@ template <class T, int kWidth>
 struct PairWeights {
   uint32_t words[kWidth / 16][4];
 
+  // Of 16 columns.
+  __device__ __forceinline__ void take(PairNumbers<kWidth>& numbers, int step) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      words[step][i] = pack(T{}, numbers[8 * step + 2 * i], numbers[8 * step + 2 * i + 1]);
+  }
+
   __device__ __forceinline__ void take(PairNumbers<kWidth>& numbers) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i)
-      words[i / 4][i % 4] = pack(T{}, numbers[2 * i], numbers[2 * i + 1]);
+    for (int step = 0; step < kWidth / 16; ++step) take(numbers, step);
   }
 
   template <int kDim>
@@ -86,28 +90,6 @@ struct PairWeights {
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {
       wgmma(T{}, sums.sum, words[step], descriptor<Other>(tile, 16 * step * Other::kRowBytes));
-    }
-  }
-};
-
-// Which of a tile's columns this lane's two rows meet.
-struct Mask {
-  uint32_t bits[2];
-  bool hides;  // anything in the warp
-
-  __device__ __forceinline__ bool sees(int i) const {
-    return bits[Tile::row(i)] >> Tile::column(i) & 1;
-  }
-
-  template <int kWidth>
-  __device__ __forceinline__ void hide(PairNumbers<kWidth>& numbers, float with) const {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-#pragma unroll
-      for (int column = 0; column < kWidth / 4; ++column) {
-        float& number = numbers.at[column / 2][2 * h + column % 2];
-        number = bits[h] >> column & 1 ? number : with;
-      }
     }
   }
 };

@@ -27,8 +27,8 @@ class Team {
         const OwnToken* const own = board.tokens[parity][team_] + row;
         const Task task = {p_, brief.entry, brief.head, {own[0].token, own[8].token}};
         Kernel kernel(p_, brief.scale, memory_.own(team_, 0), board.own_terms[parity][team_] + row);
-        skip(shuffle(brief.before, 0));
-        sweep(kernel, own, tiles);
+        sweep(kernel, {plan_, memory_, own, shuffle(brief.tiled_axes, 0)}, shuffle(brief.before, 0),
+              tiles);
         kernel.store(task);
         sync_warp();
       }
@@ -39,21 +39,28 @@ class Team {
  private:
   using M = Memory<Kernel>;
 
-  __device__ __forceinline__ void sweep(Kernel& kernel, const OwnToken* own, int tiles) {
+  // The tiles of extra keys come first, and have negative numbers.
+  __device__ __forceinline__ void sweep(Kernel& kernel, Masks<Kernel> masks, int before,
+                                        int tiles) {
     typename M::Board& board = memory_.board();
+    int number = M::kByKey ? 0 : -plan_.extra_tiles;
 #pragma unroll 1
     do {
+      if (number == 0) skip(before);
       const typename M::Cursor first = next(), second = next();
       wait(first);
       if (Kernel::kDotsUseSecond) wait(second);
       begin_products();
       kernel.start_dots(memory_.tile(first.slot), memory_.tile(second.slot));
       end_products();
-      const Mask mask = mask_at(board.corners[first.slot], own);
+      const Mask mask =
+          M::kByKey || number >= 0
+              ? masks.at(board.corners[first.slot])
+              : masks.of_first(number < -1 ? plan_.tile_volume : plan_.last_extra_keys);
       wait_for_products();
       if (!Kernel::kSumsUseFirst) release(first);
       if (!Kernel::kSumsUseSecond) release(second);
-      if (tiles == 1) release(board.own.empty[team_]);
+      if (number == tiles - 1) release(board.own.empty[team_]);
 
       kernel.weigh(mask, board.terms[M::kByKey ? second.slot : 0]);
       if (!Kernel::kDotsUseSecond) wait(second);
@@ -65,31 +72,7 @@ class Team {
       kernel.pin_sums();
       if (Kernel::kSumsUseFirst) release(first);
       if (Kernel::kSumsUseSecond) release(second);
-    } while (--tiles > 0);
-  }
-
-  __device__ __forceinline__ Mask mask_at(const Corner corner, const OwnToken* own) const {
-    constexpr uint32_t kAll = ~0u >> (32 - Kernel::kWidth / 4);
-    Mask mask = {{kAll, kAll}};
-#pragma unroll
-    for (int a = 0; a < kAxes; ++a) {
-      if (a < plan_.first_axis) continue;
-      const TilePlan::Axis& axis = plan_.axes[a];
-      const Shared table =
-          shared_address(&memory_.board().columns_before[axis.table][threadIdx.x % 4]);
-      const auto before = [&](int place) {
-        const int offset = add_and_clamp(place, -corner.place[a], axis.tile.value());
-        return shared_at<uint32_t>(table + 16 * offset);
-      };
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const Interval reach = own[8 * h].reach[a];
-        mask.bits[h] &=
-            before(reach.end) & ~before(a == 0 ? larger(reach.begin, corner.fresh) : reach.begin);
-      }
-    }
-    mask.hides = warp_any((mask.bits[0] & mask.bits[1]) != kAll);
-    return mask;
+    } while (++number < tiles);
   }
 
   __device__ __forceinline__ typename M::Cursor next() {

@@ -29,10 +29,9 @@ __device__ __forceinline__ typename L::Real score_of(Metric metric, const OwnRow
   if (metric == Metric::kDot) return dot(own, others, lanes);
   if (metric == Metric::kL2) return -sqrt(dot<L, SquaredDifference>(own, others, lanes));
   if constexpr (kStaysPacked<L>) {
-    return packed_l1(own.fragment, others);
-  } else {
-    return -dot<L, AbsoluteDifference>(own, others, lanes);
+    if (is_whole<L>(lanes)) return packed_l1(own.fragment, others, lanes);
   }
+  return -dot<L, AbsoluteDifference>(own, others, lanes);
 }
 
 // Adds the scores' gradients in the own row. Each lane brings its own link's score and cotangent.

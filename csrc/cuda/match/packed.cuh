@@ -7,10 +7,11 @@ namespace jaxknn::gpu {
 
 // Minus the sum of |a - b|, as the sum of the smaller less the larger: neither is rounded.
 template <class L>
-__device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathered<L>& others) {
+__device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathered<L>& others,
+                                           const Lanes& lanes) {
   using T = typename L::Element;
   constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
-  return own_sum<L>([&](int first, float (&sums)[2]) {
+  return own_sum<L>(lanes, [&](int first, float (&sums)[2]) {
     float c[4] = {};
 #pragma unroll
     for (int i = 0; i < L::kSize / 2; ++i) {

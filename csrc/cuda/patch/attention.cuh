@@ -129,7 +129,7 @@ struct PatchForward {
     OwnRows<T, kDim> queries;
     queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
-    float peak[2] = {kLowest<float>, kLowest<float>}, offset[2] = {}, total[2] = {};
+    float peak[2] = {kMinusInfinity<float>, kMinusInfinity<float>}, offset[2] = {}, total[2] = {};
     float slack = kSlack;
 
     halo.finish(source, {true, true}, [&](const Step& step) {
@@ -145,14 +145,14 @@ struct PatchForward {
         for (int h = 0; h < 2; ++h) {
           top[h] = fmax(top[h], shuffle_xor(top[h], 1));
           top[h] = fmax(fmax(top[h], peak[h]), shuffle_xor(top[h], 2));
-          const float decay = exponential(peak[h] - top[h]);
+          const float decay = exponential(peak[h] - fmax(top[h], kLowest<float>));
           total[h] *= decay, output.scale(h, decay), peak[h] = top[h];
-          offset[h] = peak[h] == kLowest<float> ? 0 : -peak[h] * kLog2E;
+          offset[h] = peak[h] == kMinusInfinity<float> ? 0 : -peak[h] * kLog2E;
         }
         // Every later step comes here too.
-        seldom(fmax(fabs(offset[0]), fabs(offset[1])) > kHugeLogit, [&] {
+        seldom(warp_ballot(fmax(fabs(offset[0]), fabs(offset[1])) > kHugeLogit), [&] {
 #pragma unroll
-          for (int i = 0; i < Tile::kSize; ++i) x[i] -= peak[Tile::row(i)];
+          for (int i = 0; i < Tile::kSize; ++i) x[i] -= fmax(peak[Tile::row(i)], kLowest<float>);
           offset[0] = offset[1] = 0, slack = kMinusInfinity<float>;
         });
       }

@@ -63,12 +63,12 @@ __device__ __forceinline__ ScaleShare<float> sum_in_quad(const ScaleShare<float>
 // Beyond this, a fused multiplication and subtraction would not cancel.
 inline constexpr float kHugeLogit = 1024;
 
-// Runs `body` on all lanes if any wants it. As a loop it stays a branch; the assembler would
-// predicate a plain `if`, and spend the time of its instructions on every tile.
+// Runs `body` if any lane has voted for it. As a loop it stays a branch; the assembler would
+// predicate a plain `if`, and spend the time of its instructions on every step.
 template <class Body>
-__device__ __forceinline__ void seldom(bool wanted, Body body) {
+__device__ __forceinline__ void seldom(uint32_t votes, Body body) {
 #pragma unroll 1
-  for (uint32_t lanes = warp_ballot(wanted); lanes != 0; lanes = warp_ballot(false)) body();
+  for (; votes != 0; votes = warp_ballot(false)) body();
 }
 
 // A float32 as two numbers that TF32 holds almost exactly.
@@ -166,6 +166,9 @@ struct OwnRows {
     for (int k = 0; k < kCount; ++k) {
       const Words b = load_matrices(step.for_dots + 32 * k);
       const uint32_t (&a)[4] = operand[k];
+      // Long rows would not fit if they were split once for all steps.
+      const uint32_t fresh[4] = {kept(a[0]), kept(a[1]), kept(a[2]), kept(a[3])};
+      const auto again = [&](int i) { return kDim > 64 ? fresh[i] : a[i]; };
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         if constexpr (sizeof(T) == 2) {
@@ -173,7 +176,8 @@ struct OwnRows {
         } else {
           // The tensor cores truncate their sums, so a long chain of them would drift.
           float part[4] = {};
-          mma_split<kSwapped>(part, {a[0], a[1], a[2], a[3]}, b.word[2 * n], b.word[2 * n + 1]);
+          mma_split<kSwapped>(part, {again(0), again(1), again(2), again(3)}, b.word[2 * n],
+                              b.word[2 * n + 1]);
 #pragma unroll
           for (int i = 0; i < 4; ++i) result.at[n][i] += part[i];
         }

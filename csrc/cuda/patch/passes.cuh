@@ -69,8 +69,8 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   const int dim = larger(p.dim, p.value_dim);
   if (dim <= 32) return launch_patch_pass<T, 32>(pass, p, window, stream);
   if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
+  if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
   if constexpr (sizeof(T) == 2) {
-    if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
     if (dim > 192) return launch_patch_pass<T, 256>(pass, p, window, stream);
     if (dim > 128) return launch_patch_pass<T, 192>(pass, p, window, stream);
   }

@@ -17,10 +17,12 @@ __device__ __forceinline__ double warp_greatest(double own) {
   return bit_cast<double>(uint64_t{high} << 32 | low);
 }
 
-template <class Real>
+// Unless kSorted, a point's position is its index.
+template <bool kSorted = true, class Real>
 __device__ __forceinline__ Farthest<Real> warp_farthest(const Farthest<Real>& own) {
   const Real squared = warp_greatest(own.squared);
   const uint32_t index = warp_min(own.squared == squared ? own.index : kNoIndex);
+  if (!kSorted) return {squared, index, larger<int>(index, 0)};
   return {squared, index, warp_max(own.index == index ? own.position : 0)};
 }
 

@@ -22,19 +22,39 @@ struct LeafScan {
     const int first_point = lane_index() / (kFan / kQueries) * kPoints;
     Adjacent<Real, kQueries> squared[kPoints] = {};
     point += first_point, query += first_query;
-    constexpr int kUnroll = kPeriodic || sizeof(Real) == 8 ? 1 : 4;
-#pragma unroll kUnroll
-    for (int a = 0; a < axes; ++a, point += kFan, query += kFan) {
-      const auto others = Adjacent<Real, kPoints>::from(point);
-      const auto own = Adjacent<Real, kQueries>::from(query);
-      const Real period = kPeriodic ? space.period(a) : 0;
+    // The loads run some axes ahead: there are too few warps to hide them. Zeros pad the last
+    // round.
+    constexpr int kAhead = kPeriodic || sizeof(Real) == 8 ? 1 : 3;
+    Adjacent<Real, kPoints> others[kAhead];
+    Adjacent<Real, kQueries> own[kAhead];
+    const auto fetch = [&](int slot, int left) {
+      others[slot] = {}, own[slot] = {};
+      if (slot >= left) return;
+      others[slot] = others->from(point + slot * kFan), own[slot] = own->from(query + slot * kFan);
+    };
+    const auto round = [&](int first, auto fetch_next) {
+      point += kAhead * kFan, query += kAhead * kFan;
 #pragma unroll
-      for (int i = 0; i < kPoints; ++i) {
+      for (int slot = 0; slot < kAhead; ++slot) {
+        const Real period = kPeriodic ? space.period(first + slot) : 0;
 #pragma unroll
-        for (int q = 0; q < kQueries; ++q)
-          squared[i].at[q] = add_axis<kPeriodic>(squared[i].at[q], own.at[q], others.at[i], period);
+        for (int i = 0; i < kPoints * kQueries; ++i) {
+          Real& sum = squared[i / kQueries].at[i % kQueries];
+          sum = add_axis<kPeriodic>(sum, own[slot].at[i % kQueries], others[slot].at[i / kQueries],
+                                    period);
+        }
+        fetch_next(slot);
       }
-    }
+    };
+#pragma unroll
+    for (int slot = 0; slot < kAhead; ++slot) fetch(slot, axes);
+    int first = 0;
+#pragma unroll 1
+    for (; first + 2 * kAhead <= axes; first += kAhead)
+      round(first, [&](int slot) { fetch(slot, kAhead); });
+#pragma unroll 1
+    for (; first < axes; first += kAhead)
+      round(first, [&](int slot) { fetch(slot, axes - first - kAhead); });
     sync_warp();
 #pragma unroll
     for (int i = 0; i < kPoints; ++i)

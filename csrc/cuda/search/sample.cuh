@@ -1,6 +1,4 @@
 // Farthest point sampling. A block takes one cloud, with one barrier for each sample.
-//
-// Every piece of state is read only by the thread that wrote it.
 #pragma once
 
 #include "cuda/search/sample_tree.cuh"
@@ -8,7 +6,7 @@
 namespace jaxknn::gpu {
 
 // `step(last)` gives the farthest of this thread's points, once they know of the last sample.
-template <class Real, class Step>
+template <class Real, bool kSorted, class Step>
 __device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
                                              Step step) {
   int* const found = s.found.at<int>(entry);
@@ -18,10 +16,10 @@ __device__ __forceinline__ void take_samples(const Search& s, int entry, const S
   for (; i < run.end && run.segment != kNoSegment; ++i) {
     // Two sets, since a warp may write the next before another has read this one.
     Farthest<Real>* const parts = shared_memory<Farthest<Real>>() + i % 2 * warps;
-    const Farthest<Real> own = warp_farthest(step(last));
+    const Farthest<Real> own = warp_farthest<kSorted>(step(last));
     if (lane_index() == 0) parts[threadIdx.x / kWarpSize] = own;
     sync_block();
-    last = warp_farthest(parts[smaller(lane_index(), warps - 1)]);
+    last = warp_farthest<kSorted>(parts[smaller(lane_index(), warps - 1)]);
     if (last.squared < 0) break;
     if (threadIdx.x == 0) found[i] = last.index;
   }
@@ -33,7 +31,7 @@ inline constexpr int kSampleThreads = 512;
 inline constexpr int kHeldPoints = 8;
 
 // For up to kHeldPoints positions in three axes for each thread, which keeps them in registers.
-template <class Real>
+template <bool kSorted, class Real>
 __device__ __forceinline__ void sample_held(const Search& s, int entry, const SampleRun& run,
                                             const Cloud<Real>& cloud, int begin, int end) {
   Real points[kHeldPoints][3];
@@ -42,11 +40,12 @@ __device__ __forceinline__ void sample_held(const Search& s, int entry, const Sa
   for (int i = 0; i < kHeldPoints; ++i) {
     const int wanted = begin + i * blockDim.x + threadIdx.x, position = smaller(wanted, end - 1);
     const bool counts = wanted < end && cloud.segments[position] == run.segment;
-    held[i] = {counts ? kInfinity<Real> : -1, cloud.index(position), position};
+    held[i] = {counts ? kInfinity<Real> : -1, kSorted ? cloud.indices[position] : position,
+               position};
 #pragma unroll
     for (int a = 0; a < 3; ++a) points[i][a] = cloud.template point<3>(position)[a * kFan];
   }
-  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+  take_samples<Real, kSorted>(s, entry, run, [&](const Farthest<Real>& last) {
     const Query<Real, 3, false> sample(cloud, last.position);
     Farthest<Real> best;
 #pragma unroll
@@ -56,7 +55,7 @@ __device__ __forceinline__ void sample_held(const Search& s, int entry, const Sa
       for (int a = 0; a < 3; ++a) squared = add_square(squared, sample.at[a] - points[i][a]);
       if (last.index != kNoIndex)
         held[i].squared = nearest_after(last, held[i].position, held[i].squared, squared);
-      if (held[i].beats(best)) best = held[i];
+      if (kSorted ? held[i].beats(best) : held[i].squared > best.squared) best = held[i];
     }
     return best;
   });
@@ -67,7 +66,7 @@ template <class Real>
 __device__ __forceinline__ void sample_flat(const Search& s, int entry, const SampleRun& run,
                                             const Cloud<Real>& cloud,
                                             const SampleState<Real>& state) {
-  take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
+  take_samples<Real, false>(s, entry, run, [&](const Farthest<Real>& last) {
     Farthest<Real> best;
     for (int position = threadIdx.x; position < cloud.count; position += blockDim.x) {
       if (cloud.segments[position] != run.segment) continue;
@@ -95,7 +94,7 @@ __global__ void __launch_bounds__(kSampleThreads, 1)
     };
     if constexpr (std::is_same_v<Points, Cloud<Real>>) {
       if (can_hold(points, points.count)) {
-        sample_held(s, entry, run, points, 0, points.count);
+        sample_held<false>(s, entry, run, points, 0, points.count);
       } else {
         sample_flat(s, entry, run, points, state);
       }
@@ -103,9 +102,10 @@ __global__ void __launch_bounds__(kSampleThreads, 1)
       const Home home = {points.cloud.first_from(run.segment),
                          points.cloud.first_from(run.segment + 1), 0};
       if (home.begin >= home.end) {
-        take_samples<Real>(s, entry, run, [](const Farthest<Real>&) { return Farthest<Real>{}; });
+        take_samples<Real, false>(s, entry, run,
+                                  [](const Farthest<Real>&) { return Farthest<Real>{}; });
       } else if (can_hold(points.cloud, home.end - home.begin)) {
-        sample_held(s, entry, run, points.cloud, home.begin, home.end);
+        sample_held<true>(s, entry, run, points.cloud, home.begin, home.end);
       } else {
         TreeSampler(points, state, home).run(s.found.at<int>(entry), run);
       }

@@ -16,6 +16,7 @@ inline void begin_products() { sync_warp(); }
 inline void end_products() {}
 inline void pin(float&) {}
 inline void pin(uint32_t&) {}
+inline uint64_t join(uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }
 inline int add_and_clamp(int a, int b, int most) { return clamp(a + b, 0, most); }
 
 void make_barrier(Shared barrier, int arrivals);

@@ -49,6 +49,11 @@ inline uint32_t warp_ballot(bool value) {
   return std::accumulate(values.begin(), values.end(), 0u);
 }
 
+inline uint32_t warp_or(uint32_t bits) {
+  const auto values = from_all_lanes("or", bits);
+  return std::accumulate(values.begin(), values.end(), 0u, std::bit_or<uint32_t>());
+}
+
 inline int warp_sum(int value) {
   const auto values = from_all_lanes("sum", value);
   return std::accumulate(values.begin(), values.end(), 0);
