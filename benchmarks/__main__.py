@@ -3,7 +3,7 @@
 import argparse
 from fnmatch import fnmatch
 
-from benchmarks import edges, grids, matches, measure, report, search, tables
+from benchmarks import chart, edges, grids, matches, measure, report, search, tables
 
 CASES = [*tables.CASES, *grids.CASES, *edges.CASES, *matches.CASES, *search.CASES]
 
@@ -24,6 +24,7 @@ def main() -> None:
             report.save(case.name, result)
     if not options.quick:
         report.PAGE.write_text(report.page(CASES))
+        chart.draw(CASES)
 
 
 if __name__ == "__main__":

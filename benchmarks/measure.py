@@ -46,6 +46,27 @@ def bytes_per_millisecond() -> float:
     return 2 * array.nbytes / milliseconds(jax.jit(jnp.negative), array)
 
 
+@functools.cache
+def products_per_millisecond() -> float:
+    """Multiplications with an addition, in a large bfloat16 matrix product on the GPU."""
+    matrix = normal(0, (8192, 8192), "bfloat16")
+    options = {"xla_gpu_enable_triton_gemm": False}
+    return 8192**3 / milliseconds(jax.jit(jnp.matmul, compiler_options=options), matrix, matrix)
+
+
+def _floor(work: Workload) -> list[float]:
+    forward = work.inputs, work.fixed
+    results = jax.eval_shape(work.ours, *forward)
+    moved = _nbytes((forward, results))
+    # The backward pass reads all of that again and the cotangents, and writes the gradients.
+    sizes = [moved, 2 * moved + _nbytes((results, work.inputs))][: 1 + work.differentiable]
+    floor = [size / bytes_per_millisecond() for size in sizes]
+    if on_gpu() and "value" in work.inputs and work.differentiable:
+        one_product = work.pairs * work.inputs["query"].shape[-1] / products_per_millisecond()
+        floor = [max(ms, count * one_product) for ms, count in zip(floor, (2, 7), strict=True)]
+    return floor
+
+
 def _nbytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
@@ -116,15 +137,11 @@ def _measure(
     temporary = {
         k: x[-1][0].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()
     }
-    results = jax.eval_shape(work.ours, *forward)
-    moved = _nbytes((forward, results))
-    # The backward pass reads all of that again and the cotangents, and writes the gradients.
-    floor = [moved, 2 * moved + _nbytes((results, work.inputs))][: 1 + work.differentiable]
     found = {
         "error": error,
         "pairs": work.pairs,
         "ms": times.pop("ours"),
-        "floor_ms": [size / bytes_per_millisecond() for size in floor],
+        "floor_ms": _floor(work),
         "temporary_bytes": temporary["ours"],
     }
     if work.fused:

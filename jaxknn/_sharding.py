@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -92,8 +93,7 @@ class Plan:
         return {name: self.spec(name, array) for name, array in arrays.items()}
 
     def reshard(self, arrays: Arrays) -> Arrays:
-        targets = {k: NamedSharding(self.mesh, spec) for k, spec in self.specs(arrays).items()}
-        return jax.jit(lambda whole: jax.sharding.reshard(whole, targets))(arrays)
+        return _reshard(arrays, self.mesh, tuple(self.specs(arrays).items()))
 
     def run_explicit(
         self,
@@ -144,6 +144,11 @@ class Plan:
 
         results = function({name: pick(name, x) for name, x in shard.items()}, options)
         return {name: add_up(name, x) for name, x in results.items()}
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "specs"))
+def _reshard(arrays: Arrays, mesh: Any, specs: tuple[tuple[str, PartitionSpec], ...]) -> Arrays:
+    return jax.sharding.reshard(arrays, {k: NamedSharding(mesh, spec) for k, spec in specs})
 
 
 def _is_split(array: jax.Array) -> bool:

@@ -24,8 +24,8 @@ enum class Metric { kDot, kL1, kL2 };
 // What the backward pass by key needs to know about each (query, head).
 template <class Real>
 struct alignas(2 * sizeof(Real)) RowTerms {
-  Real logsumexp;
-  Real delta;  // d_output . output - d_logsumexp
+  Real logsumexp;  // in base 2 for the Hopper kernels
+  Real delta;      // d_output . output - d_logsumexp
 };
 
 // A row's share of the scale's gradient.

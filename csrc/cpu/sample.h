@@ -5,6 +5,14 @@
 
 namespace jaxknn::cpu {
 
+// Whether a sample can change the farthest point of a leaf or of a leaf's parent.
+template <class Real, int kDim>
+bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest,
+                const Query<Real, kDim, false>& sample, const Farthest<Real>& last) {
+  const bool is_near = sample.bound(tree.box(tree.starts[level] + i)) < farthest;
+  return is_near | (last.index == kNoIndex) | (i == last.position >> kFanBits * (level + 1));
+}
+
 // `step(last)` gives the farthest point, once all know of the last sample.
 template <class Real, class Step>
 void take_samples(const Search& s, int entry, const SampleRun& run, Step step) {

@@ -63,13 +63,4 @@ JAXKNN_PORTABLE Real nearest_after(const Farthest<Real>& last, int position, Rea
                                      : smaller(old, squared);
 }
 
-// Whether a sample can change the farthest point of a leaf or of a leaf's parent.
-template <class Real, int kDim>
-JAXKNN_PORTABLE bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest,
-                                const Query<Real, kDim, false>& sample,
-                                const Farthest<Real>& last) {
-  const bool is_near = sample.bound(tree.box(tree.starts[level] + i)) < farthest;
-  return is_near | (last.index == kNoIndex) | (i == last.position >> kFanBits * (level + 1));
-}
-
 }  // namespace jaxknn

@@ -84,7 +84,7 @@ void make_barrier(Shared barrier, int arrivals) { barriers[barrier] = {arrivals,
 void arrive(Shared address) {
   sync_warp();
   Barrier& barrier = barriers.at(address);
-  if (leads() && --barrier.missing == 0) barrier.missing = barrier.arrivals, barrier.parity ^= 1;
+  if (--barrier.missing == 0) barrier.missing = barrier.arrivals, barrier.parity ^= 1;
 }
 
 void expect_own_copies(Shared barrier) {

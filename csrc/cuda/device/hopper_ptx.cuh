@@ -21,13 +21,9 @@ __device__ __forceinline__ void make_barrier(Shared barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// One arrival for a whole warp.
+// Every lane arrives. One for the warp is no faster, and racecheck could not follow it.
 __device__ __forceinline__ void arrive(Shared barrier) {
-  sync_warp();
-  asm volatile(
-      "{.reg .pred leads; elect.sync _|leads, 0xffffffff;"
-      " @leads mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier)
-      : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Makes the phase wait for this thread's `copy_async` calls too.

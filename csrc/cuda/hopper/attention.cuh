@@ -1,14 +1,14 @@
 // What a team does with a tile: in the forward pass, and in the backward pass by query and by key.
 //
-// `start_dots` and `start_sums` start the products before and after `weigh`, and `round` prepares
-// the latter's operands. With kOverlaps, one tile's sums run while the next is weighed.
+// `start_dots` and `start_sums` start the products before and after `weigh`. A team waits for each:
+// the other teams fill the gaps better than overlapping its own steps did.
 #pragma once
 
 #include "cuda/hopper/masks.cuh"
 
 namespace jaxknn::gpu {
 
-// The same for this lane's two rows.
+// Where this lane's two rows of the results go.
 struct Task {
   const Problem& p;
   int entry, head;

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cuda/device/launch.cuh"
-#include "cuda/hopper/loaders.cuh"
+#include "cuda/hopper/ring_loader.cuh"
 #include "cuda/hopper/team.cuh"
+#include "cuda/hopper/team_loader.cuh"
 
 namespace jaxknn::gpu {
 
@@ -19,7 +20,8 @@ __global__ void __launch_bounds__((Kernel::kTeams + 1) * kTeamThreads, 1)
     if (warp == 0) {
       RingLoader<Kernel>(p, window, plan).run();
     } else if (warp <= Kernel::kTeams) {
-      load_for_team<Kernel>(p, window, plan, warp - 1, Kernel::kTeams == 4 && warp == 3 ? 2 : 1);
+      // There are only three such warps.
+      load_for_teams<Kernel>(p, window, plan, warp - 1, Kernel::kTeams == 4 && warp == 3 ? 2 : 1);
     }
   } else {
     claim_registers<Kernel::kTeams == 2 ? 232 : Kernel::kTeams == 3 ? 160 : 112>();

@@ -105,13 +105,12 @@ struct Memory {
   __device__ __forceinline__ void prepare(const TilePlan& plan) const {
     Board& shared = board();
     if (threadIdx.x < kSlots) {
-      make_barrier(shared_address(&shared.ring.full[threadIdx.x]), 1);
-      make_barrier(shared_address(&shared.ring.empty[threadIdx.x]),
-                   kTeams * kTeamThreads / kWarpSize);
+      make_barrier(shared_address(&shared.ring.full[threadIdx.x]), kWarpSize);
+      make_barrier(shared_address(&shared.ring.empty[threadIdx.x]), kTeams * kTeamThreads);
     }
     if (threadIdx.x < kTeams) {
-      make_barrier(shared_address(&shared.own.full[threadIdx.x]), 1);
-      make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kTeamThreads / kWarpSize);
+      make_barrier(shared_address(&shared.own.full[threadIdx.x]), kWarpSize);
+      make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kTeamThreads);
     }
     clear_spare_columns(plan.tile_volume);
     list_columns(plan);

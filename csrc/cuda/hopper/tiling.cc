@@ -46,9 +46,9 @@ std::vector<Cut> cuts_of(const WindowAxis& axis, const TileNeeds& needs, int own
   return cuts;
 }
 
-class Search {
+class Planner {
  public:
-  Search(const Window& window, const TileNeeds& needs) : window_(window), needs_(needs) {
+  Planner(const Window& window, const TileNeeds& needs) : window_(window), needs_(needs) {
     best.cost = INFINITY;
     for (int a = 0; a < kAxes; ++a) {
       for (int bits = 0; bits <= kTeamBits && 1 << bits <= widest_box(window.axes[a]); ++bits) {
@@ -133,7 +133,7 @@ Tiling find_tiling(const Window& window, const TileNeeds& needs) {
                {a.length, a.surplus, a.size, a.dilation.value(), a.stride.value(), a.causal});
   if (const auto found = known.find(key); found != known.end()) return found->second;
   if (known.size() == kMostKept) known.clear();
-  return known[key] = Search(window, needs).best;
+  return known[key] = Planner(window, needs).best;
 }
 
 }  // namespace jaxknn::gpu
