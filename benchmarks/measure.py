@@ -50,8 +50,10 @@ def bytes_per_millisecond() -> float:
 def products_per_millisecond() -> float:
     """Multiplications with an addition, in a large bfloat16 matrix product on the GPU."""
     matrix = normal(0, (8192, 8192), "bfloat16")
-    options = {"xla_gpu_enable_triton_gemm": False}
-    return 8192**3 / milliseconds(jax.jit(jnp.matmul, compiler_options=options), matrix, matrix)
+    product = (
+        jax.jit(jnp.matmul).lower(matrix, matrix).compile({"xla_gpu_enable_triton_gemm": False})
+    )
+    return 8192**3 / milliseconds(product, matrix, matrix)
 
 
 def _floor(work: Workload) -> list[float]:
