@@ -16,7 +16,7 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxknn import Window, _native
+from jaxknn import Window, _extra_keys, _native
 
 # Between them these reach every build of the three kernels.
 CASES = {
@@ -70,6 +70,15 @@ def test_any_scale(scale):
     (want, want_logsumexp), want_gradients = oracle(function, inputs, None)
     assert_close((output, gradients["value"]), (want, want_gradients["value"]), "bfloat16")
     assert_close(logsumexp, want_logsumexp)
+
+
+@pytest.mark.parametrize(("queries", "extras"), [(130, 4200), (4300, 3)])
+def test_items_long_enough_for_a_block_each(monkeypatch, queries, extras):
+    monkeypatch.setattr(_extra_keys, "_count_copies", lambda _: 1)
+    window = Window((2,))
+    inputs = grid_problem(window, (queries,), "bfloat16", heads=1, dim=72, extras=extras)
+    function = with_gradients(attend_in(window))
+    assert_close(HOPPER.run(function, *inputs), oracle(function, *inputs), "bfloat16")
 
 
 def test_batch_axes_broadcast():

@@ -69,6 +69,7 @@ struct Memory {
     uint32_t columns_before[Kernel::kWidth + 2 * kAxes][4];
     Barriers<kSlotCount> ring;
     Barriers<kTeams> own;
+    uint64_t head_start;
   };
 
   static constexpr int kOwnBytes = kTeams * Kernel::kOwnArrays * Own::kBytes;
@@ -112,6 +113,7 @@ struct Memory {
       make_barrier(shared_address(&shared.own.full[threadIdx.x]), kWarpSize);
       make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kTeamThreads);
     }
+    if (threadIdx.x == 0) make_barrier(shared_address(&shared.head_start), kTeamThreads);
     clear_spare_columns(plan.tile_volume);
     list_columns(plan);
     publish_shared();

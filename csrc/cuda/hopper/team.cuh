@@ -44,12 +44,16 @@ class Team {
                                         int tiles) {
     typename M::Board& board = memory_.board();
     int number = M::kByKey ? 0 : -plan_.extra_tiles;
+    // Two teams in step would leave the tensor cores idle together, so on a long item the second
+    // starts late. Only the widest backward kernels gain from that.
+    bool staggers = Kernel::kDotsUseSecond && Kernel::kDim == 128 && !plan_.heads_first;
 #pragma unroll 1
     do {
       if (number == 0) skip(before);
       const typename M::Cursor first = next(), second = next();
       wait(first);
       if (Kernel::kDotsUseSecond) wait(second);
+      if (staggers && team_ == 1) wait_for_phase(shared_address(&board.head_start), 0);
       begin_products();
       kernel.start_dots(memory_.tile(first.slot), memory_.tile(second.slot));
       end_products();
@@ -58,6 +62,8 @@ class Team {
               ? masks.at(board.corners[first.slot])
               : masks.of_first(number < -1 ? plan_.tile_volume : plan_.last_extra_keys);
       wait_for_products();
+      if (staggers && team_ == 0) release(board.head_start);
+      staggers = false;
       if (!Kernel::kSumsUseFirst) release(first);
       if (!Kernel::kSumsUseSecond) release(second);
       if (number == tiles - 1) release(board.own.empty[team_]);
