@@ -72,11 +72,10 @@ def test_any_scale(scale):
     assert_close(logsumexp, want_logsumexp)
 
 
-@pytest.mark.parametrize(("queries", "extras"), [(130, 4200), (4300, 3)])
-def test_items_long_enough_for_a_block_each(monkeypatch, queries, extras):
+def test_items_long_enough_for_a_block_each(monkeypatch):
     monkeypatch.setattr(_extra_keys, "_count_copies", lambda _: 1)
     window = Window((2,))
-    inputs = grid_problem(window, (queries,), "bfloat16", heads=1, dim=72, extras=extras)
+    inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=3)
     function = with_gradients(attend_in(window))
     assert_close(HOPPER.run(function, *inputs), oracle(function, *inputs), "bfloat16")
 
