@@ -37,6 +37,7 @@ class Sheet {
   // Fills the selected slot. A barrier must follow.
   __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias,
                                        bool biased) const {
+    sync_warp();  // other lanes may still be reading the slot's old lists
     if (biased && threadIdx.x % 4 == 0) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
