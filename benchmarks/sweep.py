@@ -47,7 +47,7 @@ def _knn(dim: int = 3, k: int = 16) -> Workload:
 
 
 def _unchecked(work: Workload) -> Workload:
-    """The tests cover these shapes, and the reference takes longest to compile."""
+    """A sweep only times: the reference would take longest to compile."""
     return dataclasses.replace(work, checked=None)
 
 

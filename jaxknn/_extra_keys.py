@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import math
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxknn import _fused, _native, _sharding, reference
 from jaxknn._checks import FusedImplementation
@@ -96,15 +95,8 @@ def _backward_definition(pattern: Pattern, x: Arrays, with_scale: bool) -> Array
     batch, rows = batch_shape(x), x["query"].shape[-3:-1]
     varied = {name: jnp.broadcast_to(x[name], batch + x[name].shape[-3:]) for name in _FEATURES}
     varied["scale"] = jnp.broadcast_to(x["scale"], batch)
-    (output, logsumexp), pullback = jax.vjp(functools.partial(_in_two_passes, pattern), varied)
-    (gradients,) = pullback(
-        (
-            jnp.broadcast_to(x["d_output"], output.shape),
-            jnp.broadcast_to(x.get("d_logsumexp", jnp.zeros_like(logsumexp)), logsumexp.shape),
-        )
-    )
-    gradients["scale"] = gradients["scale"][..., None, None] / math.prod(rows)
-    return {f"d_{name}": gradient for name, gradient in gradients.items()}
+    gradients = _fused.pull_back(functools.partial(_in_two_passes, pattern), varied, x)
+    return gradients | {"d_scale": gradients["d_scale"][..., None, None] / math.prod(rows)}
 
 
 _FORWARD = Operation(
@@ -121,21 +113,8 @@ _FORWARD.derive_jvp_from_definition()
 _BACKWARD.derive_jvp_from_definition()
 
 
-@jax.custom_vjp
-def _one_pass(pattern: Pattern, inputs: Arrays) -> Outputs:
-    results = _FORWARD(pattern, inputs)
-    return results["output"], results["logsumexp"]
-
-
-def _one_pass_forward(pattern: Any, inputs: Any) -> tuple[Outputs, Saved]:
-    marks = _fused.perturbation_marks(inputs)
-    pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
-    results = _FORWARD(pattern, inputs)
-    return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, marks)
-
-
-def _one_pass_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
-    operands, copies = _fused.backward_operands(saved, cotangents), _count_copies(saved.inputs)
+def _gradients(saved: Saved, operands: Arrays) -> Arrays:
+    copies = _count_copies(saved.inputs)
     for name in _EXTRAS:
         *batch, keys, heads, dim = operands[name].shape
         copied = jnp.broadcast_to(
@@ -148,10 +127,10 @@ def _one_pass_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, A
         gradients[f"d_{name}"] = parts.reshape(
             *parts.shape[:-3], copies, keys, *parts.shape[-2:]
         ).sum(-4)
-    return None, _fused.input_cotangents(saved, gradients)
+    return gradients
 
 
-_one_pass.defvjp(_one_pass_forward, _one_pass_backward, symbolic_zeros=True)
+_one_pass = _fused.with_vjp(_FORWARD, _gradients)
 
 
 @jax.jit

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -120,6 +121,11 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
         to_pairs = pattern.reference().to_pairs
         return _in_steps(pattern, given, to_pairs(scale) if "scale" in wanted else scale[..., None])
 
+    return pull_back(forward, varied, x)
+
+
+def pull_back(forward: Callable[[Arrays], Outputs], varied: Arrays, x: Arrays) -> Arrays:
+    """The gradients of `varied`, from the cotangents among a backward pass's operands `x`."""
     (output, logsumexp), pullback = jax.vjp(forward, varied)
     d_logsumexp = x["d_logsumexp"] if "d_logsumexp" in x else jnp.zeros_like(logsumexp)
     (gradients,) = pullback(
@@ -186,37 +192,41 @@ def input_cotangents(saved: Saved, gradients: Arrays) -> dict[str, jax.Array | N
     }
 
 
-@jax.custom_vjp
-def _fused(pattern: Pattern, inputs: Arrays) -> Outputs:
-    results = _FORWARD(pattern, inputs)
-    return results["output"], results["logsumexp"]
+def with_vjp(
+    forward: Operation, gradients_of: Callable[[Saved, Arrays], Arrays]
+) -> Callable[[Pattern, Arrays], Outputs]:
+    """Attention by `forward`. `gradients_of` takes the operands of its backward pass."""
+
+    @jax.custom_vjp
+    def fused(pattern: Pattern, inputs: Arrays) -> Outputs:
+        results = forward(pattern, inputs)
+        return results["output"], results["logsumexp"]
+
+    def save(pattern: Any, inputs: Any) -> tuple[Outputs, Saved]:
+        marks = perturbation_marks(inputs)
+        pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
+        results = forward(pattern, inputs)
+        return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, marks)
+
+    def backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
+        d_output, d_logsumexp = cotangents
+        if isinstance(d_output, SymbolicZero):
+            d_output = jnp.zeros_like(saved.results["output"])
+        operands = saved.inputs | saved.results | {"d_output": d_output}
+        if not isinstance(d_logsumexp, SymbolicZero):
+            operands["d_logsumexp"] = d_logsumexp
+        return None, input_cotangents(saved, gradients_of(saved, operands))
+
+    fused.defvjp(save, backward, symbolic_zeros=True)
+    return fused
 
 
-def _fused_forward(pattern: Any, inputs: Any) -> tuple[Outputs, Saved]:
-    marks = perturbation_marks(inputs)
-    pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
-    results = _FORWARD(pattern, inputs)
-    return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, marks)
-
-
-def backward_operands(saved: Saved, cotangents: Any) -> Arrays:
-    d_output, d_logsumexp = cotangents
-    if isinstance(d_output, SymbolicZero):
-        d_output = jnp.zeros_like(saved.results["output"])
-    operands = saved.inputs | saved.results | {"d_output": d_output}
-    if not isinstance(d_logsumexp, SymbolicZero):
-        operands["d_logsumexp"] = d_logsumexp
-    return operands
-
-
-def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
-    operands = backward_operands(saved, cotangents)
+def _gradients(saved: Saved, operands: Arrays) -> Arrays:
     wanted = saved.perturbed & {"scale", *_BIASES}
-    gradients = _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
-    return None, input_cotangents(saved, gradients)
+    return _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
 
 
-_fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)
+_fused = with_vjp(_FORWARD, _gradients)
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
