@@ -54,19 +54,20 @@ def _forward_definition(pattern: Pattern, x: Arrays) -> Arrays:
     return _by_reference(_match(pattern), x, x["scale"][..., None, None])
 
 
-def _backward_results(pattern: Pattern, x: Arrays, with_scale: bool) -> Results:
+def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Results:
     """Gradients come for the whole batch, and that of the scale for each row."""
-    results = {f"d_{name}": (x[name].shape[-3:], x[name].dtype) for name in _ARRAYS}
-    return results | (
-        {"d_scale": (x["query"].shape[-3:-1], x["scale"].dtype)} if with_scale else {}
-    )
+    names = _ARRAYS if wanted & {"key", "value"} else ("query", "centers")
+    results = {f"d_{name}": (x[name].shape[-3:], x[name].dtype) for name in names}
+    if "scale" in wanted:
+        results["d_scale"] = x["query"].shape[-3:-1], x["scale"].dtype
+    return results
 
 
-def _backward_definition(pattern: Pattern, x: Arrays, with_scale: bool) -> Arrays:
+def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
     inputs = x | {"scale": x["scale"][..., None, None]}
     varied = {
         name[2:]: jnp.broadcast_to(inputs[name[2:]], (*batch_shape(x), *shape))
-        for name, (shape, _) in _backward_results(pattern, x, True).items()
+        for name, (shape, _) in _backward_results(pattern, x, frozenset(inputs)).items()
     }
     results, pullback = jax.vjp(lambda y: _by_reference(_match(pattern), y, y["scale"]), varied)
     cotangents = {name: jnp.zeros_like(y) + x.get(f"d_{name}", 0) for name, y in results.items()}
@@ -77,9 +78,7 @@ def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     batch = batch_shape(x)
     rows = (*batch, *x["query"].shape[-3:-1])
     cells = math.prod(x["key"].shape[-3:-1])
-    buffers = {
-        "row_terms": jax.ShapeDtypeStruct((*rows, 8), x["scale"].dtype),
-    }
+    buffers = {"row_terms": jax.ShapeDtypeStruct((*rows, 8), x["scale"].dtype)}
     for name in ("cell_offsets", "pair_offsets"):
         buffers[name] = jax.ShapeDtypeStruct((*batch, cells + 1), jnp.int32)
     for name in ("cells", "cell_order", "sorted_cells"):
@@ -116,8 +115,7 @@ def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]
     if "d_output" not in given:
         query, value = saved.inputs["query"], saved.inputs["value"]
         given["d_output"] = jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
-    with_scale = "scale" in saved.perturbed
-    gradients = _BACKWARD(saved.pattern, saved.inputs | given, with_scale=with_scale)
+    gradients = _BACKWARD(saved.pattern, saved.inputs | given, wanted=saved.perturbed)
     return None, input_cotangents(saved, gradients)
 
 

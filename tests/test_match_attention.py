@@ -108,6 +108,18 @@ def test_without_the_weights(kernels):
     assert_close(kernels.run(both, inputs), oracle(both, inputs))
 
 
+@pytest.mark.parametrize("name", ["centers", "query", "key", "value", "scale"])
+def test_the_gradient_of_one_input_alone(kernels, name):
+    inputs = match_problem()
+
+    @with_gradients
+    def both(own, others, implementation):
+        return attend_match(1)(others | own, implementation)
+
+    arguments = {name: inputs.pop(name)}, inputs
+    assert_close(kernels.run(both, *arguments), oracle(both, *arguments))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_many_queries_at_one_pixel(kernels, dtype):
     inputs = match_problem(dtype, queries=(700,), heads=4, key_heads=2, batch=(2,))

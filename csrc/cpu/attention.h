@@ -11,18 +11,14 @@
 namespace jaxknn::cpu {
 
 template <class M>
-struct Attention {
+struct Attention : AllFeatures<typename M::Element> {
   using T = typename M::Element;
   using Real = typename M::Real;
 
   Attention(const Problem& p, int entry)
-      : p(p),
+      : AllFeatures<T>(p, entry),
+        p(p),
         entry(entry),
-        query(p, p.query, entry, Side::kQueries, p.dim),
-        key(p, p.key, entry, Side::kKeys, p.dim),
-        value(p, p.value, entry, Side::kKeys, p.value_dim),
-        output(p, p.output, entry, Side::kQueries, p.value_dim),
-        d_output(p, p.d_output, entry, Side::kQueries, p.value_dim),
         bias(p, p.bias, entry),
         scale(*p.scale.at<const Real>(p.batch, entry)),
         logsumexp(p.logsumexp.at<Real>(p.batch, entry)),
@@ -54,7 +50,8 @@ struct Attention {
   RowStart start_backward(int token, int head) const {
     const int64_t at = row_of(token, head);
     const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, entry)[at] : 0;
-    const Real delta = M::dot(d_output.row(token, head), output.row(token, head), p.value_dim);
+    const Real delta =
+        M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
     const RowTerms<Real> terms = {logsumexp[at], delta - d_logsumexp};
     p.row_terms.at<RowTerms<Real>>(entry)[at] = terms;
     return {terms, p.residue ? residue[at] : 0, d_logsumexp};
@@ -62,7 +59,6 @@ struct Attention {
 
   const Problem& p;
   const int entry;
-  const Features<T> query, key, value, output, d_output;
   const Pairs<T> bias;
   const Real scale;
   Real* const logsumexp;

@@ -24,6 +24,19 @@ struct Features {
   int dim;
 };
 
+// The features that a kernel may read, in one batch entry.
+template <class T>
+struct AllFeatures {
+  AllFeatures(const Problem& p, int entry)
+      : query(p, p.query, entry, Side::kQueries, p.dim),
+        key(p, p.key, entry, Side::kKeys, p.dim),
+        value(p, p.value, entry, Side::kKeys, p.value_dim),
+        output(p, p.output, entry, Side::kQueries, p.value_dim),
+        d_output(p, p.d_output, entry, Side::kQueries, p.value_dim) {}
+
+  const Features<T> query, key, value, output, d_output;
+};
+
 // One batch entry's per-pair numbers.
 template <class T>
 class Pairs {

@@ -18,6 +18,7 @@ void Backend::match(const MatchTask& task) const {
       if (task.pass == Pass::kForward)
         return run_kernel<Target, MatchForward<M>>(p, match, workers);
       run_kernel<Target, MatchBackwardByQuery<M>>(p, match, workers);
+      if (!p.d_key) return;
       transpose(match.sorting(p));
       const int parts = larger(p.queries, p.keys) / kPerTask + 1;
       workers.run(int64_t{p.batch.size} * parts, [&](int64_t part) {

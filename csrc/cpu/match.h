@@ -25,18 +25,15 @@ struct SquaredDifference {
 };
 
 template <class M>
-struct MatchKernel {
+struct MatchKernel : AllFeatures<typename M::Element> {
   using T = typename M::Element;
   using Real = typename M::Real;
   using Four = Vector<Real, kCorners>;
 
   MatchKernel(const Problem& p, int entry)
-      : p(p),
+      : AllFeatures<T>(p, entry),
+        p(p),
         entry(entry),
-        query(p, p.query, entry, Side::kQueries, p.dim),
-        key(p, p.key, entry, Side::kKeys, p.dim),
-        value(p, p.value, entry, Side::kKeys, p.value_dim),
-        d_output(p, p.d_output, entry, Side::kQueries, p.value_dim),
         weights(p, p.pairs, entry),
         scale(*p.scale.at<const Real>(p.batch, entry)) {}
 
@@ -90,7 +87,6 @@ struct MatchKernel {
 
   const Problem& p;
   const int entry;
-  const Features<T> query, key, value, d_output;
   const Pairs<T> weights;
   const Real scale;
 };
@@ -164,8 +160,7 @@ struct MatchForward : MatchByQuery<M> {
       links.point(k.value, 0, rows);
       M::accumulate(sums, 1, weight, rows, links.count, k.p.value_dim);
     });
-    const Features<T> output(k.p, k.p.output, k.entry, Side::kQueries, k.p.value_dim);
-    M::flush(output.row(token, 0), 1, sums, k.p.value_dim);
+    M::flush(k.output.row(token, 0), 1, sums, k.p.value_dim);
   }
 };
 

@@ -64,8 +64,8 @@ struct Device {
     for (; length < count; length *= 2) {
       in_runs(clouds, count, 2 * length, [&](int64_t cloud, int begin, int end) {
         Item *const first = items + cloud * count + begin, *const last = first + (end - begin);
-        Item *const middle = first + smaller(length, end - begin), *const merged =
-                                                                       spare + (first - items);
+        Item* const middle = first + smaller(length, end - begin);
+        Item* const merged = spare + (first - items);
         std::copy(merged, std::merge(first, middle, middle, last, merged), first);
       });
     }

@@ -6,17 +6,12 @@
 namespace jaxknn::cpu {
 
 template <class M>
-struct Step {
+struct Step : AllFeatures<typename M::Element> {
   using T = typename M::Element;
 
-  Step(const Problem& p, int entry)
-      : p(p),
-        query(p, p.query, entry, Side::kQueries, p.dim),
-        key(p, p.key, entry, Side::kKeys, p.dim),
-        pairs(p, p.pairs, entry) {}
+  Step(const Problem& p, int entry) : AllFeatures<T>(p, entry), p(p), pairs(p, p.pairs, entry) {}
 
   const Problem& p;
-  const Features<T> query, key;
   const Pairs<T> pairs;
 };
 

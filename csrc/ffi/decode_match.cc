@@ -69,12 +69,14 @@ MatchTask decode_match(const Call& call) {
     p.d_output = in.operand("d_output", p.dtype, outputs, kMayShare);
     if (in.has("d_pairs")) p.pairs = in.pairs("d_pairs", p.dtype, pairs, kMayShare);
     p.d_query = in.operand("d_query", p.dtype, {p.queries, p.heads, p.dim}, kWhole);
-    p.d_key = in.operand("d_key", p.dtype, {p.keys, p.key_heads, p.dim}, kWhole);
-    p.d_value = in.operand("d_value", p.dtype, values, kWhole);
     p.d_scale = in.optional("d_scale", real, rows, kWhole);
     p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2 * kCorners}, kWhole);
     m.d_centers = in.operand("d_centers", real, centers, kWhole);
     m.cells = in.operand("cells", DType::kInt32, rows, kWhole);
+  }
+  if (in.has("d_key")) {
+    p.d_key = in.operand("d_key", p.dtype, {p.keys, p.key_heads, p.dim}, kWhole);
+    p.d_value = in.operand("d_value", p.dtype, values, kWhole);
     m.cell_order = in.operand("cell_order", DType::kInt32, rows, kWhole);
     m.sorted_cells = in.operand("sorted_cells", DType::kInt32, rows, kWhole);
     m.pair_offsets = in.operand("pair_offsets", DType::kInt32, {keys + 1}, kWhole);

@@ -70,8 +70,7 @@ struct Match {
   Operand cell_order;    // [queries]: sorted by cell
   Operand sorted_cells;  // [queries]
   Operand cell_offsets;  // [keys + 1]: each cell's range in those two
-  Operand
-      pair_offsets;  // [keys + 1]: by cell, each key's range in a list of all pairs, never formed
+  Operand pair_offsets;  // [keys + 1]: by cell, each key's range among all pairs, never listed
 
   int rows, pixels;
   Divisor columns;
@@ -234,7 +233,7 @@ JAXKNN_PORTABLE int token_in_turn(const MatchIn<Real>& match, Side side, int ind
 }
 
 // In `problem`, `pairs` holds the weights or their cotangent, if any, by the true queries and
-// heads, and `row_terms` holds CornerTerms.
+// heads, and `row_terms` holds CornerTerms. Without `d_key`, there is no pass by key.
 struct MatchTask {
   Pass pass;
   Problem problem;

@@ -6,17 +6,20 @@
 
 namespace jaxknn::gpu {
 
-// Calls `body` with a value of the layout. `any_length` asks for one that takes rows of any length.
-template <class T, class Body>
-void with_layout(const Problem& p, bool any_length, Body body) {
+// Calls `body` with a value of the layout. Those for rows under kFewestBytes are not built.
+template <class T, int kFewestBytes = 0, class Body>
+void with_layout(const Problem& p, Body body) {
   if constexpr (sizeof(T) <= 4) {
-    const int chunks = larger(p.dim, p.value_dim) * sizeof(T) / 16;
+    const int bytes = larger(p.dim, p.value_dim) * sizeof(T);
     if (rows_are_aligned(p)) {
-      if (chunks > 16 || any_length) return body(Layout<T, true, 2, 16, 32, 2, true>{});
-      if (chunks <= 2) return body(Layout<T, true, 1, 2, 2, 2>{});
-      if (chunks <= 4) return body(Layout<T, true, 1, 4, 4, 4>{});
-      if (chunks <= 8) return body(Layout<T, true, 1, 8, 8, 4>{});
-      return body(Layout<T, true, 2, 8, 8, (sizeof(T) == 4 ? 4 : 2)>{});
+      if constexpr (kFewestBytes <= 256) {
+        if (bytes <= 32) return body(Layout<T, true, 1, 2, 2, 2>{});
+        if (bytes <= 64) return body(Layout<T, true, 1, 4, 4, 4>{});
+        if (bytes <= 128) return body(Layout<T, true, 1, 8, 8, 4>{});
+        if (bytes <= 256) return body(Layout<T, true, 2, 8, 8, (sizeof(T) == 4 ? 4 : 2)>{});
+      }
+      if (bytes <= 1024) return body(Layout<T, true, 2, 16, 32, 2>{});
+      return body(Layout<T, true, 2, 32, 32, 2, true>{});
     }
   }
   body(Layout<T, false, 4, 2, 32, 2, true>{});

@@ -20,6 +20,7 @@ void run_match(const MatchTask& task, Stream stream) {
     }
     using Kernel = MatchBackwardByQuery<L>;
     launch_gather<Kernel, L>(p, match, stream, Kernel::Kept::bytes(match.slots));
+    if (!p.d_key) return;
     sort_cells(p, match, stream);
     launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
   };
@@ -28,7 +29,7 @@ void run_match(const MatchTask& task, Stream stream) {
     const int dim = larger(p.dim, p.value_dim);
     if (rows_are_aligned(p) && 64 < dim && dim <= 96) return run(Layout<T, true, 3, 4, 4, 2>{});
   }
-  with_layout<T>(p, false, run);
+  with_layout<T>(p, run);
 }
 
 }  // namespace jaxknn::gpu
