@@ -16,7 +16,7 @@ import jax
 from jax.interpreters import ad
 
 from jaxknn import _sharding
-from jaxknn._geometry import Pattern, by_query_workspace, pieces_workspace
+from jaxknn._geometry import Pattern, by_query_workspace, gather_workspace
 from jaxknn._operands import KEY_HEADS, Arrays, real_dtype
 from jaxknn._primitive import Call, Operation, Results
 
@@ -52,7 +52,7 @@ _TO_KEYS = Operation(
     lambda pattern, x, key_heads: {
         "key": pattern.reference().aggregate_to_keys(x["pairs"], x["query"], key_heads)
     },
-    pieces_workspace,
+    gather_workspace,
     by_key=True,
 )
 

@@ -57,12 +57,13 @@ def _count_copies(x: Arrays) -> int:
 
 
 def suit_one_pass(window: Window, x: Arrays) -> bool:
-    """Whether the sm_90 kernels take a window that has no bias or mask. Tokens are flat."""
+    """Whether the sm_90 kernels take these, within the limits of their `can_tile`."""
     dims = x["query"].shape[-1], x["value"].shape[-1]
     return (
         _native.has_hopper_kernels()
+        and x.keys().isdisjoint({"position_bias", "key_mask"})
         and x["query"].dtype.itemsize == 2
-        and all(dim % 8 == 0 and dim <= 128 for dim in dims)
+        and all(dim % 8 == 0 and dim <= 256 for dim in dims)
         and not any(window.periodic)
         and max(window.dilation) <= 8
         and x["query"].shape[-3] % _count_copies(x) == 0

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxknn import _bilinear, _sharding
-from jaxknn._geometry import Pattern, by_query_workspace, pieces_workspace
+from jaxknn._geometry import Pattern, by_query_workspace, gather_workspace
 from jaxknn._operands import (
     Arrays,
     Buffers,
@@ -141,7 +141,7 @@ def backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     shape = (*batch_shape(x), *x["query"].shape[-3:-1], 2)
     terms = jax.ShapeDtypeStruct(shape, x["scale"].dtype)
     if "position_bias" not in x:
-        return {"row_terms": terms} | pieces_workspace(platform, pattern, x)
+        return {"row_terms": terms} | gather_workspace(platform, pattern, x)
     # Partial sums of the bias's gradient, in no more room than the query takes.
     *batch, queries, heads, _ = shape
     offsets, row_bytes = (

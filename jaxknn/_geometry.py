@@ -86,14 +86,26 @@ def _reshape(x: jax.Array, old_axes: int, new: Shape, later_axes: int) -> jax.Ar
     return x.reshape(*x.shape[: -later_axes - old_axes], *new, *x.shape[-later_axes:])
 
 
-def pieces_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
-    """Room for the partial sums of the rows that the CUDA kernels cut into pieces."""
+def _turns_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
+    """Room to reorder the tokens, in three arrays. With under three pairs each, that never pays."""
     if platform == "cpu" or not pattern.geometry.has_long_rows:
         return {}
+    queries = math.prod(pattern.geometry.query_axes(pattern.arrays))
+    tokens = jax.core.max_dim(queries, pattern.geometry.num_keys)
+    words = jax.core.min_dim(3 * tokens + 2, math.prod(pattern.pair_shape()))
+    return {"turns": jax.ShapeDtypeStruct((*batch_shape(operands), words), "int32")}
+
+
+def gather_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
+    """That, and room for the partial sums of the rows that the CUDA kernels cut into pieces."""
+    if not (turns := _turns_workspace(platform, pattern, operands)):
+        return {}
     pairs = math.prod(batch_shape(operands)) * math.prod(pattern.pair_shape())
-    return {"workspace": jax.ShapeDtypeStruct((jax.core.min_dim(2 * pairs, 2**20),), "int32")}
+    words = jax.core.min_dim(2 * pairs, 2**20)
+    return turns | {"workspace": jax.ShapeDtypeStruct((words,), "int32")}
 
 
 def by_query_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
     """The same for kernels that go by query, where only edges have long rows."""
-    return pieces_workspace(platform, pattern, operands) if "query_offsets" in operands else {}
+    needed = gather_workspace if "query_offsets" in operands else _turns_workspace
+    return needed(platform, pattern, operands)

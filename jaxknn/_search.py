@@ -167,7 +167,7 @@ def morton_order(
     segment_ids: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """A permutation that keeps near points near, in which `knn_attention` runs much faster.
+    """A permutation that keeps near points near, in which `knn_attention` runs faster.
 
     It follows a Z-shaped curve through the first eight axes. The reference's curve is not the
     kernels'.

@@ -70,6 +70,14 @@ def test_every_implementation(fused_backend, shape, dtype):
     check(fused_backend, shape, dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dim", [16, 32, 64, 72, 136, 256])
+def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dim, dtype):
+    inputs, indices = table_problem(dtype, heads=3, dim=dim)
+    del inputs["scale"]
+    assert_close(CUDA.run(BOTH, inputs, indices), oracle(BOTH, inputs, indices), dtype)
+
+
 def test_reference_against_a_loop():
     inputs, indices = table_problem("float64", heads=4, key_heads=2, value_dim=5, bias=True)
     query, key, value, scale, bias = inputs.values()

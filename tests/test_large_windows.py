@@ -29,6 +29,9 @@ CASES = {
     "two_videos": (Window((3, 5, 5), causal=(True, False, False)), (7, 8, 8), {"batch": (2,)}),
     "whole_line": (Window((240,)), (240,), {"dim": 64}),
     "whole_grid": (Window((16, 16)), (16, 16), {"dim": 72, "value_dim": 128}),
+    "three_panels": (Window((9, 9)), (17, 15), {"dim": 136, "value_dim": 192}),
+    "four_panels": (Window((70,), causal=True), (150,), {"dim": 256, "value_dim": 200, "heads": 2}),
+    "wide_extra_keys": (Window((33,)), (100,), {"dim": 8, "value_dim": 256, "extras": 40}),
     "extra_keys": (Window((97,)), (250,), {"dim": 64, "extras": 70}),
     "extra_keys_in_runs": (Window((5, 9)), (32, 33), {"dim": 72, "value_dim": 8, "extras": 3}),
     "shared_extra_keys": (
@@ -87,6 +90,16 @@ def test_batch_axes_broadcast():
     inputs["value"] = inputs["value"][0, 0]
     function = with_gradients(attend_in(window))
     assert_close(HOPPER.run(function, inputs, None), oracle(function, inputs, None), "bfloat16")
+
+
+def test_cotangents_share_one_forward_pass():
+    inputs, attend = problem("three_panels")[1], attend_in(CASES["three_panels"][0])
+
+    def gradients(x, cotangents, implementation):
+        return jax.vmap(jax.vjp(lambda x: attend(x, None, implementation)[0], x)[1])(cotangents)
+
+    arguments = inputs, normal(0, (2, *inputs["value"].shape), "bfloat16")
+    assert_close(HOPPER.run(gradients, *arguments), oracle(gradients, *arguments), "bfloat16")
 
 
 @pytest.mark.parametrize("case", ["extra_keys", "extra_keys_in_runs"])
@@ -156,7 +169,7 @@ def test_random_windows(seed):
         stride=list(stride),
         causal=list(random.random(rank) < 0.3),
     )
-    dtype, dim = ["bfloat16", "float16"][seed % 2], 8 * random.integers(7, 17)
+    dtype, dim = ["bfloat16", "float16"][seed % 2], 8 * random.integers(7, 33)
     inputs = grid_problem(window, tuple(grid), dtype, heads=1, dim=dim)
     function = with_gradients(attend_in(window))
     assert_close(HOPPER.run(function, *inputs), oracle(function, *inputs), dtype)

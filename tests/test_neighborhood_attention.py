@@ -105,6 +105,14 @@ def test_narrow_vectors(vectors):
     check(vectors, "planes_3d", "float32")
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 32), ("float16", 40), ("float32", 136)])
+def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dtype, dim):
+    window = Window((3, 4))
+    inputs, _ = grid_problem(window, (7, 9), dtype, dim=dim)
+    del inputs["scale"]
+    assert_close(CUDA.run(both(window), inputs, None), oracle(both(window), inputs, None), dtype)
+
+
 def test_reference_against_dense_attention_under_a_mask():
     window, grid, options = CASES["every_option_2d"]
     x, mask = grid_problem(window, grid, "float64", **options)

@@ -75,6 +75,8 @@ struct Problem {
   Operand d_scale;    // each row's share of the gradient
   Operand row_terms;  // workspace of RowTerms
 
+  Operand turns;  // [turn_words]: room for an order of the tokens
+  int turn_words;
   Workspace workspace;
   Batch batch;
   ExtraKeys extra;

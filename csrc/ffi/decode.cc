@@ -178,6 +178,10 @@ AttentionTask decode_attention(const Call& call) {
     pairs[1] = geometry.emplace<Window>(decode_window(in, p, words)).slots;
   }
 
+  if (in.has("turns")) {
+    p.turn_words = in.extent("turns", 0);
+    p.turns = in.operand("turns", DType::kInt32, {p.turn_words}, kWhole);
+  }
   if (is_fused(pass)) {
     decode_fused(in, pass, pairs, p);
   } else if (pass == Pass::kScores) {

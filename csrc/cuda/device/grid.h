@@ -18,12 +18,14 @@ struct Card {
 
 // The shape of a launch.
 struct Grid {
+  static constexpr int kMaxY = 65535;
+
   Grid(int64_t x, int64_t y, int threads, int shared_bytes = 0)
       : x(static_cast<unsigned>(x)),
         y(static_cast<unsigned>(y)),
         threads(threads),
         shared_bytes(shared_bytes) {
-    if (x > INT32_MAX || y > 65535 || threads > 1024) {
+    if (x > INT32_MAX || y > kMaxY || threads > 1024) {
       throw std::length_error("the problem is too large for one launch");
     }
   }

@@ -55,7 +55,11 @@ __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
 // The vote shows the assembler that all lanes agree, so that it keeps using uniform registers.
 __device__ __forceinline__ bool block_any(bool value) { return warp_any(__syncthreads_or(value)); }
-__device__ __forceinline__ void atomic_add(int* address, int value) { atomicAdd(address, value); }
+__device__ __forceinline__ int block_count(bool value) { return __syncthreads_count(value); }
+// Gives the old value.
+__device__ __forceinline__ int atomic_add(int* address, int value) {
+  return atomicAdd(address, value);
+}
 
 template <class T>
 __device__ __forceinline__ T* shared_memory() {

@@ -48,17 +48,6 @@ __device__ __forceinline__ typename L::Real partial_dot(const OwnRow<L>& own, co
   return sum;
 }
 
-// Completes a sum that already covers the lanes of the links in flight.
-template <class L, class Real>
-__device__ __forceinline__ Real sum_over_lanes(Real value, const Lanes& lanes) {
-#pragma unroll
-  for (int mask = L::kInFlight; mask < L::kMaxLanes; mask *= 2) {
-    if (mask >= L::kMinLanes && mask >= lanes.count) break;
-    value += shuffle_xor(value, mask);
-  }
-  return value;
-}
-
 template <class L>
 __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow<L>& b,
                                                 const Lanes& lanes) {

@@ -33,6 +33,17 @@ __device__ __forceinline__ ScaleShare<Real> sum_over_links(const ScaleShare<Real
           sum_over_links<L>(own.mean_score)};
 }
 
+// Completes a sum over a row's lanes that already covers kCovered adjacent ones.
+template <class L, int kCovered = L::kInFlight, class Real>
+__device__ __forceinline__ Real sum_over_lanes(Real value, const Lanes& lanes) {
+#pragma unroll
+  for (int mask = kCovered; mask < L::kMaxLanes; mask *= 2) {
+    if (mask >= L::kMinLanes && mask >= lanes.count) break;
+    value += shuffle_xor(value, mask);
+  }
+  return value;
+}
+
 // The links [begin, begin + size) of a row.
 template <class Row>
 struct Span {

@@ -28,11 +28,7 @@ __device__ __forceinline__ float own_sum(const Lanes& lanes, QuadSums quad_sums)
     quad_sums(first, sums);
     if (own_link<L>() >= first) own = threadIdx.x % 2 ? sums[1] : sums[0];
   }
-#pragma unroll
-  for (int mask = 4; mask < L::kMaxLanes; mask *= 2) {
-    if (mask < L::kMinLanes || mask < lanes.count) own += shuffle_xor(own, mask);
-  }
-  return own;
+  return sum_over_lanes<L, 4>(own, lanes);
 }
 
 template <class L>

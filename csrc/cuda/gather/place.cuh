@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/problem.h"
+#include "cuda/device/column.cuh"
 #include "cuda/gather/layout.cuh"
 #include "geometry/link.h"
 

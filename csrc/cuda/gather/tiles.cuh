@@ -7,9 +7,16 @@
 #include "cuda/gather/links.cuh"
 #include "cuda/gather/pieces.cuh"
 #include "cuda/gather/place.cuh"
+#include "cuda/gather/turns.h"
 #include "geometry/geometry.h"
 
 namespace jaxknn::gpu {
+
+struct TileWishes {
+  int heads;  // at most
+  int threads;
+  int rounds;  // at most
+};
 
 // A block takes some heads of a run of consecutive tokens, so that L1 serves the rows that they
 // share. It works on `round_tokens` of them at a time. A second launch takes the pieces of long
@@ -22,6 +29,7 @@ struct Tiles {
   int tile_tokens;
   int round_tokens;
   bool on_pieces;
+  bool has_turns = false;
   bool fill_rows;
   Divisor tile_heads;
   Divisor token_tiles;
@@ -29,7 +37,7 @@ struct Tiles {
   int lane_bits, lane_count;
   int slabs;
 
-  Tiles(const Problem& p, int tokens, int heads, int most_heads, const Lanes& lanes, int rounds,
+  Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, const TileWishes& wishes,
         bool on_pieces)
       : tokens(tokens),
         on_pieces(on_pieces),
@@ -38,23 +46,24 @@ struct Tiles {
         lane_count(lanes.count),
         slabs(lanes.slabs) {
     while ((1 << lane_bits) < lane_count) ++lane_bits;
-    choose_block(heads, most_heads);
+    choose_block(heads, wishes);
     head_tiles = Divisor(heads / tile_heads.value());
     round_tokens = threads / (lane_count * tile_heads.value());
     // More rounds spread the cost of setting a thread up, while there are blocks to spare.
     const int64_t strips = int64_t{p.batch.size} * head_tiles.value();
     const int64_t spare = strips * tokens / round_tokens / (32 * this_card().multiprocessors);
-    tile_tokens = round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_pieces ? 1 : rounds));
+    tile_tokens =
+        round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_pieces ? 1 : wishes.rounds));
     token_tiles = Divisor((tokens - 1) / tile_tokens + 1);
   }
 
  private:
-  // Prefers few idle lanes, then whole rows of heads, then 128 threads.
-  void choose_block(int heads, int most_heads) {
+  // Prefers few idle lanes, then whole rows of heads, then the wished threads.
+  void choose_block(int heads, const TileWishes& wishes) {
     double best = 0;
-    for (int some = smaller(most_heads, kMaxThreads / lane_count); some > 0; --some) {
+    for (int some = smaller(wishes.heads, kMaxThreads / lane_count); some > 0; --some) {
       if (heads % some != 0) continue;
-      for (int size : {128, 96, 160, 192, 224, kMaxThreads}) {
+      for (int size : {wishes.threads, 128, 96, 160, 192, 224, kMaxThreads}) {
         const int busy = size - size % (some * lane_count);
         const double merit =
             1.0 * busy / size * (some == heads ? 1 : 1 - 0.5 / (some * lane_count));
@@ -91,6 +100,8 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
   const int tile = blockIdx.x - strip * tiles.token_tiles.value();
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
+  const auto turns = [&] { return Turns{problem.turns.at<int>(entry), tiles.tokens}; };
+  const bool are_grouped = kTakesTurns<G> && tiles.has_turns && turns().are_grouped();
   const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
   const int first = tile * tiles.tile_tokens,
             count = smaller(tiles.tile_tokens, tiles.tokens - first);
@@ -122,6 +133,7 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
         }
       }
       if (!on_pieces) token = token_in_turn(geometry, kSide, token);
+      if (are_grouped) token = turns().order()[token];
       const auto row = row_of(token);
       // A long row's own job writes the results of an empty one, which the merge replaces.
       if (!on_pieces && !(kRagged && pieces.is_long(row.size))) links.size = row.size;
@@ -146,11 +158,16 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.slabs * lanes.count * L::kSize;
   const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
-  const int rounds = is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2;
+  TileWishes wishes = {heads, 128, is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2};
+  // Wide tokens would leave a block too few of them to share rows.
+  const int row_bytes = larger(p.dim, p.value_dim) * size_of(p.dtype);
+  if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), Tiles::kMaxThreads, 4};
+  if (std::is_same_v<G, Edges>)
+    wishes.heads = smaller(wishes.heads, heads_at_once(p, Kernel::kSide));
   const auto run = [&](auto kernel, int count, bool on_pieces) {
-    const Tiles tiles(p, count, heads,
-                      std::is_same_v<G, Edges> ? heads_at_once(p, Kernel::kSide) : heads, lanes,
-                      rounds, on_pieces);
+    Tiles tiles(p, count, heads, lanes, wishes, on_pieces);
+    if constexpr (kTakesTurns<G>)
+      tiles.has_turns = !on_pieces && plan_turns<Kernel::kSide>(p, geometry, stream);
     const int64_t blocks =
         int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
     launch(kernel,

@@ -4,11 +4,13 @@
 // the other teams fill the gaps better than overlapping its own steps did.
 #pragma once
 
+#include "cuda/device/column.cuh"
 #include "cuda/hopper/masks.cuh"
+#include "cuda/patch/softmax.cuh"
 
 namespace jaxknn::gpu {
 
-// Where this lane's two rows of the results go.
+// Where this lane's two rows lie in global memory.
 struct Task {
   const Problem& p;
   int entry, head;
@@ -20,8 +22,7 @@ struct Task {
   }
   template <class Number = float>
   __device__ __forceinline__ Number& number(const Operand& result, int query) const {
-    char* const first = reinterpret_cast<char*>(result.at<Number>(entry) + head);
-    return *reinterpret_cast<Number*>(advance(first, query, result.token_bytes));
+    return Column(result.at<Number>(entry), head, result.token_bytes)[query];
   }
 };
 
@@ -43,12 +44,12 @@ class TileForward : public Shape {
   static constexpr int kOwnArrays = 1;
   static constexpr bool kDotsUseSecond = false, kSumsUseFirst = false, kSumsUseSecond = true;
 
-  __device__ __forceinline__ TileForward(const Problem&, float scale, Shared own,
+  __device__ __forceinline__ TileForward(const Task&, float scale, Shared own,
                                          const RowTerms<float>*)
       : queries_(own),
         scale_(scale),
         // The shuffle keeps the assembler from deriving it afresh for every pair.
-        factor_(shuffle_xor(magnitude() * kLog2E, 1)),
+        softmaxes_(shuffle_xor(magnitude() * kLog2E, 1)),
         flips_(warp_ballot(scale <= 0)) {}
 
   __device__ __forceinline__ void start_dots(Shared keys, Shared) {
@@ -63,12 +64,7 @@ class TileForward : public Shape {
       for (int i = 0; i < x_.kSize; ++i) x_[i] *= scale_ == 0 ? 0 : -1;
     });
     if (mask.hides) mask.hide(x_, kMinusInfinity<float>);
-    float top[2] = {x_[0], x_[2]};
-#pragma unroll
-    for (int i = 0; i < x_.kSize; ++i) top[Tile::row(i)] = fmax(top[Tile::row(i)], x_[i]);
-    // Logits may pass the peak by a little before it moves, so that rescaling is rare.
-    const float rise = fmax(top[0] - peak_[0], top[1] - peak_[1]) * fmax(factor_, 1e-30f);
-    if (warp_any(!(rise < slack_))) move_peaks(top);
+    softmaxes_.follow(x_, output_);
     // In a wide tile of a small window, a warp meets only some of the lines.
     constexpr bool kSkips = Shape::kWidth == 112;
     const uint32_t met = kSkips ? warp_or(mask.bits[0] | mask.bits[1]) : ~0u;
@@ -78,10 +74,7 @@ class TileForward : public Shape {
       words[0] = words[1] = words[2] = words[3] = 0;
       if (!(met >> 4 * step & 15)) continue;
 #pragma unroll
-      for (int i = 8 * step; i < 8 * step + 8; ++i) {
-        x_[i] = power_of_two(fma(x_[i], factor_, offset_[Tile::row(i)]));
-        total_[Tile::row(i)] += x_[i];
-      }
+      for (int i = 8 * step; i < 8 * step + 8; ++i) softmaxes_.weigh(x_, i);
       weights_.take(x_, step);
     }
   }
@@ -92,48 +85,20 @@ class TileForward : public Shape {
   __device__ __forceinline__ void pin_sums() { pin(output_.sum), pin(weights_.words); }
 
   __device__ __forceinline__ void store(const Task& task) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      total_[h] = sum_in_quad(total_[h]);
-      output_.scale(h, total_[h] == 0 ? 0 : reciprocal(total_[h]));
-    }
+    softmaxes_.normalize(output_);
     output_.store(task.rows<T>(task.p.output, task.p.value_dim), task.token);
-    // The first two lanes of a quad take a row each.
-    const bool second = threadIdx.x % 4 == 1;
-    const int query = second ? task.token[1] : task.token[0];
-    if (threadIdx.x % 4 >= 2 || query < 0) return;
-    task.number(task.p.logsumexp, query) = product(magnitude(), second ? peak_[1] : peak_[0]) +
-                                           logarithm(second ? total_[1] : total_[0]);
+    softmaxes_.for_own_row(task.token, [&](int query, float peak, float total) {
+      task.number(task.p.logsumexp, query) = product(magnitude(), peak) + logarithm(total);
+    });
   }
 
  private:
   __device__ __forceinline__ float magnitude() const { return scale_ == 0 ? 1 : fabs(scale_); }
 
-  __device__ __forceinline__ void move_peaks(float (&top)[2]) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      top[h] = fmax(top[h], shuffle_xor(top[h], 1));
-      top[h] = fmax(top[h], shuffle_xor(top[h], 2));
-      const float peak = fmax(top[h], peak_[h]);
-      const float decay = power_of_two((peak_[h] - peak) * factor_);
-      total_[h] *= decay, output_.scale(h, decay), peak_[h] = peak;
-      offset_[h] = peak == kLowest<float> ? 0 : -peak * factor_;
-    }
-    // The rounding error of a huge offset would show in the weights. Every later tile comes here
-    // too.
-    seldom(warp_ballot(fmax(fabs(offset_[0]), fabs(offset_[1])) > kHugeLogit), [&] {
-#pragma unroll
-      for (int i = 0; i < x_.kSize; ++i) x_[i] -= peak_[Tile::row(i)];
-      offset_[0] = offset_[1] = 0, slack_ = kMinusInfinity<float>;
-    });
-  }
-
   const Shared queries_;
-  const float scale_, factor_;
+  const float scale_;
+  RowSoftmaxes softmaxes_;  // of the scores
   const uint32_t flips_;
-  float slack_ = 7;
-  float peak_[2] = {kLowest<float>, kLowest<float>};  // of the scores
-  float offset_[2] = {}, total_[2] = {};
   PairNumbers<Shape::kWidth> x_;
   PairWeights<T, Shape::kWidth> weights_;
   PatchSums<T, Shape::kDim> output_;
@@ -160,40 +125,33 @@ class TileBackwardByQuery : public Shape {
 
  public:
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kOwnArrays = 3;
+  // Wide rows leave no room for the output in shared memory.
+  static constexpr int kOwnArrays = Shape::kDim <= 128 ? 3 : 2;
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
 
   // In place of delta comes the log-sum-exp's cotangent.
   __device__ __forceinline__ static void send_own_terms(const Problem& p, const Brief& brief,
                                                         int query, Shared to) {
     const auto send = [&](Shared into, const Operand& from) {
-      char* const first =
-          reinterpret_cast<char*>(from.at<float>(p.batch, brief.entry) + brief.head);
-      copy_async<sizeof(float)>(into, advance(first, query, from.token_bytes));
+      const Column numbers(from.at<float>(p.batch, brief.entry), brief.head, from.token_bytes);
+      copy_async<sizeof(float)>(into, &numbers[query]);
     };
     send(to, p.logsumexp);
     if (p.d_logsumexp) return send(to + sizeof(float), p.d_logsumexp);
     shared_at<float>(to + sizeof(float)) = 0;
   }
 
-  __device__ __forceinline__ TileBackwardByQuery(const Problem& p, float scale, Shared own,
+  __device__ __forceinline__ TileBackwardByQuery(const Task& task, float scale, Shared own,
                                                  const RowTerms<float>* given)
       : queries_(own),
         d_outputs_(own + Own::kBytes),
         scale_(scale),
-        wants_scale_(static_cast<bool>(p.d_scale)) {
-    const TeamRows<Shape::kDim> d_outputs(own + Own::kBytes), outputs(own + 2 * Own::kBytes);
+        wants_scale_(static_cast<bool>(task.p.d_scale)) {
     float dots[2] = {};
-#pragma unroll
-    for (int i = 0; i < Shape::kDim / 2; ++i) {
-      const int step = i / 8, word = i / 2 % 4;
-      dots[word % 2] += unpack(T{}, d_outputs.words[step][word], i % 2) *
-                        unpack(T{}, outputs.words[step][word], i % 2);
-    }
+    dot_outputs(task, dots);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      terms_[h] = {product(given[8 * h].logsumexp, kLog2E),
-                   sum_in_quad(dots[h]) - given[8 * h].delta};
+      terms_[h] = {product(given[8 * h].logsumexp, kLog2E), dots[h] - given[8 * h].delta};
       if (threadIdx.x % 4 == 0) d_scale_[h].excess = -given[8 * h].delta;
     }
   }
@@ -246,6 +204,28 @@ class TileBackwardByQuery : public Shape {
   }
 
  private:
+  // d_output . output, for each of the lane's rows.
+  __device__ __forceinline__ void dot_outputs(const Task& task, float (&dots)[2]) const {
+    if constexpr (kOwnArrays == 2) {
+      const auto load = [&](const Operand& array) {
+        return LoadedRows<T, Shape::kDim>(
+            {array.at<T>(task.p.batch, task.entry), task.head, array.token_bytes, task.p.value_dim},
+            task.token);
+      };
+      const auto d_outputs = load(task.p.d_output), outputs = load(task.p.output);
+      dots[0] = d_outputs.dot(outputs, 0), dots[1] = d_outputs.dot(outputs, 1);
+    } else {
+      const TeamRows<Shape::kDim> d_outputs(d_outputs_), outputs(d_outputs_ + Own::kBytes);
+#pragma unroll
+      for (int i = 0; i < Shape::kDim / 2; ++i) {
+        const int step = i / 8, word = i / 2 % 4;
+        dots[word % 2] += unpack(T{}, d_outputs.words[step][word], i % 2) *
+                          unpack(T{}, outputs.words[step][word], i % 2);
+      }
+      dots[0] = sum_in_quad(dots[0]), dots[1] = sum_in_quad(dots[1]);
+    }
+  }
+
   const Shared queries_, d_outputs_;
   const float scale_;
   const uint32_t wants_scale_;
@@ -256,26 +236,33 @@ class TileBackwardByQuery : public Shape {
   PatchSums<T, Shape::kDim> d_query_;
 };
 
-template <class Shape>
+// Wide rows leave registers for the sums of only one gradient.
+enum class Gradients { kBoth, kKeys, kValues };
+
+template <class Shape, Gradients kGradients = Gradients::kBoth>
 class TileBackwardByKey : public Shape {
   using T = typename Shape::Element;
+  static constexpr bool kKeys = kGradients != Gradients::kValues,
+                        kValues = kGradients != Gradients::kKeys;
 
  public:
   static constexpr Side kSide = Side::kKeys;
-  static constexpr int kOwnArrays = 2;
-  static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = true;
+  static constexpr int kOwnArrays = kKeys ? 2 : 1;
+  // The queries' terms come and go with the second array.
+  static constexpr bool kDotsUseSecond = true, kSumsUseFirst = kKeys, kSumsUseSecond = true;
 
-  __device__ __forceinline__ TileBackwardByKey(const Problem&, float scale, Shared own,
+  __device__ __forceinline__ TileBackwardByKey(const Task&, float scale, Shared own,
                                                const RowTerms<float>*)
       : keys_(own), values_(own + Panels<Shape::kDim, kTeamTokens>::kBytes), scale_(scale) {}
 
   __device__ __forceinline__ void start_dots(Shared queries, Shared d_outputs) {
-    weight_.template start_dots<T, Shape::kDim>(keys_, queries),
-        d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
+    weight_.template start_dots<T, Shape::kDim>(keys_, queries);
+    if constexpr (kKeys) d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
   }
 
   __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>* terms) {
-    pin(weight_.at), pin(d_logit_.at);
+    pin(weight_.at);
+    if constexpr (kKeys) pin(d_logit_.at);
     float largest = 0;
 #pragma unroll
     for (int run = 0; run < Shape::kWidth; run += kWarpSize)
@@ -284,20 +271,24 @@ class TileBackwardByKey : public Shape {
           fabs(terms[smaller(run, Shape::kWidth - kWarpSize) + threadIdx.x % kWarpSize].logsumexp));
     const float factor = factor_for(weight_, scale_, largest);
     mask.hides ? weigh<true>(mask, terms, factor) : weigh<false>(mask, terms, factor);
-    weights_.take(weight_), d_logits_.take(d_logit_);
+    if constexpr (kValues) weights_.take(weight_);
+    if constexpr (kKeys) d_logits_.take(d_logit_);
   }
 
   __device__ __forceinline__ void start_sums(Shared queries, Shared d_outputs) {
-    d_logits_.start_adding(d_key_, queries), weights_.start_adding(d_value_, d_outputs);
+    if constexpr (kKeys) d_logits_.start_adding(d_key_, queries);
+    if constexpr (kValues) weights_.start_adding(d_value_, d_outputs);
   }
   __device__ __forceinline__ void pin_sums() {
-    pin(d_key_.sum), pin(d_value_.sum), pin(weights_.words), pin(d_logits_.words);
+    if constexpr (kKeys) pin(d_key_.sum), pin(d_logits_.words);
+    if constexpr (kValues) pin(d_value_.sum), pin(weights_.words);
   }
 
   __device__ __forceinline__ void store(const Task& task) {
     d_key_.scale(0, scale_), d_key_.scale(1, scale_);
-    d_key_.store(task.rows<T>(task.p.d_key, task.p.dim), task.token);
-    d_value_.store(task.rows<T>(task.p.d_value, task.p.value_dim), task.token);
+    if constexpr (kKeys) d_key_.store(task.rows<T>(task.p.d_key, task.p.dim), task.token);
+    if constexpr (kValues)
+      d_value_.store(task.rows<T>(task.p.d_value, task.p.value_dim), task.token);
   }
 
  private:
@@ -314,7 +305,7 @@ class TileBackwardByKey : public Shape {
       for (int i = 4 * n; i < 4 * n + 4; ++i) {
         const float weight = power_of_two(fma(weight_[i], factor, -two.at[i % 2].logsumexp));
         weight_[i] = !kMasks || mask.sees(i) ? weight : 0;
-        d_logit_[i] = weight_[i] * (d_logit_[i] - two.at[i % 2].delta);
+        if constexpr (kKeys) d_logit_[i] = weight_[i] * (d_logit_[i] - two.at[i % 2].delta);
       }
     }
   }

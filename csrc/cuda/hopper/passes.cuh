@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "cuda/hopper/kernel.cuh"
 
@@ -20,7 +21,9 @@ struct Builds {
     return *std::min_element(all.begin(), all.end());
   }
 
-  static bool run_here() { return (runs_here(tile_kernel<Kernels>) && ...); }
+  static bool run_here() {
+    return runs_here(tile_kernel<std::tuple_element_t<0, std::tuple<Kernels...>>>);
+  }
 
   static void run(const Problem& p, const Window& window, Stream stream) {
     const auto all = costs(window);
@@ -29,22 +32,39 @@ struct Builds {
   }
 };
 
-// Each is as wide, or has as many teams, as its registers allow.
+// Launches one kernel after another.
+template <class... Kernels>
+struct EachOf {
+  static void run(const Problem& p, const Window& window, Stream stream) {
+    (launch_tiles<Kernels>(p, window, stream), ...);
+  }
+};
+
+// Each is as wide, or has as many teams, as its registers and shared memory allow.
 template <class T, int kDim>
 struct BuildsFor {
   template <int kWidth, int kTeams>
-  using Shape = TileShape<T, kDim, kWidth, kTeams>;
-  template <class Narrow, class Wide>
-  using Either = std::conditional_t<kDim == 64, Narrow, Wide>;
+  using F = TileForward<TileShape<T, kDim, kWidth, kTeams>>;
+  template <int kWidth, int kTeams>
+  using Q = TileBackwardByQuery<TileShape<T, kDim, kWidth, kTeams>>;
+  template <int kWidth, int kTeams, Gradients kGradients = Gradients::kBoth>
+  using K = TileBackwardByKey<TileShape<T, kDim, kWidth, kTeams>, kGradients>;
+  // For a dim of 64, 128, 192 and 256.
+  template <class... Choices>
+  using ByDim = std::tuple_element_t<kDim / 64 - 1, std::tuple<Choices...>>;
 
-  using Forward = Either<
-      Builds<TileForward<Shape<64, 4>>, TileForward<Shape<80, 4>>, TileForward<Shape<112, 3>>>,
-      Builds<TileForward<Shape<96, 3>>, TileForward<Shape<128, 2>>>>;
-  using ByQuery =
-      Either<Builds<TileBackwardByQuery<Shape<64, 3>>, TileBackwardByQuery<Shape<112, 2>>>,
-             Builds<TileBackwardByQuery<Shape<64, 2>>, TileBackwardByQuery<Shape<96, 2>>>>;
-  using ByKey = Either<Builds<TileBackwardByKey<Shape<64, 3>>, TileBackwardByKey<Shape<112, 2>>>,
-                       Builds<TileBackwardByKey<Shape<64, 2>>>>;
+  using Forward = ByDim<Builds<F<64, 4>, F<80, 4>, F<112, 3>>,  //
+                        Builds<F<96, 3>, F<128, 2>>,            //
+                        Builds<F<64, 2>>,                       //
+                        Builds<F<64, 2>>>;
+  using ByQuery = ByDim<Builds<Q<64, 3>, Q<112, 2>>,  //
+                        Builds<Q<64, 2>, Q<96, 2>>,   //
+                        Builds<Q<64, 2>>,             //
+                        Builds<Q<32, 2>>>;
+  using ByKey = ByDim<Builds<K<64, 3>, K<112, 2>>,  //
+                      Builds<K<64, 2>>,             //
+                      EachOf<K<64, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>,
+                      EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
 
   static bool run(Pass pass, const Problem& p, const Window& window, Stream stream) {
     const bool has_extras = p.extra.keys > 0;
@@ -61,8 +81,9 @@ struct BuildsFor {
 template <class T>
 bool run_on_hopper(Pass pass, const Problem& p, const Window& window, Stream stream) {
   if (!can_tile(pass, p, window)) return false;
-  const bool narrow = larger(p.dim, p.value_dim) <= 64;
-  return (narrow ? BuildsFor<T, 64>::run : BuildsFor<T, 128>::run)(pass, p, window, stream);
+  const std::array by_dim = {BuildsFor<T, 64>::run, BuildsFor<T, 128>::run, BuildsFor<T, 192>::run,
+                             BuildsFor<T, 256>::run};
+  return by_dim[(larger(p.dim, p.value_dim) - 1) / 64](pass, p, window, stream);
 }
 
 }  // namespace jaxknn::gpu

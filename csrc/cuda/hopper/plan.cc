@@ -44,6 +44,7 @@ Problem problem_of_extra_keys(Problem p) {
   return p;
 }
 
+// `suit_one_pass` in jaxknn/_extra_keys.py must know these limits while tracing.
 bool can_tile(Pass pass, const Problem& p, const Window& window) {
   if (!is_fused(pass) || p.bias || window.key_mask || !rows_are_aligned(p)) return false;
   for (const WindowAxis& axis : window.axes) {
@@ -51,7 +52,7 @@ bool can_tile(Pass pass, const Problem& p, const Window& window) {
   }
   // Items are counted in 32 bits, and a map's strides in 40.
   const double rows = 1.0 * p.batch.size * larger(p.queries, p.keys) * p.heads;
-  return larger(p.dim, p.value_dim) <= 128 && rows < 1 << 30;
+  return larger(p.dim, p.value_dim) <= 256 && rows < 1 << 30;
 }
 
 // Both sides are microseconds of one multiprocessor, fitted on an H100. The batch does not enter,
@@ -66,7 +67,7 @@ bool beats_patches(double cost, const Problem& p, const Window& window) {
                              axis.count(0) + axis.surplus);
   }
   const int dim = larger(p.dim, p.value_dim);
-  const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : 1.5;
+  const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
   return 0.0038 * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kTeamTokens;
 }
 

@@ -89,7 +89,14 @@ struct PairWeights {
     using Other = Panels<kDim, kWidth>;
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {
-      wgmma(T{}, sums.sum, words[step], descriptor<Other>(tile, 16 * step * Other::kRowBytes));
+      // One instruction takes up to two panels.
+      const auto add = [&](auto& columns, int panel) {
+        wgmma(T{}, columns, words[step],
+              descriptor<Other>(tile, panel * Other::kPanelBytes + 16 * step * Other::kRowBytes));
+      };
+      constexpr int kFirst = smaller(kDim, 128) / 8, kRest = kDim / 8 - kFirst;
+      add(reinterpret_cast<float (&)[kFirst][4]>(sums.sum), 0);
+      if constexpr (kRest > 0) add(reinterpret_cast<float (&)[kRest][4]>(sums.sum[kFirst]), 2);
     }
   }
 };

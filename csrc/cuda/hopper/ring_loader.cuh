@@ -1,6 +1,7 @@
 // The warp that sends each item's tiles through the ring.
 #pragma once
 
+#include "cuda/device/column.cuh"
 #include "cuda/hopper/item.cuh"
 
 namespace jaxknn::gpu {
@@ -124,13 +125,13 @@ class RingLoader {
               << 8 * a;
     }
     using Terms = RowTerms<float>;
-    char* const terms = reinterpret_cast<char*>(p_.row_terms.at<Terms>(item.entry) + head);
+    const Column terms(p_.row_terms.at<Terms>(item.entry), head, p_.row_terms.token_bytes);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int column = run * kWarpSize + threadIdx.x % kWarpSize;
       if (column >= Kernel::kWidth) continue;
       copy_or_clear<sizeof(Terms)>(shared_address(&memory_.board().terms[cursor_.slot][column]),
-                                   advance(terms, first + tokens_[run], p_.row_terms.token_bytes),
+                                   &terms[first + tokens_[run]],
                                    ((offsets_[run] + room) & 0x808080) == 0);
     }
     expect_own_copies(full);

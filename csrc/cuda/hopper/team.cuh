@@ -26,7 +26,8 @@ class Team {
       } else {
         const OwnToken* const own = board.tokens[parity][team_] + row;
         const Task task = {p_, brief.entry, brief.head, {own[0].token, own[8].token}};
-        Kernel kernel(p_, brief.scale, memory_.own(team_, 0), board.own_terms[parity][team_] + row);
+        Kernel kernel(task, brief.scale, memory_.own(team_, 0),
+                      board.own_terms[parity][team_] + row);
         sweep(kernel, {plan_, memory_, own, shuffle(brief.tiled_axes, 0)}, shuffle(brief.before, 0),
               tiles);
         kernel.store(task);

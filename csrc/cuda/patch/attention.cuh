@@ -1,6 +1,8 @@
 // Fused attention on patches: the forward pass, and the backward pass by query and by key.
 #pragma once
 
+#include "cuda/device/column.cuh"
+#include "cuda/patch/softmax.cuh"
 #include "cuda/patch/stages.cuh"
 
 namespace jaxknn::gpu {
@@ -27,8 +29,7 @@ struct Assignment {
   }
   template <class Number = float>
   __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
-    char* const first = reinterpret_cast<char*>(array.at<Number, kPlain>(p.batch, entry) + at);
-    return *reinterpret_cast<Number*>(advance(first, query, array.token_bytes));
+    return Column(array.at<Number, kPlain>(p.batch, entry), at, array.token_bytes)[query];
   }
   __device__ __forceinline__ float scale() const {
     return *p.scale.at<const float, kPlain>(p.batch, entry);
@@ -117,8 +118,6 @@ struct PatchForward {
                                     : kRowBytes <= 128 ? 128
                                     : kRowBytes <= 256 ? 168
                                                        : 255;
-  // Logits may pass the peak by this much before it moves, so that rescaling is rare.
-  static constexpr float kSlack = 5;
 
   __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
                                              const Site<kSide>& site, Halo& halo) {
@@ -129,58 +128,27 @@ struct PatchForward {
     OwnRows<T, kDim> queries;
     queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
-    float peak[2] = {kMinusInfinity<float>, kMinusInfinity<float>}, offset[2] = {}, total[2] = {};
-    float slack = kSlack;
+    RowSoftmaxes softmaxes(kLog2E);
 
     halo.finish(source, {true, true}, [&](const Step& step) {
-      Tile x = queries.template times<false>(step.rows);
-      float top[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
+      Tile x = queries.template times<false>(step.rows, p.dim);
 #pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) {
+      for (int i = 0; i < Tile::kSize; ++i)
         x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
-        top[Tile::row(i)] = i % 4 % 2 + i / 4 ? fmax(top[Tile::row(i)], x[i]) : x[i];
-      }
-      if (warp_any(!(fmax(top[0] - peak[0], top[1] - peak[1]) < slack))) {
+      softmaxes.follow(x, output);
 #pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          top[h] = fmax(top[h], shuffle_xor(top[h], 1));
-          top[h] = fmax(fmax(top[h], peak[h]), shuffle_xor(top[h], 2));
-          const float decay = exponential(peak[h] - fmax(top[h], kLowest<float>));
-          total[h] *= decay, output.scale(h, decay), peak[h] = top[h];
-          offset[h] = peak[h] == kMinusInfinity<float> ? 0 : -peak[h] * kLog2E;
-        }
-        // Every later step comes here too.
-        seldom(warp_ballot(fmax(fabs(offset[0]), fabs(offset[1])) > kHugeLogit), [&] {
-#pragma unroll
-          for (int i = 0; i < Tile::kSize; ++i) x[i] -= fmax(peak[Tile::row(i)], kLowest<float>);
-          offset[0] = offset[1] = 0, slack = kMinusInfinity<float>;
-        });
-      }
-#pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) {
-        x[i] = power_of_two(fma(x[i], kLog2E, offset[Tile::row(i)]));
-        total[Tile::row(i)] += x[i];
-      }
+      for (int i = 0; i < Tile::kSize; ++i) softmaxes.weigh(x, i);
       output.add(x, step.rows.shifted(kRowBytes));
     });
 
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      total[h] = sum_in_quad(total[h]);
-      output.scale(h, total[h] == 0 ? 0 : reciprocal(total[h]));
-    }
+    softmaxes.normalize(output);
     output.store(at.rows(p.output, p.value_dim, at.head), site.token);
-    // The first two lanes of a quad take a row each.
-    const bool second = threadIdx.x % 4 == 1;
-    const int query = second ? site.token[1] : site.token[0];
-    if (threadIdx.x % 4 >= 2 || query < 0) return;
-    const float own_peak = second ? peak[1] : peak[0], own_total = second ? total[1] : total[0];
-    const float log_total = logarithm(own_total), logsumexp = own_peak + log_total;
-    at.number(p.logsumexp, query, at.head) = logsumexp;
-    if (at.biased()) {
-      at.number(p.residue, query, at.head) =
-          own_total == 0 ? 0 : (own_peak - logsumexp) + log_total;
-    }
+    softmaxes.for_own_row(site.token, [&](int query, float peak, float total) {
+      const float log_total = logarithm(total), logsumexp = peak + log_total;
+      at.number(p.logsumexp, query, at.head) = logsumexp;
+      if (at.biased())
+        at.number(p.residue, query, at.head) = total == 0 ? 0 : (peak - logsumexp) + log_total;
+    });
   }
 };
 
@@ -229,8 +197,9 @@ struct PatchBackwardByQuery {
     const Shared sums =
         StagedBias<kSide>::sums_start(at.plan, threadIdx.x / kWarpSize) + threadIdx.x % 4 * 4;
     halo.finish(source, has_keys, [&](const Step& step) {
-      const Tile score = queries.template times<false>(step.rows);
-      Tile weight, d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes));
+      const Tile score = queries.template times<false>(step.rows, p.dim);
+      Tile weight,
+          d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes), p.value_dim);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
         const int h = Tile::row(i);
@@ -306,8 +275,8 @@ struct PatchBackwardByKey {
         values.take({at.rows(p.value, p.value_dim, at.head), visible});
       }
       halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const Step& step) {
-        Tile weight = keys.template times<true>(step.rows);
-        Tile d_logit = values.template times<true>(step.rows.shifted(kRowBytes));
+        Tile weight = keys.template times<true>(step.rows, p.dim);
+        Tile d_logit = values.template times<true>(step.rows.shifted(kRowBytes), p.value_dim);
         RowTail tails[4];
 #pragma unroll
         for (int c = 0; c < 4; ++c) {

@@ -60,17 +60,6 @@ __device__ __forceinline__ ScaleShare<float> sum_in_quad(const ScaleShare<float>
   return {sum_in_quad(own.sum), sum_in_quad(own.excess), sum_in_quad(own.mean_score)};
 }
 
-// Beyond this, a fused multiplication and subtraction would not cancel.
-inline constexpr float kHugeLogit = 1024;
-
-// Runs `body` if any lane has voted for it. As a loop it stays a branch; the assembler would
-// predicate a plain `if`, and spend the time of its instructions on every step.
-template <class Body>
-__device__ __forceinline__ void seldom(uint32_t votes, Body body) {
-#pragma unroll 1
-  for (; votes != 0; votes = warp_ballot(false)) body();
-}
-
 // A float32 as two numbers that TF32 holds almost exactly.
 struct Split {
   uint32_t high, low;
@@ -160,10 +149,13 @@ struct OwnRows {
 
   // The dot product of each own row with each of a step's rows.
   template <bool kSwapped>
-  __device__ __forceinline__ Tile times(const StepRows& step) const {
+  __device__ __forceinline__ Tile times(const StepRows& step, int dim) const {
     Tile result;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
+      // Slow products are worth a branch around those of the padding. It also saves registers.
+      constexpr bool kSkips = kDim >= (sizeof(T) == 4 ? 64 : 192);
+      if (kSkips && k >= kCount - 3 && k < kCount - 1 && k * kDim / kCount >= dim) break;
       const Words b = load_matrices(step.for_dots + 32 * k);
       const uint32_t (&a)[4] = operand[k];
       // Long rows would not fit if they were split once for all steps.

@@ -3,7 +3,7 @@
 
 #include "common/problem.h"
 #include "cuda/device/launch.cuh"
-#include "cuda/device/ptx.cuh"
+#include "cuda/device/prefix_sum.cuh"
 
 namespace jaxknn::gpu {
 
@@ -18,21 +18,6 @@ struct Counting {
 
   __host__ __device__ int shared_ints(int warps) const { return (warps + 1) * block_keys + 1; }
 };
-
-// Turns `count` numbers into `first` plus the sum of those before each. For one whole warp.
-__device__ __forceinline__ void exclusive_scan(int* numbers, int count, int first) {
-  const int lane = threadIdx.x % kWarpSize;
-  for (int base = 0; base < count; base += kWarpSize) {
-    const int own = base + lane < count ? numbers[base + lane] : 0;
-    int sum = own;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int before = shuffle(sum, larger(lane - distance, 0));
-      if (lane >= distance) sum += before;
-    }
-    if (base + lane < count) numbers[base + lane] = first + sum - own;
-    first += shuffle(sum, kWarpSize - 1);
-  }
-}
 
 __global__ void __launch_bounds__(1024)
     counting_kernel(const Transposition t, const Counting plan) {

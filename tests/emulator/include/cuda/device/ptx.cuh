@@ -73,17 +73,18 @@ inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
 inline void sync_warp() { emulator::exchange("sync", "", 0); }
 inline void sync_block() { emulator::block_barrier(); }
-inline bool block_any(bool value) {
-  static bool any;
-  any = false;
+inline int block_count(bool value) {
+  static int count;
+  count = 0;
   sync_block();
-  any |= value;
+  count += value;
   sync_block();
-  const bool result = any;
+  const int found = count;
   sync_block();
-  return result;
+  return found;
 }
-inline void atomic_add(int* address, int value) { *address += value; }
+inline bool block_any(bool value) { return block_count(value) > 0; }
+inline int atomic_add(int* address, int value) { return (*address += value) - value; }
 
 template <class T>
 T* shared_memory() {

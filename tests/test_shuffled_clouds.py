@@ -1,0 +1,65 @@
+"""On a GPU, tokens whose rows outgrow L2 take their turns in an order of the kernels' choice."""
+
+import jax
+import numpy as np
+import pytest
+from backends import CUDA, ON_GPU
+from helpers import assert_same_bits, attend, attend_edges, normal, with_gradients
+
+from jaxknn import _geometry, _native
+
+# The emulator's L2 is tiny.
+TOKENS, DIM = (130_001, 128) if ON_GPU else (401, 4)
+SLOTS = 8
+
+
+def ring(shuffled=True):
+    """Each token's neighbors on a ring. Some slots, and one whole row, are empty."""
+    names = np.random.default_rng(0).permutation(TOKENS) if shuffled else np.arange(TOKENS)
+    indices = np.empty((TOKENS, SLOTS), np.int32)
+    indices[names] = names[(np.arange(TOKENS)[:, None] + np.arange(SLOTS) - 3) % TOKENS]
+    indices[::5, -1], indices[7] = -1, TOKENS
+    return indices
+
+
+def turns(tables):
+    """Whether each table is reordered, and the order."""
+
+    def scores(features, indices, implementation):
+        results = {
+            "pairs": jax.ShapeDtypeStruct((*indices.shape, 1), "float32"),
+            "turns": jax.ShapeDtypeStruct((len(indices), 3 * TOKENS + 2), "int32"),
+        }
+        operands = {"query": features, "key": features, "indices": indices}
+        return _native.call("scores", "table", 1, operands, results)["turns"]
+
+    words = CUDA.run(scores, normal(0, (1, TOKENS, 1, DIM)), np.stack(tables))
+    return words[:, 0].tolist(), words[:, 2 : 2 + TOKENS]
+
+
+def test_only_a_shuffled_cloud_is_reordered():
+    shuffled = ring()
+    at_random = np.random.default_rng(0).integers(0, TOKENS, shuffled.shape, np.int32)
+    chosen, orders = turns([ring(shuffled=False), shuffled, at_random])
+    assert chosen == [0, 1, 0]
+    assert np.array_equal(np.sort(orders[1]), np.arange(TOKENS))
+    rows = shuffled[orders[1]]
+    assert (rows[1:, :, None] == rows[:-1, None, :-1]).any((1, 2)).mean() > 0.7
+
+
+@pytest.mark.parametrize("queries", [TOKENS, TOKENS * 2 // 3])
+@pytest.mark.parametrize("kind", ["table", "edges"])
+def test_the_order_changes_no_bit(monkeypatch, kind, queries):
+    indices = ring()[:queries]
+    indices[:200, 0] = TOKENS - 1  # a key with a long row
+    inputs = {name: normal(len(name), (TOKENS, 1, DIM)) for name in ("key", "value")}
+    inputs["query"] = normal(0, (queries, 1, DIM))
+    ends = np.stack([indices.ravel(), np.arange(indices.size, dtype=np.int32) // SLOTS])
+    function, pairs = (attend, indices) if kind == "table" else (attend_edges, ends)
+    got = CUDA.run(with_gradients(function), inputs, pairs)
+
+    def no_room(*_):
+        return {"turns": jax.ShapeDtypeStruct((1,), "int32")}
+
+    monkeypatch.setattr(_geometry, "_turns_workspace", no_room)
+    assert_same_bits(got, CUDA.run(with_gradients(function), inputs, pairs))
