@@ -56,16 +56,15 @@ class _EdgeGeometry:
         )
 
 
+def are_filled(senders: jax.Array, receivers: jax.Array, num_nodes: tuple[int, int]) -> jax.Array:
+    return (senders >= 0) & (senders < num_nodes[0]) & (receivers >= 0) & (receivers < num_nodes[1])
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _sort(senders: jax.Array, receivers: jax.Array, geometry: _EdgeGeometry) -> Arrays:
     ends = with_equal_rank({"senders": senders, "receivers": receivers})
     senders, receivers = jnp.broadcast_arrays(ends["senders"], ends["receivers"])
-    filled = (
-        (senders >= 0)
-        & (senders < geometry.num_keys)
-        & (receivers >= 0)
-        & (receivers < geometry.num_queries)
-    )
+    filled = are_filled(senders, receivers, (geometry.num_keys, geometry.num_queries))
 
     def by(own: jax.Array, count: int, others: jax.Array) -> tuple[jax.Array, ...]:
         offsets, order = _table.sort_by_key(jnp.where(filled, own, -1)[..., None], count)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -62,10 +62,6 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
     return extras
 
 
-def _flat(grid: Shape, x: jax.Array) -> jax.Array:
-    return x.reshape(*x.shape[: -2 - len(grid)], math.prod(grid), *x.shape[-2:])
-
-
 def _attend_in_window(
     numbers: Arrays, implementation: FusedImplementation, window: Window, on_grid: Arrays
 ) -> Arrays:
@@ -77,6 +73,34 @@ def _attend_in_window(
         )
     output, logsumexp = _fused.attention(pattern, inputs | numbers, implementation)
     return jax.tree.map(pattern.user_queries, {"output": output, "logsumexp": logsumexp[..., None]})
+
+
+def _outputs(results: Arrays) -> _fused.Outputs:
+    return results["output"], results["logsumexp"][..., 0]
+
+
+def _with_extra_keys(
+    attend: Callable[[], Arrays],
+    window: Window | None,
+    grid: Shape,
+    on_grid: Arrays,
+    others: Arrays,
+    implementation: FusedImplementation,
+) -> _fused.Outputs:
+    """`attend` leaves the extra keys out. A grid that is split over devices has no `window`."""
+
+    def flat(x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[: -2 - len(grid)], math.prod(grid), *x.shape[-2:])
+
+    inputs = {name: flat(x) for name, x in on_grid.items()} | others
+    if window and implementation in (None, "kernel") and _extra_keys.suit_one_pass(window, inputs):
+        pattern = _grid.as_pattern("window", window, implementation == "kernel", on_grid["query"])
+        output, logsumexp = _extra_keys.attend_in_one_pass(pattern, inputs)
+    else:
+        own = _outputs(jax.tree.map(flat, attend()))
+        output, logsumexp = _extra_keys.add_second_pass(own, inputs, implementation)
+    output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
+    return output, logsumexp.reshape(output.shape[:-1])
 
 
 def neighborhood_attention(
@@ -149,25 +173,10 @@ def neighborhood_attention(
     attend = functools.partial(
         halos.run, functools.partial(_attend_in_window, numbers, implementation), on_grid
     )
-    if not extras or extras["extra_key"].shape[-3] == 0:
-        results = attend()
-        output, logsumexp = results["output"], results["logsumexp"][..., 0]
+    if extras and extras["extra_key"].shape[-3] > 0:
+        others = numbers | {name: x.astype(dtype) for name, x in extras.items()}
+        whole = window if axis_name is None else None
+        output, logsumexp = _with_extra_keys(attend, whole, grid, on_grid, others, implementation)
     else:
-        flat = functools.partial(_flat, grid)
-        inputs = {name: flat(x) for name, x in on_grid.items()} | numbers
-        inputs |= {name: x.astype(dtype) for name, x in extras.items()}
-        is_plain = mask is None and position_bias is None and axis_name is None
-        if (
-            is_plain
-            and implementation in (None, "kernel")
-            and _extra_keys.suit_one_pass(window, inputs)
-        ):
-            pattern = _grid.as_pattern("window", window, implementation == "kernel", query)
-            output, logsumexp = _extra_keys.attend_in_one_pass(pattern, inputs)
-        else:
-            results = jax.tree.map(flat, attend())
-            own = results["output"], results["logsumexp"][..., 0]
-            output, logsumexp = _extra_keys.add_second_pass(own, inputs, implementation)
-        output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
-        logsumexp = logsumexp.reshape(output.shape[:-1])
+        output, logsumexp = _outputs(attend())
     return (output, logsumexp) if return_logsumexp else output

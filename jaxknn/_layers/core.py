@@ -121,10 +121,11 @@ class Attention:
         own = {"scale": self.layer.scale, "implementation": self.layer.implementation}
         return functools.partial(function, *arguments, **options, **own)
 
-    def _dropout(self, fused: Callable[[], Any]) -> Dropout | None:
+    def _dropout(self, replaced: Callable[[], Any] | None = None) -> Dropout | None:
         if self.random_key is None:
             return None
-        jax.eval_shape(fused)  # for its checks
+        if replaced:
+            jax.eval_shape(replaced)  # for its checks
         layer = self.layer
         return Dropout(layer.dropout_rate, self.random_key, layer.scale, layer.implementation)
 
@@ -166,7 +167,7 @@ class Attention:
         if not wants_weights:
             return self.linear["out"](fused())
         output, weights = fused()
-        if dropout := self._dropout(fused):
+        if dropout := self._dropout():
             rank = query.ndim - value.ndim + 2
             output, weights = dropout.over_match(weights, value, centers, radius, rank)
         if not layer.gated:

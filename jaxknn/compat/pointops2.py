@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxknn import _checks, _steps
 from jaxknn._checks import Implementation
-from jaxknn._edges import Edges
+from jaxknn._edges import Edges, are_filled
 from jaxknn.compat._arguments import shaped
 
 __all__ = [
@@ -41,12 +41,7 @@ def _to_table(
 ) -> tuple[Edges, jax.Array]:
     """The table as `3 * L` senders, and three edges from them for each edge's end on one side."""
     ends, length = (edges.senders, edges.receivers), len(table)
-    filled = (
-        (ends[0] >= 0)
-        & (ends[0] < edges.num_nodes[0])
-        & (ends[1] >= 0)
-        & (ends[1] < edges.num_nodes[1])
-    )
+    filled = are_filled(*ends, edges.num_nodes)
     wanted = filled[:, None] & (rel_idx >= 0) & (rel_idx < length)
     senders = jnp.where(wanted, rel_idx + length * jnp.arange(3, dtype=jnp.int32)[None], -1)
     rows = jnp.moveaxis(table, -1, 0).reshape(3 * length, *table.shape[1:3])
