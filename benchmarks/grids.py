@@ -64,11 +64,12 @@ def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
         most = max((64, 8, 4)[len(grid) - 1], line.stride[0])
         extent = next(n for n in range(most, 0, -1) if length // step % n == 0)
         own = np.arange(length).reshape(-1, step).T.reshape(-1, extent)
-        first = np.where(keys < 0, length, keys)[own].min((1, 2))
-        width = ((keys[own].max((1, 2)) - first) // step).max() + 1
+        lowest, highest = np.where(keys < 0, length, keys).min(1)[own], keys.max(1)[own]
+        first = lowest.min(1)
+        width = ((highest.max(1) - first) // step).max() + 1
         seen = first[:, None] + step * np.arange(width)
         tiles.append((own, np.minimum(seen, length - 1)))
-        masks.append((keys[own][..., None] == seen[:, None, None]).any(2))
+        masks.append((lowest[..., None] <= seen[:, None]) & (seen[:, None] <= highest[..., None]))
         offsets.append(
             np.clip(
                 (seen[:, None] - own[..., None]) // step + line.size[0] - 1, 0, 2 * line.size[0] - 2

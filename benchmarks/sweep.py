@@ -13,8 +13,9 @@ from benchmarks import edges, grids, matches, measure, points, search, tables
 from benchmarks.case import Case, Workload
 from jaxknn import Window
 
-DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 192, 256)
-FLOAT32_DIMS = (8, 32, 40, 64, 72, 128, 256)
+# Each width that has kernels of its own, and the first past it.
+DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 192, 200, 256)
+FLOAT32_DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 256)
 HEADS = (1, 2, 3, 7, 16)
 
 
@@ -31,11 +32,20 @@ def _edges(dim: int = 32, heads: int = 4, degree: int = 20, dtype: str = "bfloat
     return edges.edge_workload("sorted", (35_003, heads, dim), 35_003 * degree, dtype)
 
 
+def _scores(dim: int, dtype: str = "bfloat16") -> Workload:
+    return edges.edge_workload("sorted", (35_003, 4, dim), 35_003 * 20, dtype, only_scores=True)
+
+
 def _window(
-    dim: int = 64, heads: int = 8, size: int = 9, rank: int = 2, dtype: str = "bfloat16"
+    dim: int = 64,
+    heads: int = 8,
+    size: int = 9,
+    rank: int = 2,
+    dtype: str = "bfloat16",
+    bias: bool = False,
 ) -> Workload:
     grid = [(16_415,), (119, 133), (15, 33, 33)][rank - 1]
-    return grids.grid_workload((1, *grid, heads, dim), Window((size,) * rank), dtype)
+    return grids.grid_workload((1, *grid, heads, dim), Window((size,) * rank), dtype, bias)
 
 
 def _match(dim: int = 32, heads: int = 4, radius: int = 1, dtype: str = "float16") -> Workload:
@@ -69,6 +79,8 @@ CASES = [
         + _line(build, "dim", FLOAT32_DIMS, dtype="float32")
         + _line(build, "heads", HEADS)
     ),
+    *_line(_window, "dim", DIMS[3:], dtype="float16", bias=True),
+    *_line(_scores, "dim", DIMS),
     *_line(_table, "k", (3, 7, 16, 33, 64)),
     *_line(_edges, "degree", (2, 7, 20, 65)),
     *_line(_window, "size", (3, 5, 8, 13, 21, 31)),
@@ -87,25 +99,16 @@ def main() -> None:
     if not measure.on_gpu():
         parser.error("the sweep needs a GPU")
     chosen = [x for x in CASES if any(fnmatch(x.name, pattern) for pattern in patterns)]
-    print(
-        "Forward and backward: ms, speed-up over plain, and time per pair against the line before"
-    )
-    before: dict[str, float] = {}
+    print("point | ms | speed-up over plain | time per pair, as a multiple of the point before's")
+    before: dict[str, np.ndarray] = {}
     for case, result in measure.results(chosen, with_plain=True):
-        ms, per_pair = result["ms"][-1], result["ms"][-1] / result["pairs"]
-        speed_ups = np.divide(result["plain_ms"], result["ms"])
-        step, before[case.name] = per_pair / before.get(case.name, per_pair), per_pair
-        flags = ["SLOWER THAN PLAIN"] * bool(speed_ups.min() < 1) + ["CLIFF"] * (step > 2)
-        shown = " / ".join(f"{x:.1f}" for x in speed_ups)
-        print(
-            f"{case.name}={case.description}",
-            f"{ms:.3g}",
-            shown,
-            f"{step:.2f}",
-            *flags,
-            sep=" | ",
-            flush=True,
-        )
+        ms = np.array(result["ms"])
+        per_pair, speed_ups = ms / result["pairs"], result["plain_ms"] / ms
+        steps, before[case.name] = per_pair / before.get(case.name, per_pair), per_pair
+        flags = {"SLOWER THAN PLAIN": speed_ups.min() < 1, "CLIFF": steps.max() > 2}
+        shown = [" / ".join(f"{x:.3g}" for x in both) for both in (ms, speed_ups, steps)]
+        shown += [flag for flag, holds in flags.items() if holds]
+        print(f"{case.name}={case.description}", *shown, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
