@@ -57,10 +57,11 @@ CASES = {
     "wide_rows": (
         Window((3,), causal=True),
         (9,),
-        {"dim": 264, "key_heads": 1, "bias": True, "extras": 2},
+        {"dim": 776, "key_heads": 1, "bias": True, "extras": 2},
     ),
-    "two_slabs": (Window((3, 4)), (6, 7), {"dim": 136, "value_dim": 104, "heads": 1, "bias": True}),
-    "four_slabs": (
+    "slabs": (Window((3, 4)), (6, 7), {"dim": 136, "value_dim": 104, "heads": 1, "bias": True}),
+    "most_slabs": (Window((5,)), (19,), {"dim": 512, "value_dim": 8, "heads": 1, "mask": True}),
+    "more_slabs": (
         Window((9,)),
         (40,),
         {"dim": 200, "value_dim": 256, "key_heads": 1, "bias": True, "mask": True},
@@ -105,7 +106,7 @@ def test_narrow_vectors(vectors):
     check(vectors, "planes_3d", "float32")
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 32), ("float16", 40), ("float32", 136)])
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 32), ("float16", 40)])
 def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dtype, dim):
     window = Window((3, 4))
     inputs, _ = grid_problem(window, (7, 9), dtype, dim=dim)
@@ -151,7 +152,9 @@ def test_a_window_as_large_as_the_grid_is_dense_attention(implementation, dim):
     assert_close(got, want.reshape(got.shape))
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 24), ("float32", 16), ("float32", 3)])
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [("bfloat16", 24), ("float32", 16), ("float32", 3), ("float32", 72)]
+)
 def test_hidden_keys_and_queries_that_see_none_reach_nothing(fused_backend, dtype, dim):
     window = Window((3, 3))
     inputs, mask = grid_problem(window, (9, 11), dtype, dim=dim, bias=True, mask=True)

@@ -53,6 +53,10 @@ __device__ __forceinline__ int count_bits(uint32_t bits) { return __popc(bits); 
 __device__ __forceinline__ int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
+// For so many warps, at one of the barriers 1 to 15.
+__device__ __forceinline__ void sync_warps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
 // The vote shows the assembler that all lanes agree, so that it keeps using uniform registers.
 __device__ __forceinline__ bool block_any(bool value) { return warp_any(__syncthreads_or(value)); }
 __device__ __forceinline__ int block_count(bool value) { return __syncthreads_count(value); }

@@ -7,17 +7,19 @@
 
 namespace jaxknn::gpu {
 
-// What a build of a kernel provides for. The first two are for plain problems without a mask.
-enum class Options { kNone, kBias, kAll };
+// What a build of a kernel provides for. The first two are for plain problems without a mask, and
+// the last has all options too.
+enum class Options { kNone, kBias, kAll, kSlabs };
 
 // The problem that a block is at.
 template <class T, Options kOptions>
 struct Assignment {
-  static constexpr bool kPlain = kOptions != Options::kAll;
+  static constexpr bool kPlain = kOptions < Options::kAll, kSlabs = kOptions == Options::kSlabs;
 
   const Problem& p;
   const Window& window;
   const PatchPlan& plan;
+  const Slab& slab;
   int entry, head, part;
 
   __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
@@ -25,7 +27,17 @@ struct Assignment {
     return kOptions == Options::kBias || has(p.bias);
   }
   __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
-    return {array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim};
+    HeadRows<T> found(array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim);
+    if (!kSlabs) return found;
+    const int most = plan.slab_columns * sizeof(T), before = slab.index * most;
+    found.first += before, found.bytes = smaller(found.bytes - before, most);
+    return found;
+  }
+  // No row of this slab is wider.
+  __device__ __forceinline__ int columns(int dim) const { return kSlabs ? plan.slab_columns : dim; }
+  template <class... Tiles>
+  __device__ __forceinline__ void complete_dots(Tiles&... tiles) const {
+    if constexpr (kSlabs) slab.add_up(plan, tiles...);
   }
   template <class Number = float>
   __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
@@ -84,29 +96,8 @@ struct Assignment {
   }
 };
 
-// The columns that a block sums. If a warp's own rows leave too few registers for the sums of whole
-// rows, several blocks form the same weights, and each takes a slab.
-template <class T, int kDim, int kOwnArrays, int kSums>
-struct Slab {
-  static constexpr int kRegistersLeft = 192 - kOwnArrays * kDim * sizeof(T) / 8;
-  static constexpr int kCount = ceil_div(kSums * kDim / 2, kRegistersLeft),
-                       kColumns = kDim / kCount;
-  using Sums = PatchSums<T, kColumns>;
-
-  __device__ __forceinline__ static int offset() {
-    return kCount == 1 ? 0 : blockIdx.y * kColumns * sizeof(T);
-  }
-  __device__ __forceinline__ static bool leads() { return offset() == 0; }
-  __device__ __forceinline__ static HeadRows<T> of(HeadRows<T> rows) {
-    rows.first += offset(), rows.bytes -= offset();
-    return rows;
-  }
-};
-
 template <class T, int kDim, Options kOptions>
 struct PatchForward {
-  using Own = Slab<T, kDim, 1, 1>;
-  static_assert(Own::kCount == 1);
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
@@ -131,7 +122,8 @@ struct PatchForward {
     RowSoftmaxes softmaxes(kLog2E);
 
     halo.finish(source, {true, true}, [&](const Step& step) {
-      Tile x = queries.template times<false>(step.rows, p.dim);
+      Tile x = queries.template times<false>(step.rows, at.columns(p.dim));
+      at.complete_dots(x);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i)
         x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
@@ -143,6 +135,7 @@ struct PatchForward {
 
     softmaxes.normalize(output);
     output.store(at.rows(p.output, p.value_dim, at.head), site.token);
+    if (at.slab.index > 0) return;
     softmaxes.for_own_row(site.token, [&](int query, float peak, float total) {
       const float log_total = logarithm(total), logsumexp = peak + log_total;
       at.number(p.logsumexp, query, at.head) = logsumexp;
@@ -154,7 +147,6 @@ struct PatchForward {
 
 template <class T, int kDim, Options kOptions>
 struct PatchBackwardByQuery {
-  using Own = Slab<T, kDim, 2, 1>;
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
@@ -167,7 +159,7 @@ struct PatchBackwardByQuery {
   __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
                                              const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
-    const auto source = at.keys_and_values(Own::leads() ? at.bias_part() : nullptr);
+    const auto source = at.keys_and_values(at.bias_part());
     halo.start(source);
     const LoadedRows<T, kDim> query_rows(at.rows(p.query, p.dim, at.head), site.token);
     const LoadedRows<T, kDim> d_output_rows(at.rows(p.d_output, p.value_dim, at.head), site.token);
@@ -186,20 +178,23 @@ struct PatchBackwardByQuery {
     }
     OwnRows<T, kDim> queries, d_outputs;
     queries.take(query_rows), d_outputs.take(d_output_rows);
+    Tile dots = {{{d_output_rows.dot(output_rows, 0), d_output_rows.dot(output_rows, 1)}}};
+    at.complete_dots(dots);
     bool has_keys[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      terms[h].delta += d_output_rows.dot(output_rows, h);
+      terms[h].delta += dots[h];
       has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
     }
-    typename Own::Sums d_query;
+    PatchSums<T, kDim> d_query;
 
     const Shared sums =
-        StagedBias<kSide>::sums_start(at.plan, threadIdx.x / kWarpSize) + threadIdx.x % 4 * 4;
+        StagedBias<kSide>::sums_start(at.plan, at.slab, at.slab.warp()) + threadIdx.x % 4 * 4;
     halo.finish(source, has_keys, [&](const Step& step) {
-      const Tile score = queries.template times<false>(step.rows, p.dim);
-      Tile weight,
-          d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes), p.value_dim);
+      Tile score = queries.template times<false>(step.rows, at.columns(p.dim));
+      Tile weight, d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes),
+                                                             at.columns(p.value_dim));
+      at.complete_dots(score, d_logit);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
         const int h = Tile::row(i);
@@ -207,14 +202,14 @@ struct PatchBackwardByQuery {
             exponential(fma(scale, score[i], step.bias[i]) - terms[h].logsumexp - residue[h]);
         d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
       }
-      d_query.add(d_logit, step.rows.shifted(Own::offset()));
+      d_query.add(d_logit, step.rows);
       if (at.has(p.d_scale)) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           if (step.sees(i)) d_scale[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
         }
       }
-      if (source.bias_part) {
+      if (source.bias_part && at.slab.index == 0) {
         // The lanes that share a copy have one key and different queries, so different cells.
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
@@ -232,11 +227,11 @@ struct PatchBackwardByQuery {
     });
 
     d_query.scale(0, scale), d_query.scale(1, scale);
-    d_query.store(Own::of(at.rows(p.d_query, p.dim, at.head)), site.token);
+    d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (at.has(p.d_scale)) d_scale[h] = sum_in_quad(d_scale[h]);
-      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || !Own::leads()) continue;
+      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || at.slab.index > 0) continue;
       at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
       if (at.has(p.d_scale)) at.number(p.d_scale, site.token[h], at.head) = d_scale[h].total();
     }
@@ -245,7 +240,6 @@ struct PatchBackwardByQuery {
 
 template <class T, int kDim, Options kOptions>
 struct PatchBackwardByKey {
-  using Own = Slab<T, kDim, 2, 2>;
   static constexpr Side kSide = Side::kKeys;
   static constexpr bool kPlain = kOptions == Options::kNone;
   using Halo = Stages<T, kDim, kSide>;
@@ -263,7 +257,7 @@ struct PatchBackwardByKey {
     }
     OwnRows<T, kDim> keys, values;
     const float scale = at.scale();
-    typename Own::Sums d_key, d_value;
+    PatchSums<T, kDim> d_key, d_value;
     const int first_head = at.head * p.group.value();
 
 #pragma unroll 1
@@ -275,8 +269,10 @@ struct PatchBackwardByKey {
         values.take({at.rows(p.value, p.value_dim, at.head), visible});
       }
       halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const Step& step) {
-        Tile weight = keys.template times<true>(step.rows, p.dim);
-        Tile d_logit = values.template times<true>(step.rows.shifted(kRowBytes), p.value_dim);
+        Tile weight = keys.template times<true>(step.rows, at.columns(p.dim));
+        Tile d_logit =
+            values.template times<true>(step.rows.shifted(kRowBytes), at.columns(p.value_dim));
+        at.complete_dots(weight, d_logit);
         RowTail tails[4];
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
@@ -292,14 +288,14 @@ struct PatchBackwardByKey {
           weight[i] = step.sees(i) ? exponential(shifted) : 0;
           d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
         }
-        d_key.add(d_logit, step.rows.shifted(Own::offset()));
-        d_value.add(weight, step.rows.shifted(kRowBytes + Own::offset()));
+        d_key.add(d_logit, step.rows);
+        d_value.add(weight, step.rows.shifted(kRowBytes));
       });
     }
 
     d_key.scale(0, scale), d_key.scale(1, scale);
-    d_key.store(Own::of(at.rows(p.d_key, p.dim, at.head)), site.token);
-    d_value.store(Own::of(at.rows(p.d_value, p.value_dim, at.head)), site.token);
+    d_key.store(at.rows(p.d_key, p.dim, at.head), site.token);
+    d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token);
   }
 };
 

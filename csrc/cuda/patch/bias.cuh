@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/patch/boxes.cuh"
-#include "cuda/patch/fragments.cuh"
 
 namespace jaxknn::gpu {
 
@@ -24,7 +23,7 @@ class StagedBias {
   }
 
   __device__ __forceinline__ int plane_part(int plane) const {
-    return first_cell(plan_) + kSign * plane * plan_.axes[0].cell_pitch;
+    return first_cell(plan_, site_.slab) + kSign * plane * plan_.axes[0].cell_pitch;
   }
 
   // That of this lane's row h, along one axis.
@@ -34,14 +33,15 @@ class StagedBias {
   }
 
   // A cell's sums for one warp lie at kBiasCopies * cell plus this.
-  __device__ __forceinline__ static Shared sums_start(const PatchPlan& plan, int warp) {
-    return shared_start() + plan.bias_sums_start +
-           kBiasCopies * (4 * warp * plan.bias_cells - first_cell(plan));
+  __device__ __forceinline__ static Shared sums_start(const PatchPlan& plan, const Slab& slab,
+                                                      int warp) {
+    return slab.memory + plan.bias_sums_start +
+           kBiasCopies * (4 * warp * plan.bias_cells - first_cell(plan, slab));
   }
 
-  __device__ __forceinline__ static void clear_sums(const PatchPlan& plan) {
-    for (int i = threadIdx.x; i < plan.warps * plan.bias_cells; i += blockDim.x) {
-      shared_at<Words>(shared_start() + plan.bias_sums_start + i * sizeof(Words)) = {};
+  __device__ __forceinline__ static void clear_sums(const PatchPlan& plan, const Slab& slab) {
+    for (int i = slab.thread; i < plan.warps * plan.bias_cells; i += slab.threads) {
+      shared_at<Words>(slab.memory + plan.bias_sums_start + i * sizeof(Words)) = {};
     }
   }
 
@@ -52,7 +52,7 @@ class StagedBias {
       float sum = 0;
 #pragma unroll 1
       for (int warp = 0; warp < plan_.warps; ++warp) {
-        Words& copies = shared_at<Words>(sums_start(plan_, warp) + kBiasCopies * cell);
+        Words& copies = shared_at<Words>(sums_start(plan_, site_.slab, warp) + kBiasCopies * cell);
         const Words words = copies;
 #pragma unroll
         for (uint32_t word : words.word) sum += bit_cast<float>(word);
@@ -66,8 +66,8 @@ class StagedBias {
   static constexpr bool kByQuery = kSide == Side::kQueries;
   static constexpr int kSign = kByQuery ? 1 : -1;
 
-  __device__ __forceinline__ static Shared first_cell(const PatchPlan& plan) {
-    return shared_start() + plan.bias_start;
+  __device__ __forceinline__ static Shared first_cell(const PatchPlan& plan, const Slab& slab) {
+    return slab.memory + plan.bias_start;
   }
 
   // The values of key - query that occur along an axis.
@@ -79,16 +79,16 @@ class StagedBias {
         {1 - size, size});
   }
 
-  // Shares the cells out among the block's threads, each with its entry in the whole bias.
+  // Shares the cells out among the slab's threads, each with its entry in the whole bias.
   template <class Body>
   __device__ __forceinline__ void for_each_cell(Body body) const {
     const Box box = {{distances(0), distances(1), distances(2)}};
     const SmallDivisor height(box.along[1].size()), width(box.along[2].size());
 #pragma unroll 1
-    for (int i = threadIdx.x; i < box.volume(); i += blockDim.x) {
+    for (int i = site_.slab.thread; i < box.volume(); i += site_.slab.threads) {
       int at[kAxes] = {i}, offset = 0;
       at[2] = width.divide(at[0]), at[1] = height.divide(at[0]);
-      Shared cell = first_cell(plan_);
+      Shared cell = first_cell(plan_, site_.slab);
 #pragma unroll
       for (int a = 0; a < kAxes; ++a) {
         const WindowAxis& axis = window_.axes[a];

@@ -153,9 +153,10 @@ struct OwnRows {
     Tile result;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      // Slow products are worth a branch around those of the padding. It also saves registers.
-      constexpr bool kSkips = kDim >= (sizeof(T) == 4 ? 64 : 192);
-      if (kSkips && k >= kCount - 3 && k < kCount - 1 && k * kDim / kCount >= dim) break;
+      // Products in float32 are worth a branch around those of the padding. It also saves
+      // registers.
+      const bool may_end = sizeof(T) == 4 && kDim >= 64 && (k == kCount - 3 || k == kCount - 2);
+      if (may_end && 8 * k >= dim) break;
       const Words b = load_matrices(step.for_dots + 32 * k);
       const uint32_t (&a)[4] = operand[k];
       // Long rows would not fit if they were split once for all steps.

@@ -13,22 +13,22 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
                  const __grid_constant__ PatchPlan plan) {
   constexpr Side kSide = Kernel::kSide;
+  const Slab slab = kOptions == Options::kSlabs ? Slab::one_of(plan) : Slab::whole();
   // Crews run fastest, and take turns: adjacent heads share lines of memory.
   int part = blockIdx.x;
   const int crew = plan.crews.divide(part);
-  if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan);
+  if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan, slab);
   int64_t box = part;
 #pragma unroll 1
   do {
-    const Site<kSide> site(window, plan, static_cast<int>(box));
+    const Site<kSide> site(window, plan, slab, static_cast<int>(box));
     typename Kernel::Halo halo(window, plan, site);
 #pragma unroll 1
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
       const int head = plan.heads.divide(entry);
-      const Assignment<T, kOptions> at = {p, window, plan, entry, head, part};
-      if (Kernel::kSumsBias && p.d_position_bias && box == part && Kernel::Own::leads())
-        at.clear_bias_part();
+      const Assignment<T, kOptions> at = {p, window, plan, slab, entry, head, part};
+      if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
   } while (Kernel::kSumsBias && (box += plan.parts.value()) < plan.boxes);
@@ -38,12 +38,13 @@ template <template <class, int, Options> class KernelOf, class T, int kDim, Opti
 void launch_patches(const Problem& p, const Window& window, Stream stream) {
   using Kernel = KernelOf<T, kDim, kOptions>;
   const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
-  const PatchPlan plan = plan_patches(
-      p, window,
-      {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters, sums_bias, this_card()});
+  const int slabs = ceil_div(larger(p.dim, p.value_dim), kDim);
+  const PatchPlan plan = plan_patches(p, window,
+                                      {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters,
+                                       slabs, sums_bias, this_card()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
   launch(patch_kernel<Kernel, T, kOptions>,
-         Grid(blocks, Kernel::Own::kCount, plan.warps * kWarpSize, plan.shared_bytes), stream, p,
+         Grid(blocks, 1, slabs * plan.warps * kWarpSize, slabs * plan.slab_bytes), stream, p,
          window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
 }
@@ -71,10 +72,9 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
   if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
   if constexpr (sizeof(T) == 2) {
-    if (dim > 192) return launch_patch_pass<T, 256>(pass, p, window, stream);
-    if (dim > 128) return launch_patch_pass<T, 192>(pass, p, window, stream);
+    if (dim <= 128) return launch_patch_pass<T, 128>(pass, p, window, stream);
   }
-  launch_patch_pass<T, 128>(pass, p, window, stream);
+  launch_patch_pass<T, slab_dim(sizeof(T)), Options::kSlabs>(pass, p, window, stream);
 }
 
 }  // namespace jaxknn::gpu

@@ -11,7 +11,10 @@ using Extents = std::array<int, kAxes>;
 
 constexpr int kSharedPerBlock = 1024;  // what the system takes
 
-int resident_warps(const PatchNeeds& needs) { return threads_for(needs.registers) / kWarpSize; }
+// Of one slab.
+int resident_warps(const PatchNeeds& needs) {
+  return threads_for(needs.registers) / kWarpSize / needs.slabs;
+}
 
 // What one axis looks like when cut into runs of some length.
 struct Cut {
@@ -38,8 +41,9 @@ Cut cut(const WindowAxis& axis, Side side, int length) {
 }
 
 int resident_blocks(const PatchPlan& plan, const PatchNeeds& needs) {
-  return smaller(resident_warps(needs) / plan.warps, (needs.card.shared_bytes + kSharedPerBlock) /
-                                                         (plan.shared_bytes + kSharedPerBlock));
+  return smaller(resident_warps(needs) / plan.warps,
+                 (needs.card.shared_bytes + kSharedPerBlock) /
+                     (plan.slab_bytes * needs.slabs + kSharedPerBlock));
 }
 
 // More problems for each block save set-ups, and fewer leave less of the card idle at the end.
@@ -85,7 +89,7 @@ class Planner {
     const Extents patch = best_patch();
     PatchPlan chosen{};
     double lowest = INFINITY;
-    for (int bits = 0; (1 << bits) <= kMaxPatchWarps; ++bits) {
+    for (int bits = 0; (1 << bits) <= smaller(kMaxPatchWarps, resident_warps(needs_)); ++bits) {
       for_each_split(bits, [&](const Extents& warps) {
         const PatchPlan plan = lay_out(patch, warps);
         const double found = cost(plan);
@@ -97,7 +101,8 @@ class Planner {
 
  private:
   // Costs are in units of one warp's step.
-  static constexpr double kSetUp = 4, kStage = 1.5, kRow = 0.3;
+  static constexpr double kSetUp = 4, kStage = 1.5;
+  double row_cost() const { return p_.dtype == DType::kFloat32 ? 0.1 : 0.3; }
 
   Extents best_patch() const {
     Extents chosen{};
@@ -127,9 +132,9 @@ class Planner {
     // A warp that waits at a stage's end costs about half as much as one that works.
     const double steps = (own + larger(own, stages * busiest)) / 2 / kStepTokens;
     // Too few warps on a multiprocessor cannot hide each other's waits.
-    const double crowd = resident_blocks(plan, needs_) * plan.warps;
+    const double crowd = resident_blocks(plan, needs_) * plan.warps * needs_.slabs;
     return (1 + 8 / crowd) * (1 + 0.5 / resident_blocks(plan, needs_)) * blocks *
-           (kRow * halo + plan.warps * (kSetUp + kStage * stages + steps));
+           (row_cost() * halo + plan.warps * (kSetUp + kStage * stages + steps));
   }
 
   PatchPlan lay_out(const Extents& patch, const Extents& warps) const {
@@ -150,9 +155,12 @@ class Planner {
       stage[a] = blocks.max_reach;
     }
 
-    const int resident =
-        larger(smaller(resident_warps(needs_), kWantedWarps + plan.warps - 1) / plan.warps, 1);
-    const int budget = (needs_.card.shared_bytes + kSharedPerBlock) / resident - kSharedPerBlock;
+    const int resident = larger(
+        smaller(resident_warps(needs_), ceil_div(kWantedWarps, needs_.slabs) + plan.warps - 1) /
+            plan.warps,
+        1);
+    const int budget =
+        ((needs_.card.shared_bytes + kSharedPerBlock) / resident - kSharedPerBlock) / needs_.slabs;
     // Cuts the outer axes first, into stages of equal size.
     const Extents halo = stage;
     for (int a = 0; a < kAxes; ++a) {
@@ -198,8 +206,9 @@ class Planner {
     plan.bias_start = plan.rows_start + plan.sheets * plan.sheet_bytes;
     plan.bias_sums_start = plan.bias_start + padded(4 * plan.bias_cells);
     const int sums = needs_.sums_bias ? 4 * kBiasCopies * plan.warps * cells : 0;
-    plan.shared_bytes = plan.bias_sums_start + sums;
-    return plan.shared_bytes <= budget;
+    plan.exchange_start = plan.bias_sums_start + sums;
+    plan.slab_bytes = plan.exchange_start + (needs_.slabs > 1 ? plan.warps * kExchangeBytes : 0);
+    return plan.slab_bytes <= budget;
   }
 
   int usual_width(const PatchPlan& plan) const {
@@ -220,14 +229,16 @@ class Planner {
 
 bool suits_patches(Pass pass, const Problem& p, const Window& window) {
   if (!is_fused(pass)) return false;
-  // Wider rows would not leave a warp any registers for its sums.
-  const int widest = p.dtype == DType::kFloat64 ? 0 : 512 / size_of(p.dtype);
+  const int widest = p.dtype == DType::kFloat64 ? 0 : kMaxSlabs * slab_dim(size_of(p.dtype));
   return larger(p.dim, p.value_dim) <= widest && rows_are_aligned(p) &&
          int64_t{p.batch.size} * p.heads <= INT32_MAX / 2;
 }
 
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs) {
   PatchPlan plan = Planner(p, window, needs).best();
+  const int chunk = 16 / size_of(p.dtype);
+  plan.slabs = needs.slabs;
+  plan.slab_columns = ceil_div(larger(p.dim, p.value_dim), needs.slabs * chunk) * chunk;
   plan.heads = Divisor(needs.side == Side::kQueries ? p.heads : p.key_heads);
   if (needs.sums_bias) plan.bias_parts = BiasParts(p, window.offsets, plan.boxes);
   plan.parts = Divisor(needs.sums_bias ? plan.bias_parts.count : plan.boxes);

@@ -13,11 +13,18 @@ inline constexpr int kMaxPatchWarps = 8;
 // A bias's gradient is summed in a copy for each lane of a quad, whose keys differ.
 inline constexpr int kBiasCopies = 4;
 
+inline constexpr int kMaxSlabs = 8;
+inline constexpr int kExchangeBytes = 2048;  // for each warp of a slab: two tiles of dot products
+
+// The most columns in a slab.
+constexpr int slab_dim(int element_bytes) { return element_bytes == 2 ? 96 : 64; }
+
 // What a kernel needs from its plan.
 struct PatchNeeds {
   Side side;
   int row_bytes;  // of one token in a stage: an odd multiple of 16
   int registers;
+  int slabs;
   bool sums_bias;
   Card card;
 };
@@ -37,7 +44,8 @@ struct PatchPlan {
   };
 
   Axis axes[kAxes];
-  int warps, warp_bits;
+  int warps, warp_bits;  // of a slab
+  int slabs, slab_columns;
   int boxes;
   Divisor parts;  // blocks that share the boxes
   int problems;
@@ -50,7 +58,8 @@ struct PatchPlan {
   int sheets, sheet_bytes;
   int rows_start, warp_start, warp_bytes, cells_start, row_cells_start;
   int bias_start, bias_sums_start, bias_cells;
-  int shared_bytes;
+  int exchange_start;
+  int slab_bytes;  // all of the above
 };
 
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs);

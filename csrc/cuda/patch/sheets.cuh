@@ -24,7 +24,7 @@ class Sheet {
   // Turns to the lists in a slot of shared memory.
   __device__ __forceinline__ void select(int slot, const Box& stage) {
     const Box box = site_.reach.within(stage);
-    start_ = shared_start() + slot * plan_.sheet_bytes;
+    start_ = site_.slab.memory + slot * plan_.sheet_bytes;
     rows_ = stage.along[1].size() * stage.along[2].size();
     const uint32_t count = box.along[1].size() * box.along[2].size();
     steps_ = shuffle(ceil_div<uint32_t>(count, kStepTokens), 0);  // shows that all lanes agree
@@ -49,14 +49,14 @@ class Sheet {
     list_steps(stage, bias, biased);
   }
 
-  // Shares the sheet's rows out among the block, kLanes threads to each.
+  // Shares the sheet's rows out among the slab, kLanes threads to each.
   template <int kLanes, class Body>
   __device__ __forceinline__ void for_each_row(Body body) const {
     constexpr int kUnroll = kLanes == 1 ? 1 : 4;
     const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SheetRow);
-    const int stride = blockDim.x / kLanes * sizeof(SheetRow);
+    const int stride = site_.slab.threads / kLanes * sizeof(SheetRow);
 #pragma unroll 1
-    for (Shared at = first + threadIdx.x / kLanes * sizeof(SheetRow); at < end;
+    for (Shared at = first + site_.slab.thread / kLanes * sizeof(SheetRow); at < end;
          at += kUnroll * stride) {
       SheetRow rows[kUnroll];
 #pragma unroll
@@ -110,7 +110,7 @@ class Sheet {
   static constexpr int kRowBits = kPatchTokens;
 
   __device__ __forceinline__ Shared own_list() const {
-    return start_ + plan_.warp_start + threadIdx.x / kWarpSize * plan_.warp_bytes;
+    return start_ + plan_.warp_start + site_.slab.warp() * plan_.warp_bytes;
   }
 
   __device__ __forceinline__ int offset_of(int line, int column) const {
@@ -120,7 +120,7 @@ class Sheet {
   __device__ __forceinline__ void list_rows(const Box& stage) const {
     const SmallDivisor width(stage.along[2].size());
 #pragma unroll 1
-    for (int i = threadIdx.x; i < rows_; i += blockDim.x) {
+    for (int i = site_.slab.thread; i < rows_; i += site_.slab.threads) {
       int line = i;
       const int column = width.divide(line);
       const auto part = [&](int a, int at) {

@@ -19,8 +19,7 @@ __device__ __forceinline__ void seldom(uint32_t votes, Body body) {
 // A pair's number x has the weight 2^(factor * x), for a positive factor.
 class RowSoftmaxes {
  public:
-  __device__ __forceinline__ explicit RowSoftmaxes(float factor)
-      : factor_(factor), slack_(kSlack / fmax(factor, 1e-30f)) {}
+  __device__ __forceinline__ explicit RowSoftmaxes(float factor) : factor_(factor) {}
 
   // For a whole warp, before it weighs `x`.
   template <class Numbers, class Sums>
@@ -30,7 +29,9 @@ class RowSoftmaxes {
     for (int i = 1; i < Numbers::kSize; ++i) {
       if (i != 2) top[Tile::row(i)] = fmax(top[Tile::row(i)], x[i]);
     }
-    if (!warp_any((top[0] > peak_[0] + slack_) | (top[1] > peak_[1] + slack_))) return;
+    // A row that has met nothing yet gives NaN, which does not count.
+    const float rise = fmax(top[0] - peak_[0], top[1] - peak_[1]) * factor_;
+    if (!warp_any(rise >= slack_)) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       top[h] = fmax(top[h], shuffle_xor(top[h], 1));
@@ -73,11 +74,8 @@ class RowSoftmaxes {
   }
 
  private:
-  // Weights may reach 2^kSlack before a peak moves, so that rescaling is rare.
-  static constexpr float kSlack = 7;
-
   const float factor_;
-  float slack_;
+  float slack_ = 7;  // weights may reach 2^slack before a peak moves, so that rescaling is rare
   float peak_[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
   float offset_[2] = {}, total_[2] = {};
 };

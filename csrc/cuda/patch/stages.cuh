@@ -88,7 +88,7 @@ class Stages {
       walk(wanted, source.biased, some_hidden, body);
       if (source.bias_part) {
         sync_block();
-        bias().flush(source.bias_part);
+        if (site_.slab.index == 0) bias().flush(source.bias_part);
       }
       if (!move_on()) return;
       start(source);
@@ -118,7 +118,7 @@ class Stages {
   }
 
   __device__ __forceinline__ Shared plane_at(int place) const {
-    return shared_start() + (place - stage_.along[0].begin) * plan_.axes[0].pitch;
+    return site_.slab.memory + (place - stage_.along[0].begin) * plan_.axes[0].pitch;
   }
 
   template <class Body>

@@ -73,6 +73,14 @@ inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
 inline void sync_warp() { emulator::exchange("sync", "", 0); }
 inline void sync_block() { emulator::block_barrier(); }
+inline void sync_warps(int barrier, int warps) {
+  static int arrived[16], rounds[16];
+  const int round = rounds[barrier];
+  sync_warp();
+  if (threadIdx.x % 32 == 0 && ++arrived[barrier] == warps) arrived[barrier] = 0, ++rounds[barrier];
+  sync_warp();
+  emulator::wait_until([&] { return rounds[barrier] != round; });
+}
 inline int block_count(bool value) {
   static int count;
   count = 0;
