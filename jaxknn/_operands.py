@@ -81,8 +81,8 @@ def with_aligned_rows(arrays: Arrays) -> Arrays:
 
     The CUDA kernels take other rows one element at a time, which costs more than this copy.
     """
-    features = {name: arrays[name] for name in ("query", "key", "value")}
-    dtype, widest = arrays["query"].dtype, max(x.shape[-1] for x in features.values())
+    features = {name: arrays[name] for name in ("query", "key", "value") if name in arrays}
+    dtype, widest = jnp.result_type(*features.values()), max(x.shape[-1] for x in features.values())
     if jax.default_backend() != "gpu" or dtype == jnp.float64 or widest <= 8:
         return arrays
     return arrays | {

@@ -149,9 +149,8 @@ def test_bad_traced_offsets_and_corrupted_edges_stay_in_bounds(kernels):
     function = with_gradients(
         lambda x, edges, **options: jaxknn.edge_attention(**x, edges=edges, **options)
     )
-    output, _ = kernels.run(
-        function, inputs, corrupted
-    )  # the gradients mean nothing, but are computed
+    # The gradients mean nothing, but are computed.
+    output, _ = kernels.run(function, inputs, corrupted)
     assert np.isfinite(output).all()
 
 

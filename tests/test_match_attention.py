@@ -78,6 +78,7 @@ def test_every_metric_and_dtype(kernels, dtype, metric):
         (1, "l1", {"dim": 40, "dtype": "bfloat16", "queries": (6, 9), "batch": (2,)}),
         (1, "l2", {"dim": 96, "value_dim": 72, "dtype": "bfloat16", "queries": (9, 2)}),
         (2, "l1", {"dim": 80, "dtype": "float16", "center_heads": 1}),
+        (1, "l1", {"dim": 72, "value_dim": 96, "queries": (5,)}),
         (1, "l2", {"dim": 128, "queries": ()}),
         (1, "dot", {"dim": 300, "value_dim": 12, "queries": (3,)}),
         (0, "l1", {"dim": 272, "dtype": "float16", "queries": (3,)}),

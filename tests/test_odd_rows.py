@@ -14,10 +14,20 @@ from helpers import (
     with_gradients,
 )
 
+import jaxknn
 from jaxknn import Window
 
 WINDOW, DIMS = Window((3, 4)), {"dim": 29, "value_dim": 3}
+
+
+def in_steps(inputs, indices, implementation=None):
+    options = {"implementation": implementation}
+    scores = jaxknn.scores(inputs["query"], inputs["key"], indices, **options)
+    return scores, jaxknn.aggregate(inputs["bias"], inputs["value"], indices, **options)
+
+
 KINDS = {
+    "steps": (in_steps, lambda dtype: table_problem(dtype, bias=True, dim=29, value_dim=13)),
     "table": (attend, lambda dtype: table_problem(dtype, bias=True, **DIMS)),
     "window": (attend_in(WINDOW), lambda dtype: grid_problem(WINDOW, (5, 6), dtype, **DIMS)),
     "match": (attend_match(1), lambda dtype: [match_problem(dtype, **DIMS)]),

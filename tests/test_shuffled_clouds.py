@@ -48,14 +48,18 @@ def test_only_a_shuffled_cloud_is_reordered():
 
 
 @pytest.mark.parametrize("queries", [TOKENS, TOKENS * 2 // 3])
-@pytest.mark.parametrize("kind", ["table", "edges"])
+@pytest.mark.parametrize("kind", ["table", "steps", "edges"])
 def test_the_order_changes_no_bit(monkeypatch, kind, queries):
     indices = ring()[:queries]
     indices[:200, 0] = TOKENS - 1  # a key with a long row
     inputs = {name: normal(len(name), (TOKENS, 1, DIM)) for name in ("key", "value")}
     inputs["query"] = normal(0, (queries, 1, DIM))
     ends = np.stack([indices.ravel(), np.arange(indices.size, dtype=np.int32) // SLOTS])
-    function, pairs = (attend, indices) if kind == "table" else (attend_edges, ends)
+    function, pairs = {
+        "table": (attend, indices),
+        "steps": (lambda *x, **_: attend(*x, implementation="steps"), indices),
+        "edges": (attend_edges, ends),
+    }[kind]
     got = CUDA.run(with_gradients(function), inputs, pairs)
 
     def no_room(*_):

@@ -9,8 +9,10 @@ namespace jaxknn::gpu {
 
 void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry) const {
   if (problem.batch.size == 0) return;
-  if (const Edges* edges = std::get_if<Edges>(&geometry))
+  if (const Edges* edges = std::get_if<Edges>(&geometry)) {
+    if (pass == Pass::kScores && run_short_scores(problem, *edges, stream_)) return;
     clear_empty_edges(pass, problem, *edges, stream_);
+  }
   const Window* window = std::get_if<Window>(&geometry);
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);

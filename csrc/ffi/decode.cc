@@ -44,6 +44,8 @@ Edges decode_edges(const Reader& in, const Problem& p, bool by_key) {
                          in.operand(side + "_order", DType::kInt32, {edges.pairs}, kMayShare),
                          in.operand(others, DType::kInt32, {edges.pairs}, kMayShare), tokens};
   };
+  edges.senders = in.operand("senders", DType::kInt32, {edges.pairs}, kMayShare);
+  edges.receivers = in.operand("receivers", DType::kInt32, {edges.pairs}, kMayShare);
   edges.by[0] = sorted("query", "sorted_senders", p.queries);
   edges.by[1] =
       by_key ? sorted("key", "sorted_receivers", p.keys) : Edges::Sorted{{}, {}, {}, p.keys};

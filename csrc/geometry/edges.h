@@ -17,7 +17,8 @@ struct Edges {
     int tokens;
   };
 
-  Sorted by[2];  // by side
+  Sorted by[2];                // by side
+  Operand senders, receivers;  // [edges]: the caller's list
   int pairs;
 
   template <Side>

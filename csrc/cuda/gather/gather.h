@@ -8,6 +8,9 @@ namespace jaxknn::gpu {
 template <class T>
 void run_gather(Pass pass, const Problem& problem, const Geometry& geometry, Stream stream);
 
+// Returns false, and does nothing, unless the rows are short.
+bool run_short_scores(const Problem& problem, const Edges& edges, Stream stream);
+
 void clear_empty_edges(Pass pass, const Problem& problem, const Edges& edges, Stream stream);
 
 }  // namespace jaxknn::gpu

@@ -55,6 +55,10 @@ struct Layout {
   }
 };
 
+// For kernels in which each thread goes alone.
+template <class T>
+using OneChunk = Layout<T, true, 1, 1, 1, 1>;
+
 // One lane's part of a row, as stored.
 template <class L>
 struct Fragment {

@@ -6,6 +6,7 @@
 #include "cuda/gather/gather.h"
 #include "cuda/gather/offsets.cuh"
 #include "cuda/gather/steps.cuh"
+#include "cuda/gather/table_sums.cuh"
 #include "cuda/gather/tiles.cuh"
 
 namespace jaxknn::gpu {
@@ -13,9 +14,13 @@ namespace jaxknn::gpu {
 template <class L, class G>
 void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   if (pass == Pass::kScores) return launch_gather<Scores<L>, L>(p, geometry, stream);
-  if (pass == Pass::kAggregate)
-    return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
-  launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
+  if (pass == Pass::kAggregateToKeys)
+    return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
+  if constexpr (L::kPacked && std::is_same_v<G, Table>) {
+    launch_table_sums<typename L::Element>(p, geometry, stream);
+  } else {
+    launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
+  }
 }
 
 template <class L, class G>
@@ -34,9 +39,9 @@ void run_gather(Pass pass, const Problem& p, const Geometry& geometry, Stream st
     if (!is_fused(pass))
       return with_layout<T>(
           p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
-    // The patch kernels take a window's fused passes on rows of up to 512 bytes.
-    constexpr int kFewestBytes = std::is_same_v<decltype(kind), const Window&> ? 512 : 0;
-    with_layout<T, kFewestBytes>(
+    // The patch kernels take a window's fused passes on all but the longest rows.
+    constexpr bool kAnyLength = std::is_same_v<decltype(kind), const Window&>;
+    with_layout<T, kAnyLength>(
         p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
   };
   std::visit(run, geometry);

@@ -78,7 +78,8 @@ struct Tiles {
 inline int heads_at_once(const Problem& p, Side side) {
   const bool by_query = side == Side::kQueries;
   const int heads = by_query ? p.heads : p.key_heads, bytes = size_of(p.dtype);
-  const int few = 128 / std::gcd(128, std::gcd(p.dim, p.value_dim) * bytes);
+  const bool are_long = smaller(p.dim, p.value_dim) * bytes > 256;  // and share few of their lines
+  const int few = are_long ? 1 : 128 / std::gcd(128, std::gcd(p.dim, p.value_dim) * bytes);
   const double of_one_head = 1.0 * (by_query ? p.keys : p.queries) * (p.dim + p.value_dim) * bytes;
   const double share = of_one_head / this_card().l2_bytes;
   return heads % few == 0 && heads * share > 1 && few * share < 4 ? few : heads;

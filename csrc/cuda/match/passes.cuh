@@ -24,10 +24,12 @@ void run_match(const MatchTask& task, Stream stream) {
     sort_cells(p, match, stream);
     launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
   };
-  // Models use rows of 80 and 96 halves, which would leave much of the next layout idle.
-  if constexpr (sizeof(T) == 2) {
+  // Models use dims of 80 and 96, which would leave much of the next layout idle.
+  if constexpr (sizeof(T) <= 4) {
+    constexpr int kLanes = 2 * sizeof(T);
     const int dim = larger(p.dim, p.value_dim);
-    if (rows_are_aligned(p) && 64 < dim && dim <= 96) return run(Layout<T, true, 3, 4, 4, 2>{});
+    if (rows_are_aligned(p) && 64 < dim && dim <= 96)
+      return run(Layout<T, true, 3, kLanes, kLanes, 2>{});
   }
   with_layout<T>(p, run);
 }

@@ -1,0 +1,57 @@
+// The scores of short rows on edges, with a thread for each (edge, head). Reading the query again
+// for every edge costs less than walking rows of uneven length.
+#include "cuda/device/launch.cuh"
+#include "cuda/gather/dots.cuh"
+#include "cuda/gather/gather.h"
+
+namespace jaxknn::gpu {
+namespace {
+
+constexpr int kThreads = 256, kMostBytes = 48;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    short_scores_kernel(const __grid_constant__ Problem p, const __grid_constant__ Edges edges,
+                        const Divisor heads, const Divisor blocks) {
+  using Chunk = Fragment<OneChunk<T>>;
+  int entry = blockIdx.x;
+  const int item = blocks.divide(entry) * kThreads + threadIdx.x;
+  int edge = item;
+  const int head = heads.divide(edge), bytes = p.dim * sizeof(T);
+  if (edge >= edges.pairs) return;
+  const int receiver = edges.receivers.at<const int>(p.batch, entry)[edge];
+  const int sender = edges.senders.at<const int>(p.batch, entry)[edge];
+  float score = 0;
+  if (in_range(receiver, p.queries) && in_range(sender, p.keys)) {
+    const auto row = [&](const Operand& array, int token, int at_head) {
+      return advance(array.at<char>(p.batch, entry) + at_head * bytes, token, array.token_bytes);
+    };
+    const char* const query = row(p.query, receiver, head);
+    const char* const key = row(p.key, sender, p.group.quotient(head));
+#pragma unroll
+    for (int at = 0; at < kMostBytes && at < bytes; at += 16)
+      score += lane_dot<Product>(Chunk{load_words(query + at)}, Chunk{load_words(key + at)});
+  }
+  p.pairs.at<float>(entry)[item] = score;
+}
+
+}  // namespace
+
+bool run_short_scores(const Problem& p, const Edges& edges, Stream stream) {
+  const int64_t items = int64_t{edges.pairs} * p.heads;
+  if (p.dtype == DType::kFloat64 || p.dim * size_of(p.dtype) > kMostBytes || !rows_are_aligned(p) ||
+      items > INT32_MAX - kThreads) {
+    return false;
+  }
+  const int blocks = ceil_div<int>(items, kThreads);
+  with_float_type(p.dtype, [&](auto element) {
+    if constexpr (sizeof element <= 4) {
+      launch(short_scores_kernel<decltype(element)>,
+             Grid(int64_t{p.batch.size} * blocks, 1, kThreads), stream, p, edges, Divisor(p.heads),
+             Divisor(blocks));
+    }
+  });
+  return true;
+}
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,94 @@
+// `aggregate` on a table, with a thread for each 16 bytes of the result. Rows are equally long and
+// need no dot product, so no lane idles and none exchanges anything.
+#pragma once
+
+#include "cuda/device/launch.cuh"
+#include "cuda/gather/place.cuh"
+#include "cuda/gather/turns.h"
+
+namespace jaxknn::gpu {
+
+// A block takes some columns of consecutive tokens, so that L1 serves the rows that they share.
+struct SumTiles {
+  static constexpr int kThreads = 256, kMostChunks = 32;
+
+  int chunks;  // of a token
+  Divisor head_chunks, tile_chunks, column_tiles, token_tiles;
+  int tile_tokens;
+  bool has_turns;
+};
+
+template <class T>
+__global__ void __launch_bounds__(SumTiles::kThreads, 6)
+    table_sums_kernel(const __grid_constant__ Problem p, const __grid_constant__ Table table,
+                      const __grid_constant__ SumTiles tiles) {
+  using L = OneChunk<T>;
+  constexpr int kInFlight = 2;
+  int entry = blockIdx.x, token = threadIdx.x;
+  int chunk = tiles.column_tiles.divide(entry) * tiles.tile_chunks.value();
+  const int first = tiles.token_tiles.divide(entry) * tiles.tile_tokens;
+  chunk += tiles.tile_chunks.divide(token);
+  if (chunk >= tiles.chunks || token >= smaller(tiles.tile_tokens, p.queries - first)) return;
+  token += first;
+  const Turns turns = {p.turns.at<int>(entry), p.queries};
+  if (tiles.has_turns && turns.are_grouped()) token = turns.order()[token];
+
+  int head = chunk;
+  const Lanes lanes = {1, tiles.head_chunks.divide(head)};
+  const Place<L, false> at = {p, entry, head, lanes};
+  const auto values = at.rows(p.key, p.dim, p.group.quotient(head)).hot();
+  const int* const keys = table.keys_of(p.batch, entry)(token).indices;
+  const int slots = table.slots.value();
+  Sum<L> sum;
+  const auto add_all = [&](auto weight_type) {
+    const auto* weights =
+        at.template data<decltype(weight_type)>(p.pairs) + p.pairs.offset(token, 0, head);
+    // Keys and weights are read a step early.
+    int key[kInFlight];
+    decltype(weight_type) stored[kInFlight] = {};
+    const auto fetch = [&](int first_slot) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, weights += p.pairs.slot_stride) {
+        key[i] = -1;
+        if (i < slots - first_slot) key[i] = keys[first_slot + i], stored[i] = *weights;
+      }
+    };
+    fetch(0);
+#pragma unroll 1
+    for (int slot = 0; slot < slots; slot += kInFlight) {
+      float weight[kInFlight];
+      Fragment<L> rows[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const bool counts = in_range(key[i], p.keys) & (widen(stored[i]) != 0);
+        weight[i] = counts ? widen(stored[i]) : 0;
+        if (counts) rows[i] = values.load_unguarded(key[i]);
+      }
+      fetch(slot + kInFlight);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) sum.add(weight[i], rows[i]);
+    }
+  };
+  sizeof(T) == 2 && p.pairs.narrow ? add_all(T{}) : add_all(float{});
+  at.rows(p.query, p.dim, head).store(token, sum);
+}
+
+// For aligned rows.
+template <class T>
+void launch_table_sums(const Problem& p, const Table& table, Stream stream) {
+  if (p.queries == 0) return;
+  SumTiles tiles;
+  tiles.head_chunks = Divisor(p.dim * sizeof(T) / 16);
+  tiles.chunks = p.heads * tiles.head_chunks.value();
+  const int even = ceil_div(tiles.chunks, ceil_div(tiles.chunks, SumTiles::kMostChunks));
+  tiles.tile_chunks = Divisor(smaller(even + even % 2, tiles.chunks));  // whole sectors
+  tiles.column_tiles = Divisor(ceil_div(tiles.chunks, tiles.tile_chunks.value()));
+  tiles.tile_tokens = SumTiles::kThreads / tiles.tile_chunks.value();
+  tiles.token_tiles = Divisor((p.queries - 1) / tiles.tile_tokens + 1);
+  tiles.has_turns = plan_turns<Side::kQueries>(p, table, stream);
+  const int64_t blocks =
+      int64_t{p.batch.size} * tiles.token_tiles.value() * tiles.column_tiles.value();
+  launch(table_sums_kernel<T>, Grid(blocks, 1, SumTiles::kThreads), stream, p, table, tiles);
+}
+
+}  // namespace jaxknn::gpu
