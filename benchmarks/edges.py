@@ -41,7 +41,7 @@ def edge_workload(
 
     def plain_scores(x: _Inputs, edges: Edges) -> jax.Array:
         queries = x["query"].at[edges.receivers].get(indices_are_sorted=is_sorted)
-        return (queries * x["key"][edges.senders]).sum(-1)
+        return (queries * x["key"][edges.senders]).sum(-1, dtype="f" if only_scores else None)
 
     def plain_attention(x: _Inputs, edges: Edges) -> jax.Array:
         segments = edges.receivers, nodes, is_sorted

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import edges, grids, matches, measure, points, search, tables
+from benchmarks import edges, grids, matches, measure, points, search, steps, tables
 from benchmarks.case import Case, Workload
 from jaxknn import Window
 
 # Each width that has kernels of its own, and the first past it.
 DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 192, 200, 256)
-FLOAT32_DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 256)
+FLOAT32_DIMS = (8, 16, 20, 32, 40, 64, 72, 96, 104, 128, 136, 192, 200, 256)
 HEADS = (1, 2, 3, 7, 16)
 
 
@@ -32,7 +32,18 @@ def _edges(dim: int = 32, heads: int = 4, degree: int = 20, dtype: str = "bfloat
     return edges.edge_workload("sorted", (35_003, heads, dim), 35_003 * degree, dtype)
 
 
-def _scores(dim: int, dtype: str = "bfloat16") -> Workload:
+def _table_step(step: str, dim: int) -> Workload:
+    return steps.step_workload(step, _nearest(16), 4, dim, "bfloat16", None)
+
+
+def _window_step(step: str, dim: int) -> Workload:
+    window = Window((7, 7))
+    return steps.step_workload(
+        step, np.asarray(window.indices((179, 183))), 4, dim, "bfloat16", window
+    )
+
+
+def _edge_scores(dim: int, dtype: str = "bfloat16") -> Workload:
     return edges.edge_workload("sorted", (35_003, 4, dim), 35_003 * 20, dtype, only_scores=True)
 
 
@@ -80,7 +91,13 @@ CASES = [
         + _line(build, "heads", HEADS)
     ),
     *_line(_window, "dim", DIMS[3:], dtype="float16", bias=True),
-    *_line(_scores, "dim", DIMS),
+    *_line(_edge_scores, "dim", DIMS),
+    *(
+        case
+        for build in (_table_step, _window_step)
+        for step in ("scores", "aggregate")
+        for case in _line(build, "dim", DIMS, step=step)
+    ),
     *_line(_table, "k", (3, 7, 16, 33, 64)),
     *_line(_edges, "degree", (2, 7, 20, 65)),
     *_line(_window, "size", (3, 5, 8, 13, 21, 31)),
@@ -104,9 +121,9 @@ def main() -> None:
     for case, result in measure.results(chosen, with_plain=True):
         ms = np.array(result["ms"])
         per_pair, speed_ups = ms / result["pairs"], result["plain_ms"] / ms
-        steps, before[case.name] = per_pair / before.get(case.name, per_pair), per_pair
-        flags = {"SLOWER THAN PLAIN": speed_ups.min() < 1, "CLIFF": steps.max() > 2}
-        shown = [" / ".join(f"{x:.3g}" for x in both) for both in (ms, speed_ups, steps)]
+        rises, before[case.name] = per_pair / before.get(case.name, per_pair), per_pair
+        flags = {"SLOWER THAN PLAIN": speed_ups.min() < 1, "CLIFF": rises.max() > 2}
+        shown = [" / ".join(f"{x:.3g}" for x in both) for both in (ms, speed_ups, rises)]
         shown += [flag for flag, holds in flags.items() if holds]
         print(f"{case.name}={case.description}", *shown, sep=" | ", flush=True)
 
