@@ -1,5 +1,5 @@
-// Hopper's barriers, copy engine and matrix products. Each finishes as late as it may, so that a
-// missing wait or an early release shows.
+// Barriers in shared memory, and Hopper's copy engine and matrix products. Each finishes as late as
+// it may, so that a missing wait or an early release shows.
 #include <deque>
 #include <map>
 
@@ -100,6 +100,12 @@ void wait_for_phase(Shared address, uint32_t parity) {
   for (const PendingCopy& copy : barrier.copies) std::memcpy(copy.to, &copy.data, copy.bytes);
   barrier.copies.clear();
   sync_warp();
+}
+
+void arrive_and_wait(Shared barrier) {
+  const uint32_t parity = barriers.at(barrier).parity;
+  arrive(barrier);
+  wait_for_phase(barrier, parity);
 }
 
 void copy_box(Shared to, const TensorMap& map, const int (&at)[kMapAxes], int bytes,

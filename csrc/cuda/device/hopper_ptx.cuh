@@ -16,11 +16,6 @@ __device__ __forceinline__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// A barrier in shared memory ends a phase after so many arrivals, once its copies have landed.
-__device__ __forceinline__ void make_barrier(Shared barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 // Every lane arrives. One for the warp is no faster, and racecheck could not follow it.
 __device__ __forceinline__ void arrive(Shared barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");

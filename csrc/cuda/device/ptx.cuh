@@ -53,10 +53,6 @@ __device__ __forceinline__ int count_bits(uint32_t bits) { return __popc(bits); 
 __device__ __forceinline__ int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
-// For so many warps, at one of the barriers 1 to 15.
-__device__ __forceinline__ void sync_warps(int barrier, int warps) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
-}
 // The vote shows the assembler that all lanes agree, so that it keeps using uniform registers.
 __device__ __forceinline__ bool block_any(bool value) { return warp_any(__syncthreads_or(value)); }
 __device__ __forceinline__ int block_count(bool value) { return __syncthreads_count(value); }
@@ -81,6 +77,13 @@ __device__ __forceinline__ Words load_words(const void* address) {
   return {{loaded.x, loaded.y, loaded.z, loaded.w}};
 }
 
+// A number that every block reads, and none writes. L1 keeps it longest.
+__device__ __forceinline__ int load_lasting(const int* address) {
+  int value;
+  asm volatile("ld.global.nc.L1::evict_last.b32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
 __device__ __forceinline__ void store_words(void* address, const Words& words) {
   *static_cast<uint4*>(address) =
       make_uint4(words.word[0], words.word[1], words.word[2], words.word[3]);
@@ -97,6 +100,22 @@ __device__ __forceinline__ Shared shared_start() { return shared_address(shared_
 template <class T>
 __device__ __forceinline__ T& shared_at(Shared address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// A barrier in shared memory ends a phase after so many arrivals, once its copies have landed.
+__device__ __forceinline__ void make_barrier(Shared barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// For whole warps.
+__device__ __forceinline__ void arrive_and_wait(Shared barrier) {
+  asm volatile(
+      "{.reg .b64 phase; .reg .pred done;"
+      " mbarrier.arrive.shared.b64 phase, [%0];"
+      " again: mbarrier.test_wait.shared.b64 done, [%0], phase;"
+      " @!done bra again;}" ::"r"(barrier)
+      : "memory");
+  __syncwarp();
 }
 
 // Starts a copy from global to shared memory.

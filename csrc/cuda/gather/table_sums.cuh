@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(SumTiles::kThreads, 6)
   if (chunk >= tiles.chunks || token >= smaller(tiles.tile_tokens, p.queries - first)) return;
   token += first;
   const Turns turns = {p.turns.at<int>(entry), p.queries};
-  if (tiles.has_turns && turns.are_grouped()) token = turns.order()[token];
+  if (tiles.has_turns && load_lasting(&turns.are_grouped())) token = turns.order()[token];
 
   int head = chunk;
   const Lanes lanes = {1, tiles.head_chunks.divide(head)};

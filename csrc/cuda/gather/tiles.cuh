@@ -102,7 +102,8 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
   const auto turns = [&] { return Turns{problem.turns.at<int>(entry), tiles.tokens}; };
-  const bool are_grouped = kTakesTurns<G> && tiles.has_turns && turns().are_grouped();
+  const bool are_grouped =
+      kTakesTurns<G> && tiles.has_turns && load_lasting(&turns().are_grouped());
   const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
   const int first = tile * tiles.tile_tokens,
             count = smaller(tiles.tile_tokens, tiles.tokens - first);

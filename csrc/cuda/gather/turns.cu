@@ -131,7 +131,7 @@ bool plan_turns(const Problem& p, const G& geometry, Stream stream) {
   // The least of n neighbors varies about 1/n as widely as they do.
   const double far = card.l2_bytes / 4 / row_bytes * tokens / geometry.pairs;
   const Grouping g = {p.turns, p.batch, tokens, static_cast<int>(far), tokens == others};
-  const int blocks = ceil_div(4 * card.multiprocessors, p.batch.size);
+  const int blocks = ceil_div(2 * card.multiprocessors, p.batch.size);
   const Grid grid(smaller(blocks, ceil_div(tokens, kThreads)) + 1, p.batch.size, kThreads);
   launch(decide_kernel<kSide, G>, grid, stream, g, geometry);
   launch(count_kernel<kSide, G>, grid, stream, g, geometry);

@@ -14,7 +14,8 @@ inline constexpr int kMaxPatchWarps = 8;
 inline constexpr int kBiasCopies = 4;
 
 inline constexpr int kMaxSlabs = 8;
-inline constexpr int kExchangeBytes = 2048;  // for each warp of a slab: two tiles of dot products
+inline constexpr int kExchangeBytes =
+    2048 + 16;  // for each warp: two tiles of dot products, and a barrier
 
 // The most columns in a slab.
 constexpr int slab_dim(int element_bytes) { return element_bytes == 2 ? 96 : 64; }

@@ -22,17 +22,27 @@ struct Slab {
   __device__ __forceinline__ static Slab one_of(const PatchPlan& plan) {
     const uint32_t threads = plan.warps * kWarpSize;
     const int index = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0) >> plan.warp_bits;
-    return {index, plan.slabs, threadIdx.x & (threads - 1), threads,
-            shared_start() + index * plan.slab_bytes};
+    const Slab slab = {index, plan.slabs, threadIdx.x & (threads - 1), threads,
+                       shared_start() + index * plan.slab_bytes};
+    if (index == 0 && slab.thread % kWarpSize == 0)
+      make_barrier(slab.barrier(plan), plan.slabs * kWarpSize);
+    sync_block();
+    return slab;
   }
 
   __device__ __forceinline__ int warp() const { return thread / kWarpSize; }
+
+  // Of the warps that share a patch. Racecheck loses track of numbered barriers among block-wide
+  // ones.
+  __device__ __forceinline__ Shared barrier(const PatchPlan& plan) const {
+    return shared_start() + plan.exchange_start + warp() * kExchangeBytes + kExchangeBytes - 16;
+  }
 
   // Replaces each tile with its sum over the slabs, which all get the same bits.
   template <class... Tiles>
   __device__ __forceinline__ void add_up(const PatchPlan& plan, Tiles&... tiles) const {
     constexpr int kHalfBytes = kWarpSize * sizeof(Words);
-    static_assert(sizeof...(Tiles) * 2 * kHalfBytes <= kExchangeBytes);
+    static_assert(sizeof...(Tiles) * 2 * kHalfBytes < kExchangeBytes);
     const int own =
         plan.exchange_start + warp() * kExchangeBytes + thread % kWarpSize * sizeof(Words);
     const auto for_each_half = [&](Shared at, auto body) {
@@ -40,12 +50,12 @@ struct Slab {
         body(tiles.at[1], shared_at<Words>(at + kHalfBytes)), at += 2 * kHalfBytes),
        ...);
     };
-    sync_warps(1 + warp(), count);
+    arrive_and_wait(barrier(plan));
     for_each_half(memory + own, [](float (&half)[4], Words& words) {
       words = bit_cast<Words>(half);
       half[0] = half[1] = half[2] = half[3] = 0;
     });
-    sync_warps(1 + warp(), count);
+    arrive_and_wait(barrier(plan));
 #pragma unroll 1
     for (int other = 0; other < count; ++other) {
       for_each_half(shared_start() + other * plan.slab_bytes + own,

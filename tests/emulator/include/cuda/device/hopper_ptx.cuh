@@ -19,7 +19,6 @@ inline void pin(uint32_t&) {}
 inline uint64_t join(uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }
 inline int add_and_clamp(int a, int b, int most) { return clamp(a + b, 0, most); }
 
-void make_barrier(Shared barrier, int arrivals);
 void arrive(Shared barrier);
 void expect_own_copies(Shared barrier);
 void wait_for_phase(Shared barrier, uint32_t parity);

@@ -73,14 +73,6 @@ inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
 inline void sync_warp() { emulator::exchange("sync", "", 0); }
 inline void sync_block() { emulator::block_barrier(); }
-inline void sync_warps(int barrier, int warps) {
-  static int arrived[16], rounds[16];
-  const int round = rounds[barrier];
-  sync_warp();
-  if (threadIdx.x % 32 == 0 && ++arrived[barrier] == warps) arrived[barrier] = 0, ++rounds[barrier];
-  sync_warp();
-  emulator::wait_until([&] { return rounds[barrier] != round; });
-}
 inline int block_count(bool value) {
   static int count;
   count = 0;
@@ -109,9 +101,14 @@ inline Words& words_at(const void* address) {
 }
 
 inline Words load_words(const void* address) { return words_at(address); }
+inline int load_lasting(const int* address) { return *address; }
 inline void store_words(void* address, const Words& words) { words_at(address) = words; }
 
 using Shared = uint32_t;
+
+// In hopper.cc.
+void make_barrier(Shared barrier, int arrivals);
+void arrive_and_wait(Shared barrier);
 
 // Not 0, as on a card.
 inline Shared shared_start() { return 1024; }
