@@ -55,8 +55,8 @@ def _forward_definition(pattern: Pattern, x: Arrays) -> Arrays:
 
 
 def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Results:
-    """Gradients come for the whole batch, and that of the scale for each row."""
-    names = _ARRAYS if wanted & {"key", "value"} else ("query", "centers")
+    """Gradients come for the whole batch, the scale's for each row, the value's with the key's."""
+    names = _ARRAYS if "key" in wanted else ("query", "centers")
     results = {f"d_{name}": (x[name].shape[-3:], x[name].dtype) for name in names}
     if "scale" in wanted:
         results["d_scale"] = x["query"].shape[-3:-1], x["scale"].dtype
@@ -77,11 +77,16 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
 def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     batch = batch_shape(x)
     rows = (*batch, *x["query"].shape[-3:-1])
+    buffers = {
+        "row_terms": jax.ShapeDtypeStruct((*rows, 8), x["scale"].dtype),
+        "cells": jax.ShapeDtypeStruct(rows, jnp.int32),
+    }
+    if "d_key" not in x:
+        return buffers
     cells = math.prod(x["key"].shape[-3:-1])
-    buffers = {"row_terms": jax.ShapeDtypeStruct((*rows, 8), x["scale"].dtype)}
     for name in ("cell_offsets", "pair_offsets"):
         buffers[name] = jax.ShapeDtypeStruct((*batch, cells + 1), jnp.int32)
-    for name in ("cells", "cell_order", "sorted_cells"):
+    for name in ("cell_order", "sorted_cells"):
         buffers[name] = jax.ShapeDtypeStruct(rows, jnp.int32)
     if platform == "cuda":
         # First for the sort, and then for the pieces of the keys that many queries see.
@@ -115,7 +120,10 @@ def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]
     if "d_output" not in given:
         query, value = saved.inputs["query"], saved.inputs["value"]
         given["d_output"] = jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
-    gradients = _BACKWARD(saved.pattern, saved.inputs | given, wanted=saved.perturbed)
+    wanted = saved.perturbed & {"scale"} | (
+        {"key"} if saved.perturbed & {"key", "value"} else set()
+    )
+    gradients = _BACKWARD(saved.pattern, saved.inputs | given, wanted=wanted)
     return None, input_cotangents(saved, gradients)
 
 

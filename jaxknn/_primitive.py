@@ -55,7 +55,8 @@ class Operation:
       results: `(pattern, operands, **options) -> Results`, from shapes and dtypes alone.
       definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
-      workspace: `(platform, pattern, operands) -> Buffers`, the kernel's scratch memory.
+      workspace: `(platform, pattern, operands) -> Buffers`, the kernel's scratch memory. The
+        results' types stand among the operands.
       by_key: whether the kernel gathers by key.
       only_on_hopper: whether any other device, or an exported function, runs the definition.
     """
@@ -193,12 +194,13 @@ class Operation:
             else:
                 # Leaving out what a kernel does not read lets XLA drop the sorts that made it.
                 read = {name: x for name, x in shard.items() if name not in _ONLY_BY_KEY}
+            buffers: dict[str, Any] = types | shard
             results = _native.call(
                 self._name,
                 call.geometry.describe(),
                 len(batch_shape(shard)),
                 read,
-                types | self._workspace(platform, local.pattern(shard), shard),
+                types | self._workspace(platform, local.pattern(shard), buffers),
             )
             return {name: results[name] for name in types}
 
