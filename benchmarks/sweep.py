@@ -14,8 +14,7 @@ from benchmarks.case import Case, Workload
 from jaxknn import Window
 
 # Each width that has kernels of its own, and the first past it.
-DIMS = (8, 16, 20, 32, 40, 64, 72, 128, 136, 192, 200, 256)
-FLOAT32_DIMS = (8, 16, 20, 32, 40, 64, 72, 96, 104, 128, 136, 192, 200, 256)
+DIMS = (8, 16, 20, 32, 40, 64, 72, 96, 104, 128, 136, 192, 200, 256)
 HEADS = (1, 2, 3, 7, 16)
 
 
@@ -43,8 +42,10 @@ def _window_step(step: str, dim: int) -> Workload:
     )
 
 
-def _edge_scores(dim: int, dtype: str = "bfloat16") -> Workload:
-    return edges.edge_workload("sorted", (35_003, 4, dim), 35_003 * 20, dtype, only_scores=True)
+def _edge_scores(dim: int) -> Workload:
+    return edges.edge_workload(
+        "sorted", (35_003, 4, dim), 35_003 * 20, "bfloat16", only_scores=True
+    )
 
 
 def _window(
@@ -87,7 +88,7 @@ CASES = [
         case
         for build in (_table, _edges, _window, _match)
         for case in _line(build, "dim", DIMS)
-        + _line(build, "dim", FLOAT32_DIMS, dtype="float32")
+        + _line(build, "dim", DIMS, dtype="float32")
         + _line(build, "heads", HEADS)
     ),
     *_line(_window, "dim", DIMS[3:], dtype="float16", bias=True),

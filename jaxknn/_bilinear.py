@@ -17,7 +17,7 @@ from jax.interpreters import ad
 
 from jaxknn import _sharding
 from jaxknn._geometry import Pattern, by_query_workspace, gather_workspace
-from jaxknn._operands import KEY_HEADS, Arrays, real_dtype
+from jaxknn._operands import KEY_HEADS, Arrays, real_dtype, with_aligned_rows
 from jaxknn._primitive import Call, Operation, Results
 
 
@@ -58,12 +58,13 @@ _TO_KEYS = Operation(
 
 
 def scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
-    return _SCORES(pattern, {"query": query, "key": key})["pairs"]
+    return _SCORES(pattern, with_aligned_rows({"query": query, "key": key}))["pairs"]
 
 
 def aggregate(pattern: Pattern, weights: jax.Array, value: jax.Array) -> jax.Array:
     """A weight of exactly 0 is an empty slot: its row is not read."""
-    return _AGGREGATE(pattern, {"pairs": weights, "key": value})["query"]
+    output = _AGGREGATE(pattern, with_aligned_rows({"pairs": weights, "key": value}))["query"]
+    return output[..., : value.shape[-1]]
 
 
 def _solve(pattern: Pattern, name: str, known: Arrays, like: Any) -> jax.Array:

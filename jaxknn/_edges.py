@@ -30,6 +30,7 @@ class _EdgeGeometry:
     num_keys: int
     num_queries: int
     has_long_rows = True
+    has_patches = False
     has_separate_queries = False
 
     def describe(self) -> str:

@@ -239,9 +239,9 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> O
         output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, inputs))
     elif implementation == "steps":
         scale = inputs["scale"][..., None, None, None]
-        output, logsumexp = _in_steps(pattern, with_aligned_rows(inputs), scale, may_fuse=True)
+        output, logsumexp = _in_steps(pattern, inputs, scale, may_fuse=True)
     else:
-        output, logsumexp = _fused(pattern, with_aligned_rows(inputs))
-    output = output[..., : inputs["value"].shape[-1]]
+        output, logsumexp = _fused(pattern, with_aligned_rows(inputs, pattern.geometry.has_patches))
+        output = output[..., : inputs["value"].shape[-1]]
     # The log-sum-exp does not depend on the values, which may have batch axes of their own.
     return output, jnp.broadcast_to(logsumexp, output.shape[:-1])

@@ -22,6 +22,10 @@ class Geometry(Hashable, Protocol):
         """Whether a token may have far more pairs than the others."""
 
     @property
+    def has_patches(self) -> bool:
+        """Whether its fused passes have kernels that take a patch of queries at once."""
+
+    @property
     def has_separate_queries(self) -> bool:
         """Whether any run of the queries, with its rows of the arrays, is a problem of its own."""
 
@@ -86,26 +90,27 @@ def _reshape(x: jax.Array, old_axes: int, new: Shape, later_axes: int) -> jax.Ar
     return x.reshape(*x.shape[: -later_axes - old_axes], *new, *x.shape[-later_axes:])
 
 
-def _turns_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
-    """Room to reorder the tokens, in three arrays. With under three pairs each, that never pays."""
-    if platform == "cpu" or not pattern.geometry.has_long_rows:
-        return {}
+def _turn_words(pattern: Pattern) -> int:
+    """What `Turns` in turns.h takes. With under three pairs a token, reordering never pays."""
     queries = math.prod(pattern.geometry.query_axes(pattern.arrays))
     tokens = jax.core.max_dim(queries, pattern.geometry.num_keys)
-    words = jax.core.min_dim(3 * tokens + 2, math.prod(pattern.pair_shape()))
-    return {"turns": jax.ShapeDtypeStruct((*batch_shape(operands), words), "int32")}
+    return jax.core.min_dim(3 * tokens + 2, math.prod(pattern.pair_shape()))
 
 
-def gather_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
-    """That, and room for the partial sums of the rows that the CUDA kernels cut into pieces."""
-    if not (turns := _turns_workspace(platform, pattern, operands)):
+def gather_workspace(
+    platform: str, pattern: Pattern, operands: Arrays, in_pieces: bool = True
+) -> Buffers:
+    """Room for the CUDA kernels to reorder the tokens, and to sum long rows in pieces."""
+    if platform == "cpu" or not pattern.geometry.has_long_rows:
         return {}
-    pairs = math.prod(batch_shape(operands)) * math.prod(pattern.pair_shape())
-    words = jax.core.min_dim(2 * pairs, 2**20)
-    return turns | {"workspace": jax.ShapeDtypeStruct((words,), "int32")}
+    batch = batch_shape(operands)
+    shapes = {"turns": (*batch, _turn_words(pattern))}
+    if in_pieces:
+        pairs = math.prod(batch) * math.prod(pattern.pair_shape())
+        shapes["workspace"] = (jax.core.min_dim(2 * pairs, 2**20),)
+    return {name: jax.ShapeDtypeStruct(shape, "int32") for name, shape in shapes.items()}
 
 
 def by_query_workspace(platform: str, pattern: Pattern, operands: Arrays) -> Buffers:
     """The same for kernels that go by query, where only edges have long rows."""
-    needed = gather_workspace if "query_offsets" in operands else _turns_workspace
-    return needed(platform, pattern, operands)
+    return gather_workspace(platform, pattern, operands, in_pieces="query_offsets" in operands)

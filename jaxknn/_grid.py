@@ -17,6 +17,7 @@ class GridGeometry:
     axes: tuple[reference.Axis, ...]
     extra_keys: int = 0
     has_long_rows = False
+    has_patches = True
     has_separate_queries = False
 
     @property

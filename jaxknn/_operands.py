@@ -76,17 +76,19 @@ def real_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
-def with_aligned_rows(arrays: Arrays) -> Arrays:
+def with_aligned_rows(arrays: Arrays, for_patches: bool = False) -> Arrays:
     """On a GPU, pads the features with zeros to a multiple of 16 bytes.
 
-    The CUDA kernels take other rows one element at a time, which costs more than this copy.
+    The CUDA kernels take other rows one element at a time, which costs more than this copy. Only
+    the gathers have a build for short 16-bit rows of a multiple of 8 bytes.
     """
     features = {name: arrays[name] for name in ("query", "key", "value") if name in arrays}
     dtype, widest = jnp.result_type(*features.values()), max(x.shape[-1] for x in features.values())
     if jax.default_backend() != "gpu" or dtype == jnp.float64 or widest <= 8:
         return arrays
+    multiple = 8 if dtype.itemsize == 2 and widest <= 32 and not for_patches else 16
     return arrays | {
         name: jax.lax.pad(x, jnp.zeros((), dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, missing, 0)])
         for name, x in features.items()
-        if (missing := -x.shape[-1] % (16 // dtype.itemsize))
+        if (missing := -x.shape[-1] % (multiple // dtype.itemsize))
     }

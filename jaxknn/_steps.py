@@ -14,7 +14,7 @@ from jaxknn import _bilinear, _checks, _edges, _fused, _grid, _table
 from jaxknn._checks import Implementation
 from jaxknn._edges import Edges
 from jaxknn._geometry import Pattern
-from jaxknn._operands import Named, real_dtype, with_aligned_rows
+from jaxknn._operands import Named, real_dtype
 from jaxknn._table import Table
 from jaxknn._window import Window
 
@@ -73,9 +73,7 @@ def scores(
     query, key = pattern.flat_tokens(query), pattern.flat_tokens(key)
     if implementation == "reference":
         return pattern.user_pairs(pattern.reference().scores(query, key))
-    return pattern.user_pairs(
-        _bilinear.scores(pattern, **with_aligned_rows({"query": query, "key": key}))
-    )
+    return pattern.user_pairs(_bilinear.scores(pattern, query, key))
 
 
 def softmax(
@@ -134,5 +132,4 @@ def aggregate(
     weights, value = pattern.flat_pairs(weights), pattern.flat_tokens(value)
     if implementation == "reference":
         return pattern.user_queries(pattern.reference().aggregate(weights, value))
-    output = _bilinear.aggregate(pattern, weights, **with_aligned_rows({"value": value}))
-    return pattern.user_queries(output[..., : value.shape[-1]])
+    return pattern.user_queries(_bilinear.aggregate(pattern, weights, value))

@@ -20,6 +20,7 @@ _ARRAYS = ("indices", "key_offsets", "key_order")
 class _TableGeometry:
     num_keys: int
     has_long_rows = True
+    has_patches = False
     has_separate_queries = True
 
     def describe(self) -> str:

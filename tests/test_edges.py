@@ -40,6 +40,7 @@ CASES = {
     "grouped": {"heads": 6, "key_heads": 2, "dim": 32, "value_dim": 8},
     "odd_dims": {"dim": 5, "value_dim": 140},
     "batched": {"batch": (2,), "dim": 8},
+    "half_chunks": {"dim": 20, "value_dim": 12, "edges": 600, "hubs": True},
     "hubs": {"edges": 1500, "hubs": True, "key_heads": 1},
 }
 
@@ -59,7 +60,7 @@ def test_attention(backend, case, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("case", ["batched", "hubs"])
+@pytest.mark.parametrize("case", ["batched", "half_chunks", "hubs"])
 def test_the_steps(backend, case, dtype):
     assert_close(
         backend.run(steps, *edge_problem(dtype, **CASES[case])), expected(steps, case, dtype), dtype

@@ -29,6 +29,7 @@ SHAPES = {
     "more_slots_than_lanes": {"dim": 8, "slots": 64},
     "one_slot": {"dim": 8, "slots": 1, "bias": True},
     "dim_16_grouped": {"heads": 6, "key_heads": 2, "bias": True},
+    "dim_20_in_half_chunks": {"dim": 20, "value_dim": 28, "heads": 3, "bias": True},
     "dim_24_idle_lanes": {"dim": 24, "heads": 3},
     "dim_32": {"dim": 32, "heads": 4, "slots": 16, "queries": 70, "bias": True},
     "dim_64_one_key_head": {"dim": 64, "heads": 4, "key_heads": 1},
@@ -71,7 +72,7 @@ def test_every_implementation(fused_backend, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("dim", [16, 32, 64, 72, 136, 256])
+@pytest.mark.parametrize("dim", [16, 20, 32, 64, 72, 136, 256])
 def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dim, dtype):
     inputs, indices = table_problem(dtype, heads=3, dim=dim)
     del inputs["scale"]

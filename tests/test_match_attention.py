@@ -74,6 +74,7 @@ def test_every_metric_and_dtype(kernels, dtype, metric):
     ("radius", "metric", "options"),
     [
         (0, "l1", {"dim": 8, "dtype": "float16"}),
+        (1, "l1", {"dim": 20, "dtype": "float16", "queries": (5,)}),
         ((0, 3), "l2", {"dim": 1}),
         (1, "l1", {"dim": 40, "dtype": "bfloat16", "queries": (6, 9), "batch": (2,)}),
         (1, "l2", {"dim": 96, "value_dim": 72, "dtype": "bfloat16", "queries": (9, 2)}),

@@ -41,3 +41,15 @@ def test_padding_changes_no_result(monkeypatch, kind, dtype):
     function, problem = with_gradients(KINDS[kind][0]), KINDS[kind][1](dtype)
     assert ",2,32]" in str(jax.make_jaxpr(function)(*problem))
     assert_close(CUDA.run(function, *problem), oracle(function, *problem), dtype)
+
+
+@pytest.mark.parametrize(("kind", "padded"), [("steps", 20), ("table", 20), ("window", 24)])
+def test_short_rows_of_a_gather_need_only_8_bytes(monkeypatch, kind, padded):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    function = with_gradients(KINDS[kind][0])
+    if kind == "window":
+        problem = grid_problem(WINDOW, (5, 6), "float16", dim=18)
+    else:
+        problem = table_problem("float16", bias=True, dim=18, slots=8)
+    assert f",2,{padded}]" in str(jax.make_jaxpr(function)(*problem))
+    assert_close(CUDA.run(function, *problem), oracle(function, *problem), "float16")

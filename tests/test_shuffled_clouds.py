@@ -61,9 +61,5 @@ def test_the_order_changes_no_bit(monkeypatch, kind, queries):
         "edges": (attend_edges, ends),
     }[kind]
     got = CUDA.run(with_gradients(function), inputs, pairs)
-
-    def no_room(*_):
-        return {"turns": jax.ShapeDtypeStruct((1,), "int32")}
-
-    monkeypatch.setattr(_geometry, "_turns_workspace", no_room)
+    monkeypatch.setattr(_geometry, "_turn_words", lambda _: 1)  # no room to reorder
     assert_same_bits(got, CUDA.run(with_gradients(function), inputs, pairs))

@@ -82,15 +82,15 @@ struct Problem {
   ExtraKeys extra;
 };
 
-// Whether every row of features starts at a multiple of 16 bytes.
-inline bool rows_are_aligned(const Problem& p) {
+// Whether every row of features starts at a multiple of `bytes`.
+inline bool rows_are_aligned(const Problem& p, int bytes = 16) {
   uintptr_t bits = (p.dim | p.value_dim) * size_of(p.dtype);
   for (const Operand* array :
        {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output,
         &p.extra.key, &p.extra.value, &p.extra.d_key, &p.extra.d_value}) {
     bits |= reinterpret_cast<uintptr_t>(array->data);
   }
-  return bits % 16 == 0;
+  return bits % bytes == 0;
 }
 
 // Whether a problem does without what few need. The CUDA kernels have a leaner build for that.

@@ -93,15 +93,14 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
 #define JAXKNN_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define JAXKNN_16(i) JAXKNN_8(i), JAXKNN_8(i + 1)
 #define JAXKNN_SUMS_32 JAXKNN_16(0), JAXKNN_16(2)
-#define JAXKNN_SUMS_48 JAXKNN_SUMS_32, JAXKNN_16(4)
-#define JAXKNN_SUMS_64 JAXKNN_SUMS_48, JAXKNN_16(6)
+#define JAXKNN_SUMS_64 JAXKNN_SUMS_32, JAXKNN_16(4), JAXKNN_16(6)
 #define JAXKNN_SUMS_80 JAXKNN_SUMS_64, JAXKNN_16(8)
 #define JAXKNN_SUMS_96 JAXKNN_SUMS_80, JAXKNN_16(10)
 #define JAXKNN_SUMS_112 JAXKNN_SUMS_96, JAXKNN_16(12)
 #define JAXKNN_SUMS_128 JAXKNN_SUMS_112, JAXKNN_16(14)
 #define JAXKNN_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define JAXKNN_NAMES_48 JAXKNN_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define JAXKNN_NAMES_64 JAXKNN_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAXKNN_NAMES_64 \
+  JAXKNN_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAXKNN_NAMES_80 JAXKNN_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define JAXKNN_NAMES_96 JAXKNN_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define JAXKNN_NAMES_112 JAXKNN_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"

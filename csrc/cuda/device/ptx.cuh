@@ -67,14 +67,22 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(memory);
 }
 
-struct alignas(16) Words {
-  uint32_t word[4];
+template <int kBytes>
+struct alignas(kBytes) WordsOf {
+  uint32_t word[kBytes / 4];
 };
+using Words = WordsOf<16>;
 
-// 16 aligned bytes that no thread of this kernel writes.
-__device__ __forceinline__ Words load_words(const void* address) {
-  const uint4 loaded = __ldg(static_cast<const uint4*>(address));
-  return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+// 8 or 16 aligned bytes that no thread of this kernel writes.
+template <int kBytes = 16>
+__device__ __forceinline__ WordsOf<kBytes> load_words(const void* address) {
+  if constexpr (kBytes == 8) {
+    const uint2 loaded = __ldg(static_cast<const uint2*>(address));
+    return {{loaded.x, loaded.y}};
+  } else {
+    const uint4 loaded = __ldg(static_cast<const uint4*>(address));
+    return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+  }
 }
 
 // A number that every block reads, and none writes. L1 keeps it longest.
@@ -87,6 +95,10 @@ __device__ __forceinline__ int load_lasting(const int* address) {
 __device__ __forceinline__ void store_words(void* address, const Words& words) {
   *static_cast<uint4*>(address) =
       make_uint4(words.word[0], words.word[1], words.word[2], words.word[3]);
+}
+
+__device__ __forceinline__ void store_words(void* address, const WordsOf<8>& words) {
+  *static_cast<uint2*>(address) = make_uint2(words.word[0], words.word[1]);
 }
 
 // An address in shared memory. Arithmetic on these takes half the instructions of that on pointers.

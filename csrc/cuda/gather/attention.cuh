@@ -2,7 +2,7 @@
 //
 // A kernel's `run` sets up its thread and hands `for_each_job` the work for one (token, head).
 // `results` names what it sums over a row, for the rows that are done in pieces.
-// `kLeanRegisters` is what served best on an H100, for plain problems with a chunk in each lane.
+// `kLeanRegisters` is what served best on an H100, for plain problems with 16 bytes in each lane.
 #pragma once
 
 #include "cuda/gather/dots.cuh"

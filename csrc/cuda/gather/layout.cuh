@@ -18,19 +18,21 @@ struct Lanes {
   __device__ bool leads() const { return index == 0 && slab == 0; }
 };
 
-// A lane holds kChunks chunks of a row: 16 aligned bytes each if kPacked, else one element each.
+// A lane holds kChunks chunks of a row: kChunkBytes aligned bytes each, which may be one element.
 // A row takes kMinLanes to kMaxLanes lanes, which gather kInFlight rows at a time.
-template <class T, bool kIsPacked, int kChunkCount, int kFewestLanes, int kMostLanes,
+template <class T, int kBytesOfChunk, int kChunkCount, int kFewestLanes, int kMostLanes,
           int kRowsInFlight, bool kHasSlabs = false>
 struct Layout {
   using Element = T;
   using Real = RealOf<T>;
-  static constexpr bool kPacked = kIsPacked;
+  static constexpr int kChunkBytes = kBytesOfChunk, kChunkWords = kChunkBytes / 4;
+  static constexpr bool kPacked = kChunkBytes > sizeof(T);
   static constexpr bool kSlabs = kHasSlabs;
   static constexpr int kChunks = kChunkCount;
   static constexpr int kMinLanes = kFewestLanes, kMaxLanes = kMostLanes;
   static constexpr int kInFlight = kRowsInFlight;
-  static constexpr int kChunkSize = kPacked ? 16 / sizeof(T) : 1;
+  static constexpr int kChunkSize = kChunkBytes / sizeof(T);
+  static constexpr int kLaneBytes = kChunks * kChunkBytes;
   static constexpr int kSize = kChunks * kChunkSize;
   // Each load of kMinLanes adjacent lanes covers adjacent columns.
   static constexpr int kChunkStride = kMinLanes * kChunkSize;
@@ -56,22 +58,26 @@ struct Layout {
 };
 
 // For kernels in which each thread goes alone.
-template <class T>
-using OneChunk = Layout<T, true, 1, 1, 1, 1>;
+template <class T, int kBytes>
+using OneChunk = Layout<T, kBytes, 1, 1, 1, 1>;
 
 // One lane's part of a row, as stored.
 template <class L>
 struct Fragment {
   using T = typename L::Element;
-  std::conditional_t<L::kPacked, Words, T> chunk[L::kChunks];
+  std::conditional_t<L::kPacked, WordsOf<L::kChunkBytes>, T> chunk[L::kChunks];
+
+  __device__ __forceinline__ uint32_t word(int i) const {
+    return chunk[i / L::kChunkWords].word[i % L::kChunkWords];
+  }
 
   __device__ __forceinline__ typename L::Real operator[](int i) const {
     if constexpr (!L::kPacked) {
       return widen(chunk[i]);
     } else if constexpr (sizeof(T) == 2) {
-      return unpack(T{}, chunk[i / 8].word[i / 2 % 4], i % 2);
+      return unpack(T{}, word(i / 2), i % 2);
     } else {
-      return bit_cast<float>(chunk[i / 4].word[i % 4]);
+      return bit_cast<float>(word(i));
     }
   }
 };
@@ -147,9 +153,9 @@ class Rows {
       if (c * L::kChunkStride >= columns_left_) continue;
       const auto* element = sum.element + c * L::kChunkSize;
       if constexpr (L::kPacked) {
-        Words words;
+        WordsOf<L::kChunkBytes> words;
 #pragma unroll
-        for (int w = 0; w < 4; ++w) {
+        for (int w = 0; w < L::kChunkWords; ++w) {
           if constexpr (sizeof(T) == 2) {
             words.word[w] = pack(T{}, element[2 * w], element[2 * w + 1]);
           } else {
@@ -170,7 +176,7 @@ class Rows {
 
   __device__ __forceinline__ static auto read(const T* chunk) {
     if constexpr (L::kPacked) {
-      return load_words(chunk);
+      return load_words<L::kChunkBytes>(chunk);
     } else {
       return *chunk;
     }

@@ -31,11 +31,6 @@ __device__ __forceinline__ float own_sum(const Lanes& lanes, QuadSums quad_sums)
   return sum_over_lanes<L, 4>(own, lanes);
 }
 
-template <class L>
-__device__ __forceinline__ uint32_t word_of(const Fragment<L>& fragment, int i) {
-  return fragment.chunk[i / 4].word[i % 4];
-}
-
 // Of the products of every quad's rows with every quad's, those on the diagonal count.
 template <class L>
 __device__ __forceinline__ float packed_dot(const Fragment<L>& own,
@@ -46,9 +41,8 @@ __device__ __forceinline__ float packed_dot(const Fragment<L>& own,
     float c[4] = {};
 #pragma unroll
     for (int i = 0; i < L::kSize / 2; i += 2) {
-      mma(typename L::Element{}, c,
-          {word_of(a, i), word_of(b, i), word_of(a, i + 1), word_of(b, i + 1)}, word_of(own, i),
-          word_of(own, i + 1));
+      mma(typename L::Element{}, c, {a.word(i), b.word(i), a.word(i + 1), b.word(i + 1)},
+          own.word(i), own.word(i + 1));
     }
     const int quad = threadIdx.x % kWarpSize / 4;
 #pragma unroll

@@ -17,7 +17,7 @@ void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) 
   if (pass == Pass::kAggregateToKeys)
     return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
   if constexpr (L::kPacked && std::is_same_v<G, Table>) {
-    launch_table_sums<typename L::Element>(p, geometry, stream);
+    launch_table_sums<OneChunk<typename L::Element, L::kChunkBytes>>(p, geometry, stream);
   } else {
     launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
   }

@@ -9,11 +9,11 @@ namespace {
 
 constexpr int kThreads = 256, kMostBytes = 48;
 
-template <class T>
+template <class T, int kBytes>
 __global__ void __launch_bounds__(kThreads)
     short_scores_kernel(const __grid_constant__ Problem p, const __grid_constant__ Edges edges,
                         const Divisor heads, const Divisor blocks) {
-  using Chunk = Fragment<OneChunk<T>>;
+  using Chunk = Fragment<OneChunk<T, kBytes>>;
   int entry = blockIdx.x;
   const int item = blocks.divide(entry) * kThreads + threadIdx.x;
   int edge = item;
@@ -29,8 +29,10 @@ __global__ void __launch_bounds__(kThreads)
     const char* const query = row(p.query, receiver, head);
     const char* const key = row(p.key, sender, p.group.quotient(head));
 #pragma unroll
-    for (int at = 0; at < kMostBytes && at < bytes; at += 16)
-      score += lane_dot<Product>(Chunk{load_words(query + at)}, Chunk{load_words(key + at)});
+    for (int at = 0; at < kMostBytes && at < bytes; at += kBytes) {
+      score += lane_dot<Product>(Chunk{load_words<kBytes>(query + at)},
+                                 Chunk{load_words<kBytes>(key + at)});
+    }
   }
   p.pairs.at<float>(entry)[item] = score;
 }
@@ -39,14 +41,15 @@ __global__ void __launch_bounds__(kThreads)
 
 bool run_short_scores(const Problem& p, const Edges& edges, Stream stream) {
   const int64_t items = int64_t{edges.pairs} * p.heads;
-  if (p.dtype == DType::kFloat64 || p.dim * size_of(p.dtype) > kMostBytes || !rows_are_aligned(p) ||
-      items > INT32_MAX - kThreads) {
+  if (p.dtype == DType::kFloat64 || p.dim * size_of(p.dtype) > kMostBytes ||
+      !rows_are_aligned(p, 8) || items > INT32_MAX - kThreads) {
     return false;
   }
   const int blocks = ceil_div<int>(items, kThreads);
   with_float_type(p.dtype, [&](auto element) {
     if constexpr (sizeof element <= 4) {
-      launch(short_scores_kernel<decltype(element)>,
+      using T = decltype(element);
+      launch(rows_are_aligned(p) ? short_scores_kernel<T, 16> : short_scores_kernel<T, 8>,
              Grid(int64_t{p.batch.size} * blocks, 1, kThreads), stream, p, edges, Divisor(p.heads),
              Divisor(blocks));
     }

@@ -20,18 +20,18 @@ struct Scores {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, at.head);
     const auto keys = at.rows(p.key, p.dim, p.group.quotient(at.head)).hot();
-    const auto scores = at.template pairs<Real>(at.head);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
-      links.template for_each<L>([](const Link&) { return 0; },
-                                 [&](const Link& link, int) {
-                                   Gathered<L> key(keys);
-                                   gather<L>(link.token, at.lanes, key);
-                                   const Real score = dot(query, key, at.lanes);
-                                   if (job.writes_pairs())
-                                     scores.write(token, link, link.token < 0 ? 0 : score);
-                                 });
+      Real* const first = at.template data<Real>(p.pairs) + p.pairs.offset(token, 0, at.head);
+      const Column<Real> scores(kept(first), 0, p.pairs.slot_stride * sizeof(Real));
+      const auto no_numbers = [](const Link&) { return 0; };
+      links.template for_each<L>(no_numbers, [&](const Link& link, int) {
+        Gathered<L> key(keys);
+        gather<L>(link.token, at.lanes, key);
+        const Real score = dot(query, key, at.lanes);
+        if (job.writes_pairs() && link.slot >= 0) scores[link.slot] = link.token < 0 ? 0 : score;
+      });
     });
   }
 };

@@ -1,4 +1,4 @@
-// `aggregate` on a table, with a thread for each 16 bytes of the result. Rows are equally long and
+// `aggregate` on a table, with a thread for each chunk of the result. Rows are equally long and
 // need no dot product, so no lane idles and none exchanges anything.
 #pragma once
 
@@ -18,12 +18,12 @@ struct SumTiles {
   bool has_turns;
 };
 
-template <class T>
+// If kPlain, the problem is plain, and the table can be read four keys at a time.
+template <class L, bool kPlain>
 __global__ void __launch_bounds__(SumTiles::kThreads, 6)
     table_sums_kernel(const __grid_constant__ Problem p, const __grid_constant__ Table table,
                       const __grid_constant__ SumTiles tiles) {
-  using L = OneChunk<T>;
-  constexpr int kInFlight = 2;
+  using T = typename L::Element;
   int entry = blockIdx.x, token = threadIdx.x;
   int chunk = tiles.column_tiles.divide(entry) * tiles.tile_chunks.value();
   const int first = tiles.token_tiles.divide(entry) * tiles.tile_tokens;
@@ -35,50 +35,47 @@ __global__ void __launch_bounds__(SumTiles::kThreads, 6)
 
   int head = chunk;
   const Lanes lanes = {1, tiles.head_chunks.divide(head)};
-  const Place<L, false> at = {p, entry, head, lanes};
+  const Place<L, kPlain> at = {p, entry, head, lanes};
   const auto values = at.rows(p.key, p.dim, p.group.quotient(head)).hot();
   const int* const keys = table.keys_of(p.batch, entry)(token).indices;
   const int slots = table.slots.value();
   Sum<L> sum;
   const auto add_all = [&](auto weight_type) {
-    const auto* weights =
-        at.template data<decltype(weight_type)>(p.pairs) + p.pairs.offset(token, 0, head);
-    // Keys and weights are read a step early.
-    int key[kInFlight];
-    decltype(weight_type) stored[kInFlight] = {};
-    const auto fetch = [&](int first_slot) {
+    using Weight = decltype(weight_type);
+    const int64_t own = p.pairs.offset(token, 0, head) * sizeof(Weight);
+    char* const weights = kept(at.template data<char>(p.pairs) + own);
+    const int stride = p.pairs.slot_stride * sizeof(Weight);
+    int slot = 0;
+    const auto add = [&](int count) {
+      float weight[8];
+      Fragment<L> rows[8] = {};
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i, weights += p.pairs.slot_stride) {
-        key[i] = -1;
-        if (i < slots - first_slot) key[i] = keys[first_slot + i], stored[i] = *weights;
+      for (int i = 0; i < count; ++i) {
+        const int key = kPlain ? load_words(keys + slot + i / 4 * 4).word[i % 4] : keys[slot + i];
+        const float stored = widen(*reinterpret_cast<Weight*>(advance(weights, slot + i, stride)));
+        const bool counts = in_range(key, p.keys) & (stored != 0);
+        weight[i] = counts ? stored : 0;
+        if (counts) rows[i] = values.load_unguarded(key);
       }
+#pragma unroll
+      for (int i = 0; i < count; ++i) sum.add(weight[i], rows[i]);
+      slot += count;
     };
-    fetch(0);
 #pragma unroll 1
-    for (int slot = 0; slot < slots; slot += kInFlight) {
-      float weight[kInFlight];
-      Fragment<L> rows[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const bool counts = in_range(key[i], p.keys) & (widen(stored[i]) != 0);
-        weight[i] = counts ? widen(stored[i]) : 0;
-        if (counts) rows[i] = values.load_unguarded(key[i]);
-      }
-      fetch(slot + kInFlight);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) sum.add(weight[i], rows[i]);
-    }
+    while (slots - slot >= 8) add(8);
+    if (slots & 4) add(4);
+#pragma unroll 1
+    while (!kPlain && slot < slots) add(1);
   };
   sizeof(T) == 2 && p.pairs.narrow ? add_all(T{}) : add_all(float{});
   at.rows(p.query, p.dim, head).store(token, sum);
 }
 
-// For aligned rows.
-template <class T>
+template <class L>
 void launch_table_sums(const Problem& p, const Table& table, Stream stream) {
   if (p.queries == 0) return;
   SumTiles tiles;
-  tiles.head_chunks = Divisor(p.dim * sizeof(T) / 16);
+  tiles.head_chunks = Divisor(p.dim / L::kChunkSize);
   tiles.chunks = p.heads * tiles.head_chunks.value();
   const int even = ceil_div(tiles.chunks, ceil_div(tiles.chunks, SumTiles::kMostChunks));
   tiles.tile_chunks = Divisor(smaller(even + even % 2, tiles.chunks));  // whole sectors
@@ -88,7 +85,10 @@ void launch_table_sums(const Problem& p, const Table& table, Stream stream) {
   tiles.has_turns = plan_turns<Side::kQueries>(p, table, stream);
   const int64_t blocks =
       int64_t{p.batch.size} * tiles.token_tiles.value() * tiles.column_tiles.value();
-  launch(table_sums_kernel<T>, Grid(blocks, 1, SumTiles::kThreads), stream, p, table, tiles);
+  const bool plain = is_plain(p) && table.slots.value() % 4 == 0 &&
+                     reinterpret_cast<uintptr_t>(table.indices.data) % 16 == 0;
+  launch(plain ? table_sums_kernel<L, true> : table_sums_kernel<L, false>,
+         Grid(blocks, 1, SumTiles::kThreads), stream, p, table, tiles);
 }
 
 }  // namespace jaxknn::gpu

@@ -14,9 +14,9 @@ namespace jaxknn::gpu {
 // Each kernel holds its code twice, once for the default metric alone, and has no leaner build.
 template <class Kernel, class L, int kRegisters, int kWideRegisters = 168>
 struct MatchKernel : OneBuild {
-  static constexpr int kLeanRegisters = L::kChunks == 1   ? kRegisters
-                                        : L::kChunks == 2 ? 128
-                                                          : kWideRegisters;
+  static constexpr int kLeanRegisters = !L::kPacked || L::kLaneBytes > 32 ? kWideRegisters
+                                        : L::kLaneBytes == 32             ? 128
+                                                                          : kRegisters;
 
   template <class ForEachJob>
   __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {

@@ -15,8 +15,8 @@ __device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathere
     float c[4] = {};
 #pragma unroll
     for (int i = 0; i < L::kSize / 2; ++i) {
-      const uint32_t mine = word_of(own, i), a = word_of(others.fragment[first], i),
-                     b = word_of(others.fragment[first + 1], i);
+      const uint32_t mine = own.word(i), a = others.fragment[first].word(i),
+                     b = others.fragment[first + 1].word(i);
       mma(T{}, c,
           {packed_min(T{}, mine, a), packed_min(T{}, mine, b), packed_max(T{}, mine, a),
            packed_max(T{}, mine, b)},
@@ -36,7 +36,7 @@ __device__ __forceinline__ void add_packed_signs(const Fragment<L>& own, const G
 #pragma unroll
     for (int i = 0; i < L::kSize / 2; ++i) {
       add_signs(Float16{}, sum.element[2 * i], sum.element[2 * i + 1], step,
-                word_of(others.fragment[link], i), word_of(own, i));
+                others.fragment[link].word(i), own.word(i));
     }
   }
 }

@@ -12,7 +12,7 @@ template <class T>
 void run_match(const MatchTask& task, Stream stream) {
   const Problem& p = task.problem;
   const MatchIn<RealOf<T>> match = {task.match};
-  const auto run = [&](auto layout) {
+  with_layout<T>(p, [&](auto layout) {
     using L = decltype(layout);
     if (task.pass == Pass::kForward) {
       using Kernel = MatchForward<L>;
@@ -23,15 +23,7 @@ void run_match(const MatchTask& task, Stream stream) {
     if (!p.d_key) return;
     sort_cells(p, match, stream);
     launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
-  };
-  // Models use dims of 80 and 96, which would leave much of the next layout idle.
-  if constexpr (sizeof(T) <= 4) {
-    constexpr int kLanes = 2 * sizeof(T);
-    const int dim = larger(p.dim, p.value_dim);
-    if (rows_are_aligned(p) && 64 < dim && dim <= 96)
-      return run(Layout<T, true, 3, kLanes, kLanes, 2>{});
-  }
-  with_layout<T>(p, run);
+  });
 }
 
 }  // namespace jaxknn::gpu

@@ -11,18 +11,18 @@ namespace jaxknn::gpu {
 
 // A thread's place. Without slabs, the whole block is the first.
 struct Slab {
-  int index, count;
+  int index;
   uint32_t thread, threads;
   Shared memory;
 
   __device__ __forceinline__ static Slab whole() {
-    return {0, 1, threadIdx.x, blockDim.x, shared_start()};
+    return {0, threadIdx.x, blockDim.x, shared_start()};
   }
 
   __device__ __forceinline__ static Slab one_of(const PatchPlan& plan) {
     const uint32_t threads = plan.warps * kWarpSize;
     const int index = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0) >> plan.warp_bits;
-    const Slab slab = {index, plan.slabs, threadIdx.x & (threads - 1), threads,
+    const Slab slab = {index, threadIdx.x & (threads - 1), threads,
                        shared_start() + index * plan.slab_bytes};
     if (index == 0 && slab.thread % kWarpSize == 0)
       make_barrier(slab.barrier(plan), plan.slabs * kWarpSize);
@@ -57,7 +57,7 @@ struct Slab {
     });
     arrive_and_wait(barrier(plan));
 #pragma unroll 1
-    for (int other = 0; other < count; ++other) {
+    for (int other = 0; other < plan.slabs; ++other) {
       for_each_half(shared_start() + other * plan.slab_bytes + own,
                     [](float (&half)[4], const Words words) {
 #pragma unroll

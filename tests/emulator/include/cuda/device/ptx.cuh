@@ -91,18 +91,29 @@ T* shared_memory() {
   return reinterpret_cast<T*>(emulator::shared_memory());
 }
 
-struct alignas(16) Words {
-  uint32_t word[4];
+template <int kBytes>
+struct alignas(kBytes) WordsOf {
+  uint32_t word[kBytes / 4];
 };
+using Words = WordsOf<16>;
 
-inline Words& words_at(const void* address) {
-  if (reinterpret_cast<uintptr_t>(address) % 16 != 0) emulator::fail("a misaligned access");
-  return *static_cast<Words*>(const_cast<void*>(address));
+template <int kBytes = 16>
+WordsOf<kBytes>& words_at(const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % kBytes != 0) emulator::fail("a misaligned access");
+  return *static_cast<WordsOf<kBytes>*>(const_cast<void*>(address));
 }
 
-inline Words load_words(const void* address) { return words_at(address); }
+template <int kBytes = 16>
+WordsOf<kBytes> load_words(const void* address) {
+  return words_at<kBytes>(address);
+}
+
+template <int kBytes>
+void store_words(void* address, const WordsOf<kBytes>& words) {
+  words_at<kBytes>(address) = words;
+}
+
 inline int load_lasting(const int* address) { return *address; }
-inline void store_words(void* address, const Words& words) { words_at(address) = words; }
 
 using Shared = uint32_t;
 
