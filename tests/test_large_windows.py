@@ -61,8 +61,8 @@ def test_the_cases_take_other_kernels_than_with_a_mask(case):
     inputs, attend = problem(case)[1], attend_in(window)
     plain, masked = (HOPPER.run(attend, inputs, mask) for mask in (None, np.ones(grid, bool)))
     assert_close(plain, masked, "bfloat16")
-    on_hopper = not ON_GPU or jax.devices()[0].compute_capability == "9.0"
-    assert (plain[0] != masked[0]).any() == on_hopper
+    with HOPPER.context():
+        assert (plain[0] != masked[0]).any() == _native.has_hopper_kernels()
 
 
 @pytest.mark.parametrize("scale", [0, -0.5, 1e-30, 300, 1e7, -1e7])
