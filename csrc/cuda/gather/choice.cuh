@@ -28,6 +28,7 @@ void with_layout(const Problem& p, Body body) {
     }
   }
   if constexpr (sizeof(T) == 2 && !kAnyLength) {
+    // `with_aligned_rows` in jaxknn/_operands.py pads longer ones.
     if (rows_are_aligned(p, 8) && bytes <= 64) return body(Layout<T, 8, 2, 4, 4, 4>{});
   }
   body(Layout<T, sizeof(T), 4, 2, 32, 2, true>{});

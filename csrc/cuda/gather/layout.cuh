@@ -39,6 +39,15 @@ struct Layout {
 
   // Only the common layouts have a build for plain problems.
   static constexpr bool kHasPlain = kPacked && !kSlabs && kMinLanes >= 4;
+  // Rows that would fill lanes of 8-byte chunks are multiples of 16 bytes, and get another layout.
+  static constexpr bool kNeverFull = kPacked && kChunkBytes == 8;
+
+  static constexpr bool kIsWide = kLaneBytes > 32;
+  static constexpr int kWideRegisters = 168;
+  // A kernel's limit, given what it takes with 16 bytes in each lane.
+  static constexpr int registers(int lean = 128) {
+    return kIsWide ? kWideRegisters : kLaneBytes == 32 ? 128 : lean;
+  }
 
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
   static_assert(kInFlight <= kMinLanes && kInFlight <= 4, "each link in flight has a lane");

@@ -109,7 +109,7 @@ __device__ __forceinline__ void gather(int own_token, const Lanes& lanes, Arrays
     }
   };
   // Guarding the loads takes a sixth of the forward pass's instructions.
-  if constexpr (L::kPacked && L::kChunkBytes == 8) {  // such rows never fill their lanes
+  if constexpr (L::kNeverFull) {
     if (warp_all(own_token >= 0))
       return load([](const Rows<L>& rows, int token) { return rows.template load<false>(token); });
   } else if (L::kPacked && warp_all(own_token > (lanes.fill_rows ? -1 : INT32_MAX))) {

@@ -97,9 +97,15 @@ struct Place {
     return {array, data<char>(array), at_head, has(array)};
   }
 
-  template <class T>
-  __device__ __forceinline__ Pairs<T> pairs(int at_head) const {
+  __device__ __forceinline__ Pairs<typename L::Element> pairs(int at_head) const {
     return {p.pairs, data<char>(p.pairs), at_head, true};
+  }
+
+  // One query's numbers by slot, for an inner loop that knows how they are stored.
+  template <class Stored>
+  __device__ __forceinline__ Column<Stored> pairs_of(int query) const {
+    Stored* const first = data<Stored>(p.pairs) + p.pairs.offset(query, 0, head);
+    return Column<Stored>(kept(first), 0, p.pairs.slot_stride * sizeof(Stored));
   }
 
   __device__ __forceinline__ typename L::Real scale() const {

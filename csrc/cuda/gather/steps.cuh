@@ -23,8 +23,7 @@ struct Scores {
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
-      Real* const first = at.template data<Real>(p.pairs) + p.pairs.offset(token, 0, at.head);
-      const Column<Real> scores(kept(first), 0, p.pairs.slot_stride * sizeof(Real));
+      const auto scores = at.template pairs_of<Real>(token);
       const auto no_numbers = [](const Link&) { return 0; };
       links.template for_each<L>(no_numbers, [&](const Link& link, int) {
         Gathered<L> key(keys);
@@ -58,7 +57,7 @@ struct Aggregate {
       Sum<L> sum;
 #pragma unroll 1
       for (int member = 0; member < members; ++member) {
-        const auto weights = at.template pairs<typename L::Element>(first_head + member);
+        const auto weights = at.pairs(first_head + member);
         const auto others = (kByQuery ? keys : queries).hot(member * p.dim);
         const auto read = [&](const Link& link) {
           return weights.template fetch<kSide>(token, link);

@@ -41,10 +41,7 @@ __global__ void __launch_bounds__(SumTiles::kThreads, 6)
   const int slots = table.slots.value();
   Sum<L> sum;
   const auto add_all = [&](auto weight_type) {
-    using Weight = decltype(weight_type);
-    const int64_t own = p.pairs.offset(token, 0, head) * sizeof(Weight);
-    char* const weights = kept(at.template data<char>(p.pairs) + own);
-    const int stride = p.pairs.slot_stride * sizeof(Weight);
+    const auto weights = at.template pairs_of<decltype(weight_type)>(token);
     int slot = 0;
     const auto add = [&](int count) {
       float weight[8];
@@ -52,7 +49,7 @@ __global__ void __launch_bounds__(SumTiles::kThreads, 6)
 #pragma unroll
       for (int i = 0; i < count; ++i) {
         const int key = kPlain ? load_words(keys + slot + i / 4 * 4).word[i % 4] : keys[slot + i];
-        const float stored = widen(*reinterpret_cast<Weight*>(advance(weights, slot + i, stride)));
+        const float stored = widen(weights[slot + i]);
         const bool counts = in_range(key, p.keys) & (stored != 0);
         weight[i] = counts ? stored : 0;
         if (counts) rows[i] = values.load_unguarded(key);

@@ -87,10 +87,9 @@ inline int heads_at_once(const Problem& p, Side side) {
 
 // The leanest builds gain from more warps.
 template <class Kernel, class L, bool kPlain>
-inline constexpr int kRegistersOf =
-    std::is_base_of_v<OneBuild, Kernel> || (kPlain && L::kLaneBytes == 16) ? Kernel::kLeanRegisters
-    : L::kLaneBytes <= 32                                                  ? 128
-                                                                           : 168;
+inline constexpr int kRegistersOf = std::is_base_of_v<OneBuild, Kernel> ? Kernel::kLeanRegisters
+                                    : kPlain ? L::registers(Kernel::kLeanRegisters)
+                                             : L::registers();
 
 template <class Kernel, class L, bool kPlain, class G>
 __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
@@ -164,7 +163,7 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   TileWishes wishes = {heads, 128, is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2};
   // Wide tokens would leave a block too few of them to share rows.
   const int row_bytes = larger(p.dim, p.value_dim) * size_of(p.dtype);
-  const int threads = L::kLaneBytes > 32 ? 128 : Tiles::kMaxThreads;  // so that several blocks fit
+  const int threads = L::kIsWide ? 128 : Tiles::kMaxThreads;  // so that several blocks fit
   if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), threads, 4};
   if (std::is_same_v<G, Edges>)
     wishes.heads = smaller(wishes.heads, heads_at_once(p, Kernel::kSide));
