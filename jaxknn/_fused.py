@@ -49,7 +49,7 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outpu
         shape = (*pattern.geometry.query_axes(pattern.arrays), logits.shape[-1], 1)
         query, scale = jnp.zeros(shape, logits.dtype), jnp.ones((), logits.dtype)
         inputs = {"query": query, "key": ones, "value": ones, "scale": scale, "bias": logits}
-        return _FORWARD(pattern, inputs)["logsumexp"]
+        return FORWARD(pattern, inputs)["logsumexp"]
 
     return neighbors.softmax_by(
         logits,
@@ -89,12 +89,17 @@ def _forward_definition(pattern: Pattern, x: Arrays) -> Arrays:
     return {"output": output, "logsumexp": logsumexp, "residue": jnp.zeros_like(logsumexp)}
 
 
-def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Results:
+def scale_sums(share: Any = 0, excess: Any = 0) -> jax.Array:
+    """The three sums for each row in which the kernels give its share of the scale's gradient."""
+    return jnp.stack(jnp.broadcast_arrays(share, excess, 0), -1)
+
+
+def backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Results:
     """Gradients come for the whole batch, and that of the scale for each row."""
     results = {f"d_{k}": (x[k].shape[-3:], x[k].dtype) for k in ("query", "key", "value")}
     rows, real = x["query"].shape[-3:-1], x["scale"].dtype
     if "scale" in wanted:
-        results["d_scale"] = (rows, real)
+        results["d_scale"] = ((*rows, 3), real)
     if "position_bias" in wanted:
         results["d_position_bias"] = (x["position_bias"].shape[-2:], real)
     if "bias" in wanted:
@@ -109,7 +114,8 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
     batch = batch_shape(x)
 
     def spread(name: str, array: jax.Array) -> jax.Array:
-        shape, dtype = _backward_results(pattern, x, wanted)[f"d_{name}"]
+        shape, dtype = backward_results(pattern, x, wanted)[f"d_{name}"]
+        shape = shape[:-1] if name == "scale" else shape
         return jnp.broadcast_to(array.astype(dtype), (*batch, *shape))
 
     inputs = x | {"scale": x["scale"][..., None, None]}
@@ -121,7 +127,8 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
         to_pairs = pattern.reference().to_pairs
         return _in_steps(pattern, given, to_pairs(scale) if "scale" in wanted else scale[..., None])
 
-    return pull_back(forward, varied, x)
+    gradients = pull_back(forward, varied, x)
+    return gradients | ({"d_scale": scale_sums(gradients["d_scale"])} if "scale" in wanted else {})
 
 
 def pull_back(forward: Callable[[Arrays], Outputs], varied: Arrays, x: Arrays) -> Arrays:
@@ -153,12 +160,12 @@ def backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
     return {"row_terms": terms, "workspace": sums}
 
 
-_FORWARD = Operation("attention_forward", forward_results, _forward_definition, by_query_workspace)
-_BACKWARD = Operation(
-    "attention_backward", _backward_results, _backward_definition, backward_workspace, by_key=True
+FORWARD = Operation("attention_forward", forward_results, _forward_definition, by_query_workspace)
+BACKWARD = Operation(
+    "attention_backward", backward_results, _backward_definition, backward_workspace, by_key=True
 )
-_FORWARD.derive_jvp_from_definition()
-_BACKWARD.derive_jvp_from_definition()
+FORWARD.derive_jvp_from_definition()
+BACKWARD.derive_jvp_from_definition()
 
 
 @jax.tree_util.register_dataclass
@@ -183,7 +190,9 @@ def perturbation_marks(inputs: dict[str, Any]) -> jax.Array:
 def input_cotangents(saved: Saved, gradients: Arrays) -> dict[str, jax.Array | None]:
     """From a backward kernel's results, which are for the whole batch."""
     if "d_scale" in gradients:
-        gradients = gradients | {"d_scale": gradients["d_scale"].sum((-2, -1))}
+        # The excess is the rounding error in delta, which entered the share times the mean score.
+        share, excess, mean_score = jnp.unstack(gradients["d_scale"], axis=-1)
+        gradients = gradients | {"d_scale": (share - excess * mean_score).sum((-2, -1))}
     return {
         name: _sharding.sum_to(gradients[f"d_{name}"], jax.typeof(x))
         if name in saved.perturbed
@@ -223,18 +232,23 @@ def with_vjp(
 
 def _gradients(saved: Saved, operands: Arrays) -> Arrays:
     wanted = saved.perturbed & {"scale", *_BIASES}
-    return _BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
+    return BACKWARD(saved.pattern.transposed(), operands, wanted=wanted)
 
 
-_fused = with_vjp(_FORWARD, _gradients)
+_fused = with_vjp(FORWARD, _gradients)
+
+
+def made_alike(pattern: Pattern, inputs: Arrays) -> tuple[Pattern, Arrays]:
+    """Gives all their arrays equally many batch axes, and the same axes to vary over."""
+    arrays = _sharding.vary_alike(with_equal_rank(inputs | pattern.arrays))
+    pattern = dataclasses.replace(pattern, arrays={name: arrays[name] for name in pattern.arrays})
+    return pattern, {name: arrays[name] for name in inputs}
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Outputs:
     """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps a bias."""
-    arrays = _sharding.vary_alike(with_equal_rank(inputs | pattern.arrays))
-    pattern = dataclasses.replace(pattern, arrays={name: arrays[name] for name in pattern.arrays})
-    inputs = {name: arrays[name] for name in inputs}
+    pattern, inputs = made_alike(pattern, inputs)
     if implementation == "reference":
         output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, inputs))
     elif implementation == "steps":

@@ -15,7 +15,6 @@ from jaxknn._window import Window, axes_on
 @dataclasses.dataclass(frozen=True)
 class GridGeometry:
     axes: tuple[reference.Axis, ...]
-    extra_keys: int = 0
     has_long_rows = False
     has_patches = True
     has_separate_queries = False
@@ -26,8 +25,7 @@ class GridGeometry:
 
     def describe(self) -> str:
         axes = (reference.Axis(1, 1, 1),) * (3 - len(self.axes)) + self.axes
-        numbers = [*(number for axis in axes for number in axis), self.extra_keys]
-        return " ".join(["window", *(str(int(number)) for number in numbers)])
+        return " ".join(["window", *(str(int(number)) for axis in axes for number in axis)])
 
     def own_arrays(self, operands: Arrays) -> Arrays:
         return {name: x for name, x in operands.items() if name == "key_mask"}

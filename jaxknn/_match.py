@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxknn import _sharding, _table, reference
-from jaxknn._fused import Saved, input_cotangents, perturbation_marks
+from jaxknn._fused import Saved, input_cotangents, perturbation_marks, scale_sums
 from jaxknn._geometry import Geometry, Pattern
 from jaxknn._operands import Arrays, Buffers, batch_shape, with_aligned_rows, with_equal_rank
 from jaxknn._primitive import Operation, Results
@@ -59,19 +59,18 @@ def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Re
     names = _ARRAYS if "key" in wanted else ("query", "centers")
     results = {f"d_{name}": (x[name].shape[-3:], x[name].dtype) for name in names}
     if "scale" in wanted:
-        results["d_scale"] = x["query"].shape[-3:-1], x["scale"].dtype
+        results["d_scale"] = (*x["query"].shape[-3:-1], 3), x["scale"].dtype
     return results
 
 
 def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
-    inputs = x | {"scale": x["scale"][..., None, None]}
-    varied = {
-        name[2:]: jnp.broadcast_to(inputs[name[2:]], (*batch_shape(x), *shape))
-        for name, (shape, _) in _backward_results(pattern, x, frozenset(inputs)).items()
-    }
+    batch = batch_shape(x)
+    varied = {name: jnp.broadcast_to(x[name], batch + x[name].shape[-3:]) for name in _ARRAYS}
+    varied["scale"] = jnp.broadcast_to(x["scale"][..., None, None], varied["query"].shape[:-1])
     results, pullback = jax.vjp(lambda y: _by_reference(_match(pattern), y, y["scale"]), varied)
     cotangents = {name: jnp.zeros_like(y) + x.get(f"d_{name}", 0) for name, y in results.items()}
-    return {f"d_{name}": gradient for name, gradient in pullback(cotangents)[0].items()}
+    gradients = {f"d_{name}": gradient for name, gradient in pullback(cotangents)[0].items()}
+    return gradients | {"d_scale": scale_sums(gradients["d_scale"])}
 
 
 def _backward_workspace(platform: str, pattern: Pattern, x: Arrays) -> Buffers:
@@ -120,9 +119,9 @@ def _fused_backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]
     if "d_output" not in given:
         query, value = saved.inputs["query"], saved.inputs["value"]
         given["d_output"] = jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
-    wanted = saved.perturbed & {"scale"} | (
-        {"key"} if saved.perturbed & {"key", "value"} else set()
-    )
+    wanted = saved.perturbed & {"scale", "key"}
+    if "value" in saved.perturbed:
+        wanted |= {"key"}  # one kernel gives both
     gradients = _BACKWARD(saved.pattern, saved.inputs | given, wanted=wanted)
     return None, input_cotangents(saved, gradients)
 

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _extra_keys, _fused, _grid, _halo
+from jaxknn import _checks, _extra_keys, _fused, _grid, _halo, _second_pass
 from jaxknn._checks import FusedImplementation
 from jaxknn._operands import Arrays, Shape, real_dtype
 from jaxknn._window import Window
@@ -63,15 +63,18 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
 
 
 def _attend_in_window(
-    numbers: Arrays, implementation: FusedImplementation, window: Window, on_grid: Arrays
+    others: Arrays, implementation: FusedImplementation, window: Window, on_grid: Arrays
 ) -> Arrays:
     pattern = _grid.as_pattern("window", window, implementation == "kernel", on_grid["query"])
-    inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()}
+    inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()} | others
     if "key_mask" in inputs:
         pattern = dataclasses.replace(
             pattern, arrays={"key_mask": inputs.pop("key_mask")[..., 0, 0]}
         )
-    output, logsumexp = _fused.attention(pattern, inputs | numbers, implementation)
+    if "extra_key" in inputs:
+        output, logsumexp = _extra_keys.attention(pattern, inputs)
+    else:
+        output, logsumexp = _fused.attention(pattern, inputs, implementation)
     return jax.tree.map(pattern.user_queries, {"output": output, "logsumexp": logsumexp[..., None]})
 
 
@@ -79,26 +82,18 @@ def _outputs(results: Arrays) -> _fused.Outputs:
     return results["output"], results["logsumexp"][..., 0]
 
 
-def _with_extra_keys(
-    attend: Callable[[], Arrays],
-    window: Window | None,
-    grid: Shape,
-    on_grid: Arrays,
-    others: Arrays,
-    implementation: FusedImplementation,
+def _with_second_pass(
+    own: Arrays, query: jax.Array, others: Arrays, grid: Shape, implementation: FusedImplementation
 ) -> _fused.Outputs:
-    """`attend` leaves the extra keys out. A grid that is split over devices has no `window`."""
+    """For the forms that `_extra_keys` does not serve, and for a grid split over devices."""
 
     def flat(x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[: -2 - len(grid)], math.prod(grid), *x.shape[-2:])
 
-    inputs = {name: flat(x) for name, x in on_grid.items()} | others
-    if window and implementation in (None, "kernel") and _extra_keys.suit_one_pass(window, inputs):
-        pattern = _grid.as_pattern("window", window, implementation == "kernel", on_grid["query"])
-        output, logsumexp = _extra_keys.attend_in_one_pass(pattern, inputs)
-    else:
-        own = _outputs(jax.tree.map(flat, attend()))
-        output, logsumexp = _extra_keys.add_second_pass(own, inputs, implementation)
+    inputs = others | {"query": flat(query)}
+    output, logsumexp = _second_pass.merge_into(
+        _outputs(jax.tree.map(flat, own)), inputs, implementation
+    )
     output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
     return output, logsumexp.reshape(output.shape[:-1])
 
@@ -170,13 +165,14 @@ def neighborhood_attention(
         numbers["position_bias"] = _position_bias(position_bias, window, query)
     on_grid = {"query": query, "key": key, "value": value}
     on_grid |= {} if mask is None else {"key_mask": mask[..., None, None]}
-    attend = functools.partial(
-        halos.run, functools.partial(_attend_in_window, numbers, implementation), on_grid
-    )
-    if extras and extras["extra_key"].shape[-3] > 0:
-        others = numbers | {name: x.astype(dtype) for name, x in extras.items()}
-        whole = window if axis_name is None else None
-        output, logsumexp = _with_extra_keys(attend, whole, grid, on_grid, others, implementation)
+    extras = {name: x.astype(dtype) for name, x in extras.items() if x.shape[-3] > 0}
+
+    def attend(others: Arrays) -> Arrays:
+        return halos.run(functools.partial(_attend_in_window, others, implementation), on_grid)
+
+    if extras and (axis_name is not None or implementation in ("steps", "reference")):
+        own, others = attend(numbers), numbers | extras
+        output, logsumexp = _with_second_pass(own, query, others, grid, implementation)
     else:
-        output, logsumexp = _outputs(attend())
+        output, logsumexp = _outputs(attend(numbers | extras))
     return (output, logsumexp) if return_logsumexp else output

@@ -48,7 +48,7 @@ _AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["sample_segment_ids", "samples", "run_starts"], ("samples",)),
 }
 _AXES |= {f"d_{name}": axes for name, axes in _AXES.items()}
-_AXES["d_scale"] = _QUERY_ROWS  # each row's share
+_AXES["d_scale"] = (*_QUERY_ROWS, "sums")  # each row's share, as `ScaleShare` in problem.h
 
 
 def axes(name: str) -> tuple[str, ...]:
@@ -82,10 +82,12 @@ def with_aligned_rows(arrays: Arrays, for_patches: bool = False) -> Arrays:
     The CUDA kernels take other rows one element at a time, which costs more than this copy. Only
     the gathers have a build for short 16-bit rows of a multiple of 8 bytes.
     """
-    features = {name: arrays[name] for name in ("query", "key", "value") if name in arrays}
+    names = "query", "key", "value", "extra_key", "extra_value"
+    features = {name: arrays[name] for name in names if name in arrays}
     dtype, widest = jnp.result_type(*features.values()), max(x.shape[-1] for x in features.values())
     if jax.default_backend() != "gpu" or dtype == jnp.float64 or widest <= 8:
         return arrays
+    # The limit of `with_layout` in choice.cuh.
     multiple = 8 if dtype.itemsize == 2 and widest <= 32 and not for_patches else 16
     return arrays | {
         name: jax.lax.pad(x, jnp.zeros((), dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, missing, 0)])

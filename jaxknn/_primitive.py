@@ -58,7 +58,9 @@ class Operation:
       workspace: `(platform, pattern, operands) -> Buffers`, the kernel's scratch memory. The
         results' types stand among the operands.
       by_key: whether the kernel gathers by key.
-      only_on_hopper: whether any other device, or an exported function, runs the definition.
+      has_kernel: `(platform, pattern, operands) -> bool`, for a kernel that only some cards have.
+      substitute: like `definition`, but from other operations' kernels. It runs where
+        `has_kernel` is false, and in an exported function.
     """
 
     def __init__(
@@ -68,11 +70,13 @@ class Operation:
         definition: Callable[..., Arrays],
         workspace: Callable[[str, Pattern, Arrays], Buffers] = lambda *_: {},
         by_key: bool = False,
-        only_on_hopper: bool = False,
+        has_kernel: Callable[[str, Pattern, Arrays], bool] = lambda *_: True,
+        substitute: Callable[..., Arrays] | None = None,
     ) -> None:
         self._name = name
         self._by_key = by_key
-        self._only_on_hopper = only_on_hopper
+        self._has_kernel = has_kernel
+        self._substitute = substitute
         self._results = results
         self.definition = definition
         self._workspace = workspace
@@ -145,8 +149,13 @@ class Operation:
         return list(results.values()), [0] * len(results)
 
     def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
+        return self._evaluate(self.definition, call, *values)
+
+    def _evaluate(
+        self, form: Callable[..., Arrays], call: Call, *values: jax.Array
+    ) -> list[jax.Array]:
         operands = call.named(values)
-        results = self.definition(call.pattern(operands), operands, **dict(call.options))
+        results = form(call.pattern(operands), operands, **dict(call.options))
         return [
             jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
             for name, x in self._result_types(call, operands).items()
@@ -169,12 +178,14 @@ class Operation:
         obstacle = _native.obstacle(platform)
         if plan := self.explicit_plan(call, context.avals_in):
             function = functools.partial(self._on_shards, plan, call)
-        elif self._only_on_hopper and (
-            _partitioning.is_exported(context) or not _native.has_hopper_kernels(platform)
-        ):
-            function = functools.partial(self._define, call)
         elif obstacle is None:
             function = functools.partial(self._launch, platform, context, call)
+            types = call.named(context.avals_in)
+            if self._substitute and (
+                _partitioning.is_exported(context)
+                or not self._has_kernel(platform, call.pattern(types), types)
+            ):
+                function = functools.partial(self._evaluate, self._substitute, call)
         elif call.strict:
             raise RuntimeError(f'implementation="kernel" is not available: {obstacle}')
         else:

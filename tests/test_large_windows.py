@@ -16,7 +16,8 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxknn import Window, _extra_keys, _native
+from jaxknn import Window, _native
+from jaxknn._second_pass import Runs
 
 # Between them these reach every build of the three kernels.
 CASES = {
@@ -76,7 +77,7 @@ def test_any_scale(scale):
 
 
 def test_items_long_enough_for_a_block_each(monkeypatch):
-    monkeypatch.setattr(_extra_keys, "_count_copies", lambda _: 1)
+    monkeypatch.setattr(Runs, "of", lambda _: Runs(4300, 3, 1))
     window = Window((2,))
     inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=3)
     function = with_gradients(attend_in(window))
@@ -129,10 +130,9 @@ def test_extra_keys_take_one_pass_with_every_transformation(case):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_extra_keys_traced_for_hopper_run_on_a_cpu(monkeypatch, sharded):
+def test_extra_keys_run_on_the_cpu_beside_a_hopper_card(monkeypatch, sharded):
     function, inputs = problem("shared_extra_keys")
-    monkeypatch.setattr(_native, "has_hopper_kernels", lambda platform="cuda": False)
-    want = CPU.run(function, inputs, None)
+    want = oracle(function, inputs, None)
     monkeypatch.setattr(_native, "has_hopper_kernels", lambda platform="cuda": platform == "cuda")
     if sharded:
         mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])

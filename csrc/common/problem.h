@@ -28,7 +28,8 @@ struct alignas(2 * sizeof(Real)) RowTerms {
   Real delta;      // d_output . output - d_logsumexp
 };
 
-// A row's share of the scale's gradient.
+// The sums that give a row's share of the scale's gradient: see `input_cotangents` in _fused.py.
+// Those of several passes over one softmax add up.
 template <class Real>
 struct ScaleShare {
   Real sum = {};         // of d_logit * score
@@ -39,8 +40,10 @@ struct ScaleShare {
     sum += d_logit * score, excess += d_logit, mean_score += weight * score;
   }
 
-  // The rounding error in delta would enter times the mean score, which is large.
-  JAXKNN_PORTABLE Real total() const { return sum - excess * mean_score; }
+  template <class Other>
+  JAXKNN_PORTABLE ScaleShare<Other> as() const {
+    return {Other(sum), Other(excess), Other(mean_score)};
+  }
 };
 
 // Keys that every query sees beside its window, which only the Hopper kernels take. So that their
@@ -72,7 +75,7 @@ struct Problem {
   // What rounding took from logsumexp, kept when there is a bias: a row masked with -1e9 loses
   // the whole log of its sum, and its weights could not be recomputed.
   Operand residue;
-  Operand d_scale;    // each row's share of the gradient
+  Operand d_scale;    // of ScaleShare
   Operand row_terms;  // workspace of RowTerms
 
   Operand turns;  // [turn_words]: room for an order of the tokens

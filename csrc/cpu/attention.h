@@ -155,7 +155,8 @@ struct BackwardByQuery {
           }
         });
     M::flush(d_query.row(token, head), a.scale, sums, p.dim);
-    if (p.d_scale) p.d_scale.at<Real>(a.entry)[a.row_of(token, head)] = d_scale.total();
+    if (p.d_scale)
+      p.d_scale.at<ScaleShare<Real>>(a.entry)[a.row_of(token, head)] = d_scale.as<Real>();
   }
 
   template <class Visit>

@@ -213,7 +213,7 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
     }
     match.cells.at<int>(k.entry)[token] = row.cell();
     row.spot.write_gradient(delta, match.d_centers.at<Real>(k.entry) + 2 * int64_t{token});
-    if (p.d_scale) p.d_scale.at<Real>(k.entry)[token] = d_scale.total();
+    if (p.d_scale) p.d_scale.at<ScaleShare<Real>>(k.entry)[token] = d_scale.as<Real>();
   }
 };
 

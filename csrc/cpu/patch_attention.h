@@ -131,7 +131,8 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
                 k.first_sums.data());
     for (int lane = 0; p.d_scale && lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
-      p.d_scale.at<Real>(k.entry)[k.row_of(patch.token[lane], head)] = d_scale.total()[lane];
+      p.d_scale.at<ScaleShare<Real>>(k.entry)[k.row_of(patch.token[lane], head)] = {
+          d_scale.sum[lane], d_scale.excess[lane], d_scale.mean_score[lane]};
     }
   }
 };

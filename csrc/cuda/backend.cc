@@ -20,8 +20,7 @@ void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry
       if (window && run_on_hopper<T>(pass, problem, *window, stream_)) return;
     }
     if (problem.extra.keys > 0)
-      throw std::invalid_argument(
-          "extra keys were compiled for an sm_90 card, and for under 2^30 queries times heads");
+      throw std::invalid_argument("extra keys were compiled for an sm_90 card");
     if constexpr (sizeof(T) <= 4) {
       if (window && suits_patches(pass, problem, *window)) {
         return run_patches<T>(pass, problem, *window, stream_);

@@ -129,7 +129,7 @@ void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Probl
   p.d_query = in.operand("d_query", p.dtype, {p.queries, p.heads, p.dim}, kWhole);
   p.d_key = in.operand("d_key", p.dtype, {p.keys, p.key_heads, p.dim}, kWhole);
   p.d_value = in.operand("d_value", p.dtype, values, kWhole);
-  p.d_scale = in.optional("d_scale", real, rows, kWhole);
+  p.d_scale = in.optional("d_scale", real, {p.queries, p.heads, 3}, kWhole);
   p.d_bias = decode_pairs(in, "d_bias", p, pairs, kWhole);
   p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2}, kWhole);
 }

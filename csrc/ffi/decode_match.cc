@@ -69,7 +69,7 @@ MatchTask decode_match(const Call& call) {
     p.d_output = in.operand("d_output", p.dtype, outputs, kMayShare);
     if (in.has("d_pairs")) p.pairs = in.pairs("d_pairs", p.dtype, pairs, kMayShare);
     p.d_query = in.operand("d_query", p.dtype, {p.queries, p.heads, p.dim}, kWhole);
-    p.d_scale = in.optional("d_scale", real, rows, kWhole);
+    p.d_scale = in.optional("d_scale", real, {p.queries, p.heads, 3}, kWhole);
     p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2 * kCorners}, kWhole);
     m.d_centers = in.operand("d_centers", real, centers, kWhole);
     m.cells = in.operand("cells", DType::kInt32, rows, kWhole);

@@ -139,7 +139,8 @@ struct BackwardByQuery {
       d_queries.store(token, d_query);
       if (!at.lanes.leads()) return;
       row_terms[token] = terms;
-      if (at.has(p.d_scale)) at.column(p.d_scale, at.head)[token] = d_scale.total();
+      if (at.has(p.d_scale))
+        at.template column<ScaleShare<Real>>(p.d_scale, at.head)[token] = d_scale;
     });
   }
 };

@@ -49,18 +49,18 @@ __device__ void merge_row(const Pieces& pieces, const RowSums& sums, int entry, 
     return over_block(sum, width, [](Real a, Real b) { return a + b; });
   };
 
-  Real number = sums.number ? sum_of(0, 1) : 0, factor = 1;
+  Real factor = 1;
   if (sums.is_softmax) {
-    const Real total = number, log_total = logarithm(total);
+    const Real total = sum_of(0, 1), log_total = logarithm(total), logsumexp = peak + log_total;
     factor = total == 0 ? 0 : reciprocal(total);
-    number = peak + log_total;
+    if (threadIdx.x == 0) sums.number.at<Real>(entry)[row] = logsumexp;
     if (sums.residue && threadIdx.x == 0) {
-      sums.residue.at<Real>(entry)[row] = total == 0 ? 0 : (peak - number) + log_total;
+      sums.residue.at<Real>(entry)[row] = total == 0 ? 0 : (peak - logsumexp) + log_total;
     }
   } else if (sums.number) {
-    number = ScaleShare<Real>{number, sum_of(1, 1), sum_of(2, 1)}.total();
+    const ScaleShare<Real> share = {sum_of(0, 1), sum_of(1, 1), sum_of(2, 1)};
+    if (threadIdx.x == 0) sums.number.at<ScaleShare<Real>>(entry)[row] = share;
   }
-  if (sums.number && threadIdx.x == 0) sums.number.at<Real>(entry)[row] = number;
 
   const int columns = sums.dims[0] + sums.dims[1];
   const int width = columns <= 8 ? 8 : columns <= 16 ? 16 : kWarpSize;

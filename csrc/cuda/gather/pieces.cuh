@@ -21,7 +21,7 @@ struct RowSums {
   int dims[2];
   Operand number;
   Operand residue;
-  bool is_softmax;  // whether the number is the log-sum-exp, and not the scale's gradient
+  bool is_softmax;  // whether the number is the log-sum-exp, and not a ScaleShare
 
   JAXKNN_PORTABLE int record_size() const { return kNumbers + dims[0] + dims[1]; }
 };

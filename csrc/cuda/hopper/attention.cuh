@@ -199,7 +199,7 @@ class TileBackwardByQuery : public Shape {
       if (p.d_scale) d_scale_[h] = sum_in_quad(d_scale_[h]);
       if (threadIdx.x % 4 != 0 || task.token[h] < 0) continue;
       task.number<RowTerms<float>>(p.row_terms, task.token[h]) = terms_[h];
-      if (p.d_scale) task.number(p.d_scale, task.token[h]) = d_scale_[h].total();
+      if (p.d_scale) task.number<ScaleShare<float>>(p.d_scale, task.token[h]) = d_scale_[h];
     }
   }
 

@@ -44,7 +44,7 @@ Problem problem_of_extra_keys(Problem p) {
   return p;
 }
 
-// `suit_one_pass` in jaxknn/_extra_keys.py must know these limits while tracing.
+// `_suit_one_pass` in jaxknn/_extra_keys.py must know these limits while lowering.
 bool can_tile(Pass pass, const Problem& p, const Window& window) {
   if (!is_fused(pass) || p.bias || window.key_mask || !rows_are_aligned(p)) return false;
   for (const WindowAxis& axis : window.axes) {

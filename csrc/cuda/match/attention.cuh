@@ -12,11 +12,10 @@
 namespace jaxknn::gpu {
 
 // Each kernel holds its code twice, once for the default metric alone, and has no leaner build.
-template <class Kernel, class L, int kRegisters, int kWideRegisters = 168>
+template <class Kernel, class L, int kRegisters, int kWideRegisters = L::kWideRegisters>
 struct MatchKernel : OneBuild {
-  static constexpr int kLeanRegisters = !L::kPacked || L::kLaneBytes > 32 ? kWideRegisters
-                                        : L::kLaneBytes == 32             ? 128
-                                                                          : kRegisters;
+  static constexpr int kLeanRegisters =
+      !L::kPacked || L::kIsWide ? kWideRegisters : L::registers(kRegisters);
 
   template <class ForEachJob>
   __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
@@ -198,7 +197,7 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
       match.cells.at<int>(at.entry)[token] = links.row.cell();
       links.row.spot.write_gradient(corners.mean,
                                     match.d_centers.at<Real>(at.entry) + 2 * int64_t{token});
-      if (p.d_scale) p.d_scale.at<Real>(at.entry)[token] = d_scale.total();
+      if (p.d_scale) p.d_scale.at<ScaleShare<Real>>(at.entry)[token] = d_scale;
     });
   }
 };

@@ -233,7 +233,8 @@ struct PatchBackwardByQuery {
       if (at.has(p.d_scale)) d_scale[h] = sum_in_quad(d_scale[h]);
       if (threadIdx.x % 4 != 0 || site.token[h] < 0 || at.slab.index > 0) continue;
       at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
-      if (at.has(p.d_scale)) at.number(p.d_scale, site.token[h], at.head) = d_scale[h].total();
+      if (at.has(p.d_scale))
+        at.template number<ScaleShare<float>>(p.d_scale, site.token[h], at.head) = d_scale[h];
     }
   }
 };
