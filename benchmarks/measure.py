@@ -63,7 +63,7 @@ def _floor(work: Workload) -> list[float]:
     # The backward pass reads all of that again and the cotangents, and writes the gradients.
     sizes = [moved, 2 * moved + _nbytes((results, work.inputs))][: 1 + work.differentiable]
     floor = [size / bytes_per_millisecond() for size in sizes]
-    if on_gpu() and "value" in work.inputs and work.differentiable:
+    if on_gpu() and {"query", "value"} <= work.inputs.keys() and work.differentiable:
         one_product = work.pairs * work.inputs["query"].shape[-1] / products_per_millisecond()
         floor = [max(ms, count * one_product) for ms, count in zip(floor, (2, 7), strict=True)]
     return floor
