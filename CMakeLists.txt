@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxknn LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "jaxknn needs GCC 11 or newer, or Clang, and found GCC "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Set CXX to another compiler.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -28,9 +33,15 @@ foreach(header api.h c_api.h ffi.h)
                  COPYONLY)
 endforeach()
 
+include(cmake/CompilerCache.cmake)
 include(cmake/FindNvcc.cmake)
+include(cmake/Kernels.cmake)
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
+  if(NOT 90 IN_LIST ARCHITECTURES)
+    set(UNUSABLE hopper)
+  endif()
+  choose_kernels(CUDA_SOURCES KERNEL_FILES ${UNUSABLE})
 endif()
 
 # A build in a new environment clears the top folder's objects, but not a subdirectory's.
@@ -48,5 +59,6 @@ add_module(_cpu csrc/ffi/cpu_module.cc cpu_kernels)
 if(CMAKE_CUDA_COMPILER)
   add_module(_cuda csrc/ffi/cuda_module.cc cuda_kernels)
   string(REPLACE ";" " " ARCHITECTURES "${ARCHITECTURES}")
-  target_compile_definitions(_cuda PRIVATE JAXKNN_CUDA_ARCHITECTURES="${ARCHITECTURES}")
+  target_compile_definitions(_cuda PRIVATE JAXKNN_CUDA_ARCHITECTURES="${ARCHITECTURES}"
+                                           "${KERNEL_FILES}")
 endif()

@@ -6,10 +6,22 @@ NEWEST_PYTHON ?= $(firstword $(shell python3.13 -c 'import sys; print(sys.execut
 NEWEST := $(abspath build/newest)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+INSTALL := $(BIN)/pip install --no-compile -c constraints.txt
+PYTEST := -m pytest -n auto --maxprocesses 8
 
-# The newest CUDA that the driver runs; empty without an NVIDIA GPU.
+# This machine's cards that the kernels support, such as "80;90", and the newest CUDA that their
+# driver runs. Both are empty without an NVIDIA GPU.
+CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | \
+  awk '/^[0-9]+$$/ && $$1 >= 80' | sort -un | paste -sd ';' -)
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\([0-9]*\).*/\1/p' | head -1)
 NVCC := $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
+TOOLKIT := 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]'
+
+ifeq ($(CARDS),)
+  export JAXKNN_CUDA ?= 0
+else
+  export JAXKNN_CUDA_ARCHITECTURES ?= $(CARDS)
+endif
 ifeq ($(DRIVER),12)
   GPU_PACKAGES := 'jax[cuda12]'
 else ifneq ($(DRIVER),)
@@ -19,26 +31,48 @@ else ifneq ($(DRIVER),)
   endif
 endif
 ifeq ($(JAXKNN_CUDA),1)
-  GPU_PACKAGES += 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*'
+  GPU_PACKAGES += $(TOOLKIT)
 endif
 
 NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := CMakeLists.txt $(wildcard cmake/*) $(shell find csrc)
+SETTINGS := $(JAXKNN_CUDA) / $(JAXKNN_CUDA_ARCHITECTURES) / $(JAXKNN_KERNELS)
 
-.PHONY: demo test test-newest benchmark lint format docs install
+.PHONY: demo test test-cuda test-newest benchmark lint format docs lock install always
 demo: install
 	python -m examples.denoise
 
 test: install
-	python -m pytest -n auto --maxprocesses 8 $(TESTS)
+	python $(PYTEST) $(TESTS)
 
-# Builds as a user would. Sharing the build folder leaves only the bindings to compile.
+# Needs no GPU. It compiles every architecture in a folder of its own, and installs nothing of it.
+test-cuda: install
+	$(INSTALL) -q $(TOOLKIT)
+	JAXKNN_CUDA=1 JAXKNN_CUDA_ARCHITECTURES= cmake -GNinja -S . -B build/cuda \
+	  -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
+	  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
+	JAXKNN_CUDA=1 JAXKNN_CUDA_ARCHITECTURES= cmake --build build/cuda --target _cuda
+	cd build/cuda && python -c 'import _cuda; print("CUDA architectures:", _cuda.architectures)'
+	JAX_PLATFORMS=cpu python $(PYTEST) --emulator $(TESTS)
+
+# Builds as a user would, with no constraints. Sharing the build folder leaves little to compile.
+# Status 3 says that Flax itself fails on this JAX, which leaves its layers nothing to be tested on.
 test-newest: install
 	$(NEWEST_PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip install -q --upgrade jax flatbuffers hypothesis pytest pytest-xdist
+	$(NEWEST)/bin/pip install -q --upgrade jax flax flatbuffers hypothesis pytest pytest-xdist
 	$(NEWEST)/bin/pip install -q --force-reinstall --no-deps -Cbuild-dir=build/native .
-	cd $(NEWEST) && bin/python -m jaxknn
-	$(NEWEST)/bin/pytest -n auto --maxprocesses 8 -o pythonpath=tests tests/transformations
+	cd $(NEWEST) && bin/python -m jaxknn; case $$? in \
+	  0) layers=$(CURDIR)/tests/test_flax.py;; 3) layers=;; *) exit 1;; esac; \
+	bin/python $(PYTEST) -o pythonpath=tests $(CURDIR)/tests/transformations $$layers
+
+# The last line fails if the newest Flax and JAX do not import together: exclude one in constraints.in.
+lock: $(VENV)/build-tools
+	$(INSTALL) -q uv
+	uv pip compile -q --upgrade --universal --python-version 3.11 --all-extras --no-annotate \
+	  --custom-compile-command 'make lock' -o constraints.txt pyproject.toml constraints.in
+	uv run -q --isolated --no-project --python $(NEWEST_PYTHON) \
+	  $$(grep -E '^(jax|jaxlib|flax)==' constraints.txt | tr -d ' ' | sed 's/^/--with=/') \
+	  python -c 'from flax import linen, nnx'
 
 docs: install
 	python -m docs.make_api
@@ -59,15 +93,26 @@ format: install
 	ruff check --fix .
 	clang-format -i $(NATIVE)
 
-install: $(VENV)/installed
+install: $(VENV)/built $(VENV)/dependencies
 
-$(VENV)/build-tools: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q jax scikit-build-core nanobind cmake ninja $(GPU_PACKAGES)
+
+# Rewritten only when they change.
+$(VENV)/settings: always | $(BIN)/pip
+	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' > $@
+
+$(VENV)/build-tools: pyproject.toml constraints.txt $(VENV)/settings
+	@echo "Installing JAX and the build tools."
+	$(INSTALL) -q jax scikit-build-core nanobind cmake ninja $(GPU_PACKAGES)
 	touch $@
 
 # Without isolation, a rebuild compiles only what changed.
-$(VENV)/installed: $(VENV)/build-tools $(SOURCES)
-	@echo "Compiling jaxknn. With CUDA, the first time takes several minutes."
-	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev,examples]'
+$(VENV)/built: $(VENV)/build-tools $(SOURCES)
+	$(INSTALL) -v --no-deps --no-build-isolation -Cbuild-dir=build/native -e .
+	touch $@
+
+$(VENV)/dependencies: $(VENV)/build-tools | $(VENV)/built
+	@echo "Installing what the tests and examples need."
+	$(INSTALL) -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev,examples]'
 	touch $@

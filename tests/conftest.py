@@ -18,6 +18,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to TF32
 
 import backends
+import emulator
 
 from jaxknn import _search_primitives
 
@@ -33,10 +34,31 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--emulator", action="store_true", help="run the tests of the CUDA source, in the emulator")
+    add("--cases", type=int, default=8, help="how many random cases each family gets")
+    add("--first-case", type=int, default=0, help="the seed of the first of those")
+
+
+def _runs_cuda(item):
+    given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    takes_cuda = any(x is backends.CUDA or x is backends.HOPPER for x in given)
+    return takes_cuda or item.get_closest_marker("cuda") is not None
+
+
 def pytest_collection_modifyitems(config, items):
-    if not backends.ON_GPU:
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("gpu")])
-        items[:] = [x for x in items if not x.get_closest_marker("gpu")]
+    """With a GPU everything runs. Without one, the emulator's tests do, or all the others."""
+    emulates = emulator.allowed = config.getoption("--emulator")
+
+    def is_wanted(item):
+        if backends.ON_GPU:
+            return not item.get_closest_marker("emulator")
+        needs_emulator = _runs_cuda(item) or bool(item.get_closest_marker("emulator"))
+        return not item.get_closest_marker("gpu") and needs_emulator == emulates
+
+    config.hook.pytest_deselected(items=[x for x in items if not is_wanted(x)])
+    items[:] = filter(is_wanted, items)
 
 
 def _choices(*options):

@@ -12,10 +12,8 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
-      # There is no GPU here: the CUDA code is compiled, and runs in the emulator.
-      JAXKNN_CUDA: "1"
       PYTHON: python3.11
     steps:
       - uses: actions/checkout@v4
@@ -24,7 +22,7 @@ jobs:
           python-version: |
             3.11
             3.13
-      - run: make lint test test-newest
+      - run: make lint test test-cuda test-newest
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/')

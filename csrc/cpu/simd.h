@@ -85,11 +85,20 @@ inline T narrow(RealOf<T> value) {
   return element;
 }
 
+// The given lanes of a followed by b. Clang has only the first builtin, and GCC 11 the second.
+template <size_t... kLane, class V>
+inline V pick_lanes(const V& a, const V& b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kLane...});
+#endif
+}
+
 // Lanes 0, 2, 4, ... of a followed by b, plus lanes 1, 3, 5, ...
 template <class V, size_t... kLane>
 inline V add_pairs(const V& a, const V& b, std::index_sequence<kLane...>) {
-  return __builtin_shufflevector(a, b, 2 * kLane...) +
-         __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
+  return pick_lanes<2 * kLane...>(a, b) + pick_lanes<(2 * kLane + 1)...>(a, b);
 }
 
 // Lane i of the result is the sum of vectors[i], added in the same order for every i.
@@ -109,7 +118,7 @@ inline V sum_each(V (&vectors)[kCount]) {
 // The lanes of a and b in turn, from lane `kFirst` on.
 template <int kFirst, class V, size_t... kLane>
 inline V interleave(const V& a, const V& b, std::index_sequence<kLane...>) {
-  return __builtin_shufflevector(a, b, kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane)...);
+  return pick_lanes<(kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane))...>(a, b);
 }
 
 template <int kCount, class V>

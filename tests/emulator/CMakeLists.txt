@@ -4,7 +4,11 @@ project(emulator LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 
 set(CSRC "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
-file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS "${CSRC}/cuda/*.cu" "${CSRC}/cuda/*.cc")
+include("${CSRC}/../cmake/CompilerCache.cmake")
+include("${CSRC}/../cmake/Kernels.cmake")
+choose_kernels(KERNELS KERNEL_FILES)
+set_source_files_properties("${CUDA_FOLDER}/backend.cc" PROPERTIES COMPILE_DEFINITIONS
+                            "${KERNEL_FILES}")
 list(FILTER KERNELS EXCLUDE REGEX "/cuda/device/")
 file(GLOB DECODERS CONFIGURE_DEPENDS "${CSRC}/ffi/decode*.cc")
 set(CHECKED ${KERNELS} ${DECODERS} main.cc sort.cc planted.cu)

@@ -20,19 +20,22 @@ SOURCE = Path(__file__).parent
 BUILD = SOURCE.parents[1] / "build" / "emulator"
 
 
+allowed = False  # by --emulator, so that the other tests never wait for its build
+
+
 class Fault(Exception):
     pass
 
 
 @functools.cache
 def program():
+    assert allowed, "a test that reaches the CUDA source needs the marker `cuda`"
     BUILD.mkdir(parents=True, exist_ok=True)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     run = functools.partial(subprocess.run, check=True, env=os.environ | {"PATH": path})
     with open(BUILD / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # several test processes may get here at once
-        if not (BUILD / "build.ninja").exists():
-            run(["cmake", "-GNinja", "-S", SOURCE, "-B", BUILD])
+        run(["cmake", "-GNinja", "-S", SOURCE, "-B", BUILD])
         run(["cmake", "--build", BUILD])
     return BUILD / "emulator"
 

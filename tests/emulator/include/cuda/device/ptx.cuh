@@ -56,7 +56,7 @@ inline uint32_t warp_or(uint32_t bits) {
 
 inline int warp_sum(int value) {
   const auto values = from_all_lanes("sum", value);
-  return std::accumulate(values.begin(), values.end(), 0);
+  return std::accumulate(values.begin(), values.end(), 0u);  // it may wrap
 }
 
 inline bool warp_all(bool value) { return warp_sum(value) == 32; }
