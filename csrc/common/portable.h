@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define JAXKNN_PORTABLE __host__ __device__ __forceinline__
@@ -21,7 +22,11 @@ namespace jaxknn {
 
 template <class T>
 JAXKNN_PORTABLE constexpr T ceil_div(T a, T b) {
+#ifdef __CUDA_ARCH__
   return (a + b - 1) / b;
+#else  // where counts up to 2^31 - 1 are divided
+  return static_cast<T>((std::common_type_t<T, int64_t>{a} + b - 1) / b);
+#endif
 }
 
 template <class T>

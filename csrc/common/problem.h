@@ -116,6 +116,8 @@ struct Transposition {
   int* offsets;        // [tables, keys + 1]
   int* order;          // [tables, pairs]: stable, with the empty slots last
   Workspace workspace;
+
+  JAXKNN_PORTABLE int64_t buckets() const { return int64_t{keys} + 1; }
 };
 
 // Empty slots sort as one more key, after the real ones.

@@ -12,7 +12,7 @@ namespace jaxknn::cpu {
 struct Backend {
   Workers workers;
 
-  void attend(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void attend(const AttentionTask& task) const;
   void match(const MatchTask& task) const;
   void transpose(const Transposition& transposition) const;
   void search(const Search& search) const;
@@ -20,6 +20,8 @@ struct Backend {
 
 void attend_in_patches(Pass pass, const Problem& problem, const Window& window,
                        const Workers& workers);
+
+void check_seal(const Seal& seal, const Workers& workers);
 
 // The widest vectors that the kernels use on this processor.
 int vector_bytes();

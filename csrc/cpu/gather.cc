@@ -12,7 +12,10 @@ int vector_bytes() {
 
 void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
 
-void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry) const {
+void Backend::attend(const AttentionTask& task) const {
+  const Pass pass = task.pass;
+  const Problem& problem = task.problem;
+  const Geometry& geometry = task.geometry;
   if (problem.batch.size == 0) return;
   const Edges* edges = std::get_if<Edges>(&geometry);
   if (const PairOperand* results = pair_results(pass, problem); edges && results) {
@@ -29,6 +32,7 @@ void Backend::attend(Pass pass, const Problem& problem, const Geometry& geometry
       std::visit(run, geometry);
     });
   });
+  check_seal(task.seal, workers);
 }
 
 }  // namespace jaxknn::cpu

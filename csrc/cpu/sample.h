@@ -6,9 +6,9 @@
 namespace jaxknn::cpu {
 
 // Whether a sample can change the farthest point of a leaf or of a leaf's parent.
-template <class Real, int kDim>
-bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest,
-                const Query<Real, kDim, false>& sample, const Farthest<Real>& last) {
+template <class Real, int kDim, class Query>
+bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest, const Query& sample,
+                const Farthest<Real>& last) {
   const bool is_near = sample.bound(tree.box(tree.starts[level] + i)) < farthest;
   return is_near | (last.index == kNoIndex) | (i == last.position >> kFanBits * (level + 1));
 }
@@ -34,20 +34,22 @@ Farthest<Real> farthest_in(int begin, int end, Item item) {
   return best;
 }
 
-template <class Real>
+template <bool kRescaled, class Real>
 void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>& cloud,
             const SampleState<Real>& state) {
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     return farthest_in<Real>(0, cloud.pitch / kFan, [&](int leaf) {
       const int first = leaf * kFan;
       Real squared[kFan] = {};
-      for (int a = 0; a < cloud.axes; ++a) {
+      for (int a = 0; !kRescaled && a < cloud.axes; ++a) {
         const Real own = cloud.point(last.position)[a * kFan],
                    *others = cloud.point(first) + a * kFan;
         for (int i = 0; i < kFan; ++i) squared[i] = add_square(squared[i], own - others[i]);
       }
       return farthest_in<Real>(first, first + kFan, [&](int position) {
         if (cloud.segments[position] != run.segment) return Farthest<Real>{};
+        if (kRescaled)
+          squared[position - first] = cloud.template squared_between<true>(position, last.position);
         return state.update(cloud, position, squared[position - first], last);
       });
     });
@@ -55,15 +57,15 @@ void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>&
 }
 
 // Skips the leaves, and their parents, that a sample is too far from to change.
-template <class Real, int kDim>
+template <bool kRescaled, class Real, int kDim>
 void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, kDim>& tree,
             const SampleState<Real>& state) {
-  const int begin = tree.cloud.first_from(run.segment),
-            end = tree.cloud.first_from(run.segment + 1);
+  const Home home = positions_of(run, tree);
+  const int begin = home.begin, end = home.end;
   const int first_leaf = begin / kFan, end_leaf = ceil_div(end, kFan);
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
     if (begin >= end) return Farthest<Real>{};
-    const Query<Real, kDim, false> at(tree.cloud, last.position);
+    const Query<Real, kDim, false, kRescaled> at(tree.cloud, last.position);
     const auto refresh = [&](int level, Farthest<Real>* bests, int first, int past, auto redo) {
       return farthest_in<Real>(first, past, [&](int i) {
         if (is_touched(tree, level, i, bests[i].squared, at, last))

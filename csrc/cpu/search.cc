@@ -88,7 +88,11 @@ struct Device {
       if (run.begin == run.end) return;
       with_target([&](auto target) {
         target.run([&] {
-          cpu::sample(s, entry, run, points[s.cloud_of(entry)], states.of(entry, number));
+          const Points own = points[s.cloud_of(entry)];
+          cpu::sample<false>(s, entry, run, own, states.of(entry, number));
+          const auto any = [](bool found) { return found; };
+          if (left_range(s, entry, run, cloud_of(own), positions_of(run, own), 0, 1, any))
+            cpu::sample<true>(s, entry, run, own, states.of(entry, number));
         });
       });
     });

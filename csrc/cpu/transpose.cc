@@ -13,10 +13,10 @@ constexpr int kMinPairsPerTask = 1 << 16;
 template <class ForEach>
 void transpose_table(const Transposition& t, int64_t table, int parts, ForEach for_each) {
   const int* indices = t.indices + table * t.pairs;
-  int* offsets = t.offsets + table * (t.keys + 1);
+  int* offsets = t.offsets + table * t.buckets();
   int* order = t.order + table * t.pairs;
   const int keys = t.keys;
-  const int64_t buckets = keys + 1;
+  const int64_t buckets = t.buckets();
   std::vector<int> cursors(parts * buckets);
   const auto for_each_pair = [&](auto visit) {
     for_each(parts, [&](int64_t part) {

@@ -16,7 +16,7 @@ class Backend {
  public:
   explicit Backend(Stream stream) : stream_(stream) {}
 
-  void attend(Pass pass, const Problem& problem, const Geometry& geometry) const;
+  void attend(const AttentionTask& task) const;
   void match(const MatchTask& task) const;
   void transpose(const Transposition& transposition) const;
   void search(const Search& search) const;

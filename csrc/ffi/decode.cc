@@ -1,5 +1,6 @@
 #include "ffi/decode.h"
 
+#include <numeric>
 #include <sstream>
 
 #include "ffi/reader.h"
@@ -30,7 +31,7 @@ Table decode_table(const Reader& in, const Problem& p, bool transposed) {
   table.pairs = to_int(int64_t{p.queries} * slots, "the table");
   table.indices = in.operand("indices", DType::kInt32, {p.queries, slots}, kMayShare);
   if (transposed) {
-    table.key_offsets = in.operand("key_offsets", DType::kInt32, {p.keys + 1}, kMayShare);
+    table.key_offsets = in.operand("key_offsets", DType::kInt32, {p.keys + int64_t{1}}, kMayShare);
     table.key_order = in.operand("key_order", DType::kInt32, {table.pairs}, kMayShare);
   }
   return table;
@@ -40,9 +41,10 @@ Edges decode_edges(const Reader& in, const Problem& p, bool by_key) {
   Edges edges{};
   edges.pairs = in.extent("receivers", 0);
   const auto sorted = [&](const std::string& side, const char* others, int tokens) {
-    return Edges::Sorted{in.operand(side + "_offsets", DType::kInt32, {tokens + 1}, kMayShare),
-                         in.operand(side + "_order", DType::kInt32, {edges.pairs}, kMayShare),
-                         in.operand(others, DType::kInt32, {edges.pairs}, kMayShare), tokens};
+    return Edges::Sorted{
+        in.operand(side + "_offsets", DType::kInt32, {tokens + int64_t{1}}, kMayShare),
+        in.operand(side + "_order", DType::kInt32, {edges.pairs}, kMayShare),
+        in.operand(others, DType::kInt32, {edges.pairs}, kMayShare), tokens};
   };
   edges.senders = in.operand("senders", DType::kInt32, {edges.pairs}, kMayShare);
   edges.receivers = in.operand("receivers", DType::kInt32, {edges.pairs}, kMayShare);
@@ -134,6 +136,41 @@ void decode_fused(const Reader& in, Pass pass, const Reader::Shape& pairs, Probl
   p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2}, kWhole);
 }
 
+std::vector<Operand> results_of(Pass pass, const Problem& p) {
+  if (pass == Pass::kForward) return {p.output, p.logsumexp, p.residue};
+  if (pass == Pass::kBackward) return {p.d_query, p.d_key, p.d_value, p.d_scale, p.d_bias};
+  return {pass == Pass::kScores ? p.pairs : pass == Pass::kAggregate ? p.query : p.key};
+}
+
+// The arrays under each seal, in the order of its rows: as in jaxknn/_table.py and _edges.py.
+using Sealed = std::map<std::string, std::vector<std::string>>;
+const Sealed kSealedInTable = {{"key_seal", {"indices", "key_offsets", "key_order"}}};
+const Sealed kSealedInEdges = {
+    {"query_seal", {"senders", "receivers", "query_offsets", "query_order", "sorted_senders"}},
+    {"key_seal", {"key_offsets", "key_order", "sorted_receivers"}}};
+
+Seal decode_seal(const Reader& in, const Sealed& sealed, const std::vector<Operand>& results) {
+  Seal seal{};
+  seal.batch = in.batch();
+  for (const auto& [name, rows] : sealed) {
+    if (!in.has(name)) continue;
+    if (seal.chunks == 0) seal.chunks = clamp(in.extent(name, 1), 1, 4096);
+    const int count = static_cast<int>(rows.size());
+    const Operand checksums = in.operand(name, DType::kInt32, {count, seal.chunks}, kMayShare);
+    for (int row = 0; row < count; ++row) {
+      const Reader::Shape shape = in.core_shape(rows[row]);
+      const int64_t words =
+          std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+      seal.arrays[seal.array_count++] = {in.operand(rows[row], DType::kInt32, shape, kMayShare),
+                                         checksums, static_cast<uint32_t>(words), row};
+    }
+  }
+  for (const Operand& result : results) {
+    if (result) seal.results[seal.result_count++] = result;
+  }
+  return seal;
+}
+
 }  // namespace
 
 Problem decode_features(const Reader& in, Pass pass) {
@@ -197,7 +234,8 @@ AttentionTask decode_attention(const Call& call) {
     if (window->relative) decode_position_bias(in, *window, p);
     if (in.has("extra_key")) decode_extra_keys(in, pass, words, p);
   }
-  return {pass, p, geometry};
+  const Sealed& sealed = kind == "edges" ? kSealedInEdges : kSealedInTable;
+  return {pass, p, geometry, decode_seal(in, sealed, results_of(pass, p))};
 }
 
 Transposition decode_transposition(const Call& call) {
@@ -206,10 +244,11 @@ Transposition decode_transposition(const Call& call) {
   Transposition t{};
   t.tables = in.batch().size;
   t.pairs = to_int(int64_t{queries} * slots, "the table");
-  t.keys = in.extent("key_offsets", 0) - 1;
+  const Reader::Shape offsets = in.core_shape("key_offsets");
+  t.keys = to_int(offsets.empty() ? -1 : offsets[0] - 1, "key_offsets");
   require(t.keys >= 0, "key_offsets", "is empty");
   t.indices = in.operand("indices", DType::kInt32, {queries, slots}, kWhole).at<const int>(0);
-  t.offsets = in.operand("key_offsets", DType::kInt32, {t.keys + 1}, kWhole).at<int>(0);
+  t.offsets = in.operand("key_offsets", DType::kInt32, {t.buckets()}, kWhole).at<int>(0);
   t.order = in.operand("key_order", DType::kInt32, {t.pairs}, kWhole).at<int>(0);
   t.workspace = in.workspace();
   return t;

@@ -10,12 +10,6 @@
 
 namespace jaxknn {
 
-struct AttentionTask {
-  Pass pass;
-  Problem problem;
-  Geometry geometry;
-};
-
 class Reader;
 
 // The sizes, the query and the key.
@@ -36,8 +30,7 @@ void dispatch(const Call& call, const Backend& backend) {
   for (const char* name : {"match_forward", "match_backward"}) {
     if (call.operation == name) return backend.match(decode_match(call));
   }
-  const AttentionTask task = decode_attention(call);
-  backend.attend(task.pass, task.problem, task.geometry);
+  backend.attend(decode_attention(call));
 }
 
 }  // namespace jaxknn

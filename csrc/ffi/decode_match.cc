@@ -79,8 +79,8 @@ MatchTask decode_match(const Call& call) {
     p.d_value = in.operand("d_value", p.dtype, values, kWhole);
     m.cell_order = in.operand("cell_order", DType::kInt32, rows, kWhole);
     m.sorted_cells = in.operand("sorted_cells", DType::kInt32, rows, kWhole);
-    m.pair_offsets = in.operand("pair_offsets", DType::kInt32, {keys + 1}, kWhole);
-    m.cell_offsets = in.operand("cell_offsets", DType::kInt32, {keys + 1}, kWhole);
+    m.pair_offsets = in.operand("pair_offsets", DType::kInt32, {keys + int64_t{1}}, kWhole);
+    m.cell_offsets = in.operand("cell_offsets", DType::kInt32, {keys + int64_t{1}}, kWhole);
   }
   make_heads_tokens(p);
   return {pass, p, m};

@@ -16,7 +16,7 @@ inline void require(bool condition, const std::string& subject, const char* faul
 }
 
 inline int to_int(int64_t count, const std::string& subject) {
-  require(count < std::numeric_limits<int>::max(), subject, "is too large for 32-bit indices");
+  require(count <= std::numeric_limits<int>::max(), subject, "is too large for 32-bit indices");
   return static_cast<int>(count);
 }
 
@@ -57,6 +57,11 @@ class Reader {
            Shape(buffer(name).shape.begin(), buffer(name).shape.begin() + rank_) == Shape(rank_, 1);
   }
 
+  // The axes after the batch.
+  Shape core_shape(const std::string& name) const {
+    return {buffer(name).shape.begin() + rank_, buffer(name).shape.end()};
+  }
+
   // The length of an axis, counted from the first one after the batch.
   int extent(const std::string& name, size_t axis) const {
     const Shape& shape = buffer(name).shape;
@@ -67,8 +72,7 @@ class Reader {
   Operand operand(const std::string& name, DType dtype, const Shape& core, Sharing sharing) const {
     const Buffer& found = buffer(name);
     require(found.dtype == dtype, name, "has the wrong dtype");
-    require(Shape(found.shape.begin() + rank_, found.shape.end()) == core, name,
-            "has the wrong shape");
+    require(core_shape(name) == core, name, "has the wrong shape");
     Operand result;
     result.entry_bytes = size_of(dtype);
     for (int64_t extent : core) result.entry_bytes *= extent;

@@ -8,6 +8,8 @@
 
 #include <variant>
 
+#include "common/problem.h"
+#include "common/seal.h"
 #include "geometry/edges.h"
 #include "geometry/table.h"
 #include "geometry/window.h"
@@ -15,6 +17,13 @@
 namespace jaxknn {
 
 using Geometry = std::variant<Table, Window, Edges>;
+
+struct AttentionTask {
+  Pass pass;
+  Problem problem;
+  Geometry geometry;
+  Seal seal;
+};
 
 // The token that comes `index`th in the order that suits a GPU's caches.
 template <class G>

@@ -88,11 +88,10 @@ struct Cloud {
     segments[position] = record.segment, indices[position] = record.index;
   }
 
+  template <bool kRescaled>
   JAXKNN_PORTABLE Real squared_between(int first, int second) const {
-    Real sum = 0;
-    for (int a = 0; a < axes; ++a)
-      sum = add_square(sum, point(first)[a * kFan] - point(second)[a * kFan]);
-    return sum;
+    const Real *from = point(first), *to = point(second);
+    return measure<kRescaled>([&](int a) { return from[a * kFan] - to[a * kFan]; }, axes);
   }
 
   // For sorted points: the first position whose segment is not below `segment`.

@@ -23,6 +23,58 @@ struct SampleRun {
 };
 
 template <class Real>
+JAXKNN_PORTABLE const Cloud<Real>& cloud_of(const Cloud<Real>& cloud) {
+  return cloud;
+}
+
+template <class Real, int kDim>
+JAXKNN_PORTABLE const Cloud<Real>& cloud_of(const Tree<Real, kDim>& tree) {
+  return tree.cloud;
+}
+
+// The positions among which a run's points lie.
+template <class Real>
+JAXKNN_PORTABLE Home positions_of(const SampleRun&, const Cloud<Real>& cloud) {
+  return {0, cloud.count, 0};
+}
+
+template <class Real, int kDim>
+JAXKNN_PORTABLE Home positions_of(const SampleRun& run, const Tree<Real, kDim>& tree) {
+  return {tree.cloud.first_from(run.segment), tree.cloud.first_from(run.segment + 1), 0};
+}
+
+// Whether a squared distance may have overflowed or underflowed while a run took its samples. It is
+// then redone with rescaled ones. `any` joins what the `workers` find.
+template <class Real, class Any>
+JAXKNN_PORTABLE bool left_range(const Search& s, int entry, const SampleRun& run,
+                                const Cloud<Real>& cloud, const Home& home, int worker, int workers,
+                                Any any) {
+  using Range = SquareRange<Real>;
+  if (run.segment == kNoSegment) return false;
+  bool huge = false, tiny = false, near = false;
+  for (int position = home.begin + worker; position < home.end; position += workers) {
+    const bool counts = cloud.segments[position] == run.segment;
+    for (int a = 0; a < cloud.axes; ++a) {
+      const Real size = std::fabs(cloud.point(position)[a * kFan]);
+      huge |= counts & (size > Range::kHuge), tiny |= counts & (size > 0) & (size < Range::kTiny);
+    }
+  }
+  if (any(huge)) return true;
+  if (!any(tiny)) return false;
+  // Each sample lies nearer to the earlier ones, so only the last can show an underflow.
+  const int* const found = s.found.at<const int>(entry);
+  const int last = first_where(run.begin, run.end, [&](int i) { return found[i] < 0; }) - 1;
+  const auto point = [&](int i) {
+    return s.points.at<const Real>(s.batch, entry) + int64_t{found[i]} * s.dim;
+  };
+  for (int i = run.begin + worker; i < last; i += workers) {
+    const auto side = [&](int a) { return point(i)[a] - point(last)[a]; };
+    near |= measure<true>(side, s.dim) < Range::kShortest;
+  }
+  return any(near);
+}
+
+template <class Real>
 struct SampleState {
   int pitch, runs, slots;
   Real* nearest;           // [batch, pitch]: the squared distance to the nearest sample

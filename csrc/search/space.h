@@ -11,6 +11,9 @@ inline constexpr Real kInfinity = static_cast<Real>(INFINITY);
 inline constexpr uint32_t kNoSegment = ~0u;  // that of an invalid point, which sorts last
 inline constexpr uint32_t kNoIndex = ~0u;
 
+// Finite, so that a product with it is never NaN, and its square is finite too.
+inline constexpr float kEmptyDistance = 0x1p60f;
+
 template <class Real>
 struct alignas(2 * sizeof(Real)) Candidate {
   Real squared = kInfinity<Real>;
@@ -67,12 +70,50 @@ JAXKNN_PORTABLE Real add_square(Real sum, Real side) {
   return std::fma(side, side, sum);
 }
 
-// Adds one axis to a squared distance. In a periodic space, both coordinates lie in [0, period].
+// The way along one axis, up to its sign. In a periodic space, both ends lie in [0, period].
+template <bool kPeriodic, class Real>
+JAXKNN_PORTABLE Real side_between(Real a, Real b, Real period) {
+  if (!kPeriodic) return a - b;
+  const Real direct = std::fabs(a - b);
+  return shorter_way(direct, period - direct);
+}
+
 template <bool kPeriodic, class Real>
 JAXKNN_PORTABLE Real add_axis(Real sum, Real a, Real b, Real period) {
-  if (!kPeriodic) return add_square(sum, a - b);
-  const Real direct = std::fabs(a - b);
-  return add_square(sum, shorter_way(direct, period - direct));
+  return add_square(sum, side_between<kPeriodic>(a, b, period));
+}
+
+// Where squared distances can be trusted.
+template <class Real>
+struct SquareRange {
+  static constexpr bool kDouble = sizeof(Real) == 8;
+  // A shorter distance has a subnormal square.
+  static constexpr Real kShortest = kDouble ? 0x1p-510 : 0x1p-62;
+  // Two numbers that differ by less than kShortest are both smaller than this.
+  static constexpr Real kTiny = kDouble ? 0x1p-455 : 0x1p-36;
+  // With coordinates up to this, not even 2^22 axes overflow.
+  static constexpr Real kHuge = kDouble ? 0x1p499 : 0x1p51;
+  // Brings any length beyond the last two between them.
+  static constexpr Real kShift = kDouble ? 0x1p600 : 0x1p90;
+};
+
+// What a vector with the components `side(axis)` is ranked by. That is its squared length, or if
+// kRescaled the length itself, summed at a scale where no square overflows or underflows.
+template <bool kRescaled, int kAxes = 0, class Side>
+JAXKNN_PORTABLE auto measure(Side side, int axes = kAxes) {
+  using Real = decltype(side(0));
+  using Range = SquareRange<Real>;
+  Real factor = 1, sum = 0;
+  if constexpr (kRescaled) {
+    Real largest = 0;
+    JAXKNN_UNROLL
+    for (int a = 0; a < (kAxes ? kAxes : axes); ++a) largest = larger(largest, std::fabs(side(a)));
+    if (largest < Range::kTiny) factor = Range::kShift;
+    if (largest > Range::kHuge) factor = 1 / Range::kShift;
+  }
+  JAXKNN_UNROLL
+  for (int a = 0; a < (kAxes ? kAxes : axes); ++a) sum = add_square(sum, side(a) * factor);
+  return kRescaled ? std::sqrt(sum) / factor : sum;
 }
 
 // The space of one batch entry.

@@ -1,6 +1,7 @@
 // The steps of every search task, over a device's loops, sort and kernels.
 #pragma once
 
+#include "search/extremes.h"
 #include "search/sampling.h"
 
 namespace jaxknn {
@@ -93,6 +94,16 @@ Cloud<Real> copy_points(const Search& s, bool of_queries, int axes, Arena& arena
   return clouds;
 }
 
+// `searched` is what the device's kernels take: the points, or the trees with the queries' homes.
+template <class Searched, class Points, class Real, class Device>
+void answer_queries(const Search& s, const Searched& searched, const Points& points,
+                    const Cloud<Real>& queries, const Device& device) {
+  device.neighbors(s, searched, queries);
+  // One minus a cosine is a square itself, so it underflows only where it should.
+  if (s.cosine) return;
+  device.for_each(s.batch.size, s.query_count, RedoExtremes<Real, Points>{s, points, queries});
+}
+
 template <class Device>
 void run_search(const Search& s, const Device& device) {
   if (s.batch.size == 0) return;
@@ -111,7 +122,7 @@ void run_search(const Search& s, const Device& device) {
     if (!s.use_tree) {
       const auto clouds = copy_points<Real>(s, false, larger(s.dim, 3), arena, device);
       if (samples) return device.sample(s, clouds, SampleState<Real>(arena, s, clouds.pitch));
-      return device.neighbors(s, clouds, queries_beside(clouds));
+      return answer_queries(s, clouds, clouds, queries_beside(clouds), device);
     }
     const auto trees = build_trees<Real, kDim>(s, arena, device);
     if (samples) return device.sample(s, trees, SampleState<Real>(arena, s, trees.cloud.pitch));
@@ -121,30 +132,8 @@ void run_search(const Search& s, const Device& device) {
         trees, arena.take<Home>(int64_t{sets} * s.query_count),
         arena.take<bool>(int64_t{s.clouds} * trees.cloud.pitch / kFan)};
     device.for_each(sets, s.query_count, FindHomes<Real, kDim>{s, located, queries});
-    device.neighbors(s, located, queries);
+    answer_queries(s, located, trees, queries, device);
   });
 }
-
-// Where one query's results go.
-template <class Real>
-struct Answer {
-  const Search& s;
-  int entry;
-  uint32_t query;
-
-  JAXKNN_PORTABLE void write(int rank, const Candidate<Real>& neighbor) const {
-    const int64_t at = int64_t{query} * s.width + rank;
-    s.found.at<uint32_t>(entry)[at] = neighbor.index;
-    s.distances.at<Real>(entry)[at] = Space<Real>(s, entry).distance(
-        neighbor.index == kNoIndex ? kInfinity<Real> : neighbor.squared);
-  }
-
-  // `within` counts the query itself, if it is one of the points and finds anything at all.
-  JAXKNN_PORTABLE void write_count(int within) const {
-    if (s.counts) s.counts.at<int>(entry)[query] = larger(within - s.exclude_self, 0);
-  }
-
-  JAXKNN_PORTABLE uint32_t excluded() const { return s.exclude_self ? query : kNoIndex; }
-};
 
 }  // namespace jaxknn

@@ -24,7 +24,8 @@ struct alignas(16) Home {
   }
 };
 
-template <class Real, int kDim, bool kPeriodic>
+// If kRescaled, what it calls squared is the distance itself, as `measure` gives it.
+template <class Real, int kDim, bool kPeriodic, bool kRescaled = false>
 struct Query {
   Real at[kDim], period[kDim];
 
@@ -36,27 +37,20 @@ struct Query {
 
   template <int kApart = kFan>
   JAXKNN_PORTABLE Real squared_to(const Real* point) const {
-    Real sum = 0;
-    JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a)
-      sum = add_axis<kPeriodic>(sum, at[a], point[a * kApart], period[a]);
-    return sum;
+    return measure<kRescaled, kDim>(
+        [&](int a) { return side_between<kPeriodic>(at[a], point[a * kApart], period[a]); });
   }
 
   // A bound on the squared distances to a box's points: from below, or if kFar from above. Rounding
   // is monotonic, so it holds as computed.
   template <bool kFar = false, int kApart = kFan>
   JAXKNN_PORTABLE Real bound(const Real* box) const {
-    Real sum = 0;
-    JAXKNN_UNROLL
-    for (int a = 0; a < kDim; ++a) {
+    return measure<kRescaled, kDim>([&](int a) {
       const Real below = box[a * kApart] - at[a], above = at[a] - box[(kDim + a) * kApart];
       const Real gap = greatest(greatest(below, above), Real{0}), span = greatest(-below, -above);
       const Real direct = kFar ? span : gap;
-      sum = add_square(sum,
-                       kPeriodic ? shorter_way(direct, period[a] - (kFar ? gap : span)) : direct);
-    }
-    return sum;
+      return kPeriodic ? shorter_way(direct, period[a] - (kFar ? gap : span)) : direct;
+    });
   }
 };
 
@@ -175,7 +169,7 @@ struct Prospect {
       const bool in_reach = overlaps & (near <= limit),
                  inside = query.template bound<true>(box) <= limit;
       result.must_visit = in_reach & !inside;
-      result.within = in_reach & inside ? home.share_of(level, item) : 0;
+      result.within = (in_reach & inside) ? home.share_of(level, item) : 0;
     }
     return result;
   }

@@ -13,4 +13,6 @@ bool run_short_scores(const Problem& problem, const Edges& edges, Stream stream)
 
 void clear_empty_edges(Pass pass, const Problem& problem, const Edges& edges, Stream stream);
 
+void check_seal(const Seal& seal, Stream stream);
+
 }  // namespace jaxknn::gpu

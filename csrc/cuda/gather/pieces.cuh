@@ -38,6 +38,9 @@ struct Pieces {
   int count;  // for each batch entry
   int heads;
   int record_size;
+  // [batch]: a token whose row is long, if there is one, and else anything. Checking it spares the
+  // pieces their searches, and needs no launch to clear it.
+  int* witnesses;
   PieceLead* leads;  // [batch, count]
   char* records;     // [batch, count, heads, record_size]
 
@@ -46,17 +49,26 @@ struct Pieces {
     Pieces pieces{Divisor(INT32_MAX), 0, heads, sums.record_size()};
     const int64_t real_bytes = larger(size_of(p.dtype), 4);
     const int64_t bytes = sizeof(PieceLead) + real_bytes * heads * pieces.record_size;
-    const int64_t room = p.workspace.bytes / p.batch.size / bytes;
+    const int64_t room = (p.workspace.bytes / p.batch.size - 8) / bytes;
     if (room < 2 || pairs <= kMinLength) return pieces;
     const int64_t length = larger<int64_t>(ceil_div<int64_t>(pairs, room), kMinLength);
     pieces.length = Divisor(static_cast<int>(length));
     pieces.count = static_cast<int>(ceil_div<int64_t>(pairs, length));
-    pieces.leads = reinterpret_cast<PieceLead*>(p.workspace.data);
+    pieces.witnesses = reinterpret_cast<int*>(p.workspace.data);
+    pieces.leads = reinterpret_cast<PieceLead*>(p.workspace.data) + p.batch.size;
     pieces.records = reinterpret_cast<char*>(pieces.leads + int64_t{p.batch.size} * pieces.count);
     return pieces;
   }
 
   __device__ __forceinline__ bool is_long(int size) const { return size > length.value(); }
+
+  template <class G>
+  __device__ __forceinline__ bool any_long(const G& geometry, Side side, const Problem& p,
+                                           int entry) const {
+    const int token = witnesses[entry];
+    return in_range(token, side == Side::kQueries ? p.queries : p.keys) &&
+           is_long(geometry.ranges(side, p.batch, entry).of(token).size);
+  }
 
   template <class Real>
   __device__ __forceinline__ Real* record(int entry, int piece, int head) const {
@@ -71,8 +83,10 @@ struct Piece {
   Range links = {};
   PieceLead lead = {};
 
-  template <class RowRanges>
-  __device__ __forceinline__ Piece(const Pieces& pieces, const RowRanges& ranges, int index) {
+  template <class G>
+  __device__ __forceinline__ Piece(const Pieces& pieces, const G& geometry, Side side,
+                                   const Batch& batch, int entry, int index) {
+    const auto ranges = geometry.ranges(side, batch, entry);
     const int length = pieces.length.value();
     token = ranges.owner(index * length);
     const Range row = ranges.of(token);

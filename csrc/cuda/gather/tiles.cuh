@@ -107,6 +107,13 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
   const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
   const int first = tile * tiles.tile_tokens,
             count = smaller(tiles.tile_tokens, tiles.tokens - first);
+  if constexpr (kRagged && !kPlain) {
+    if (on_pieces && !pieces.any_long(geometry, kSide, problem, entry)) {
+      if (first_head == 0 && static_cast<int>(threadIdx.x) < count)
+        pieces.leads[entry * pieces.count + first + threadIdx.x] = {};
+      return;
+    }
+  }
 
   const int lane_count = L::kMinLanes == L::kMaxLanes ? L::kMinLanes : tiles.lane_count;
   const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1), tiles.slabs,
@@ -125,7 +132,7 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
       if constexpr (kRagged && !kPlain) {
         if (on_pieces) {
           const int index = token;
-          const Piece piece(pieces, geometry.ranges(kSide, problem.batch, entry), index);
+          const Piece piece(pieces, geometry, kSide, problem.batch, entry, index);
           if (job.active && head == 0 && lanes.leads())
             pieces.leads[entry * pieces.count + index] = piece.lead;
           token = piece.token, links = piece.links;
@@ -138,7 +145,13 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
       if (are_grouped) token = turns().order()[token];
       const auto row = row_of(token);
       // A long row's own job writes the results of an empty one, which the merge replaces.
-      if (!on_pieces && !(kRagged && pieces.is_long(row.size))) links.size = row.size;
+      if (!on_pieces) {
+        if (kRagged && pieces.is_long(row.size)) {
+          pieces.witnesses[entry] = token;
+        } else {
+          links.size = row.size;
+        }
+      }
       work(token, Span<decltype(row)>{row, links.begin, links.size}, job);
     }
   });

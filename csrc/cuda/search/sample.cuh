@@ -62,7 +62,7 @@ __device__ __forceinline__ void sample_held(const Search& s, int entry, const Sa
 }
 
 // Looks at every position for every sample.
-template <class Real>
+template <bool kRescaled, class Real>
 __device__ __forceinline__ void sample_flat(const Search& s, int entry, const SampleRun& run,
                                             const Cloud<Real>& cloud,
                                             const SampleState<Real>& state) {
@@ -71,44 +71,49 @@ __device__ __forceinline__ void sample_flat(const Search& s, int entry, const Sa
     for (int position = threadIdx.x; position < cloud.count; position += blockDim.x) {
       if (cloud.segments[position] != run.segment) continue;
       const Farthest<Real> point =
-          state.update(cloud, position, cloud.squared_between(position, last.position), last);
+          state.update(cloud, position,
+                       cloud.template squared_between<kRescaled>(position, last.position), last);
       if (point.beats(best)) best = point;
     }
     return best;
   });
 }
 
-// `Points` is a Cloud or a Tree.
-template <class Real, class Points>
+template <bool kRescaled, class Real, int kDim>
+__device__ __forceinline__ void sample_tree(const Search& s, int entry, const SampleRun& run,
+                                            const Tree<Real, kDim>& tree,
+                                            const SampleState<Real>& state, const Home& home) {
+  TreeSampler<Real, kDim, kRescaled>(tree, state, home).run(s.found.at<int>(entry), run);
+}
+
+// `Points` is a Cloud or a Tree. The launch with kRescaled comes second, and seldom has work.
+template <class Real, class Points, bool kRescaled>
 __global__ void __launch_bounds__(kSampleThreads, 1)
     sample_kernel(const __grid_constant__ Search s, const __grid_constant__ Points all_points,
                   const __grid_constant__ SampleState<Real> states) {
+  constexpr bool kSorted = !std::is_same_v<Points, Cloud<Real>>;
   const int entry = blockIdx.x;
   const Points points = all_points[s.cloud_of(entry)];
+  const Cloud<Real>& cloud = cloud_of(points);
   for (int number = blockIdx.y; number < states.runs; number += gridDim.y) {
     const SampleRun run(s, entry, number);
     if (run.begin == run.end) return;
     const SampleState<Real> state = states.of(entry, number);
-    const auto can_hold = [&](const Cloud<Real>& cloud, int count) {
-      return cloud.axes == 3 && 0 < count && count <= kHeldPoints * static_cast<int>(blockDim.x);
-    };
-    if constexpr (std::is_same_v<Points, Cloud<Real>>) {
-      if (can_hold(points, points.count)) {
-        sample_held<false>(s, entry, run, points, 0, points.count);
-      } else {
-        sample_flat(s, entry, run, points, state);
-      }
+    const Home home = positions_of(run, points);
+    const int count = home.end - home.begin;
+    const auto any = [](bool found) { return block_any(found); };
+    if (kRescaled && !left_range(s, entry, run, cloud, home, threadIdx.x, blockDim.x, any))
+      continue;
+    if (count <= 0) {
+      take_samples<Real, false>(s, entry, run,
+                                [](const Farthest<Real>&) { return Farthest<Real>{}; });
+    } else if (!kRescaled && cloud.axes == 3 &&
+               count <= kHeldPoints * static_cast<int>(blockDim.x)) {
+      sample_held<kSorted>(s, entry, run, cloud, home.begin, home.end);
+    } else if constexpr (kSorted) {
+      sample_tree<kRescaled>(s, entry, run, points, state, home);
     } else {
-      const Home home = {points.cloud.first_from(run.segment),
-                         points.cloud.first_from(run.segment + 1), 0};
-      if (home.begin >= home.end) {
-        take_samples<Real, false>(s, entry, run,
-                                  [](const Farthest<Real>&) { return Farthest<Real>{}; });
-      } else if (can_hold(points.cloud, home.end - home.begin)) {
-        sample_held<true>(s, entry, run, points.cloud, home.begin, home.end);
-      } else {
-        TreeSampler(points, state, home).run(s.found.at<int>(entry), run);
-      }
+      sample_flat<kRescaled>(s, entry, run, cloud, state);
     }
   }
 }

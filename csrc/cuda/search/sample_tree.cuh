@@ -9,17 +9,19 @@
 
 namespace jaxknn::gpu {
 
-template <class Real, int kDim>
+template <class Real, int kDim, bool kRescaled = false>
 struct Proposal {
   Farthest<Real> point;
-  Query<Real, kDim, false> at;
+  Query<Real, kDim, false, kRescaled> at;
   Real runner_up;  // the distance of the warp's next point
   bool is_sample;
 };
 
 // Every piece of state is read only by the thread that wrote it.
-template <class Real, int kDim>
+template <class Real, int kDim, bool kRescaled>
 class TreeSampler {
+  using Proposal = gpu::Proposal<Real, kDim, kRescaled>;
+
  public:
   __device__ __forceinline__ TreeSampler(const Tree<Real, kDim>& tree,
                                          const SampleState<Real>& state, const Home& home)
@@ -45,8 +47,8 @@ class TreeSampler {
 
  private:
   __device__ __forceinline__ void rank_own_proposal() const {
-    Proposal<Real, kDim> own = proposed_[warp_];
-    const Proposal<Real, kDim> other = proposed_[smaller(lane_index(), warps_ - 1)];
+    Proposal own = proposed_[warp_];
+    const Proposal other = proposed_[smaller(lane_index(), warps_ - 1)];
     const bool is_earlier =
         lane_index() < warps_ &&
         (lane_index() < warp_ ? !own.point.beats(other.point) : other.point.beats(own.point));
@@ -74,7 +76,7 @@ class TreeSampler {
     if (!warp_any(changed)) return;
 
     const Farthest<Real> top = warp_farthest(best);
-    const Query<Real, kDim, false> at(tree_.cloud, top.position);
+    const Query<Real, kDim, false, kRescaled> at(tree_.cloud, top.position);
     if (top.squared >= 0) {
       const int leaf = top.position / (kFan * kFan) * kFan + lane_index();
       const int position = top.position / kFan * kFan + lane_index();
@@ -144,7 +146,7 @@ class TreeSampler {
     }
 #pragma unroll 1
     for (; samples != 0 && !is_first(); samples &= samples - 1) {
-      const Proposal<Real, kDim>& sample = ranked_[lowest_bit(samples)];
+      const Proposal& sample = ranked_[lowest_bit(samples)];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const Real squared = smaller(points[i].squared, sample.at.template squared_to<1>(at[i]));
@@ -168,7 +170,7 @@ class TreeSampler {
     uint32_t found = 0;
 #pragma unroll 1
     for (; samples != 0; samples &= samples - 1) {
-      const Proposal<Real, kDim>& sample = ranked_[lowest_bit(samples)];
+      const Proposal& sample = ranked_[lowest_bit(samples)];
       const bool holds = item == sample.point.position >> kFanBits * (level + 1);
       if (holds | (sample.at.template bound<false, 1>(box) < farthest)) found |= samples & -samples;
     }
@@ -181,8 +183,8 @@ class TreeSampler {
   const SampleState<Real>& state_;
   const Home home_;
   const int warps_ = blockDim.x / kWarpSize, warp_ = threadIdx.x / kWarpSize;
-  Proposal<Real, kDim>* const proposed_ = shared_memory<Proposal<Real, kDim>>();
-  Proposal<Real, kDim>* const ranked_ = proposed_ + warps_;
+  Proposal* const proposed_ = shared_memory<Proposal>();
+  Proposal* const ranked_ = proposed_ + warps_;
   int count_ = 0;        // the last round's samples, which lead `ranked_`
   Farthest<Real> held_;  // of this thread's first node
 };

@@ -1,4 +1,6 @@
 // The search kernels' launches.
+#include "cuda/search/launch.h"
+
 #include "cuda/device/launch.cuh"
 #include "cuda/search/flock.cuh"
 #include "cuda/search/leaf_scan.cuh"
@@ -120,12 +122,13 @@ struct Device {
     const int blocks =
         smaller(states.runs, ceil_div(2 * this_card().multiprocessors, s.batch.size));
     const Grid grid(s.batch.size, blocks, warps * kWarpSize, 2 * warps * sizeof(Proposal<Real, 8>));
-    launch(sample_kernel<Real, Points>, grid, stream, s, points, states);
+    launch(sample_kernel<Real, Points, false>, grid, stream, s, points, states);
+    launch(sample_kernel<Real, Points, true>, grid, stream, s, points, states);
   }
 };
 
 }  // namespace
 
-void Backend::search(const Search& s) const { run_search(s, Device{stream_}); }
+void launch_search(const Search& s, Stream stream) { run_search(s, Device{stream}); }
 
 }  // namespace jaxknn::gpu

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(1024)
 
 // Every block reads its whole table, so this pays only while a table needs few blocks.
 inline bool suits_counting(const Transposition& t) {
-  const int64_t parts = ceil_div(t.keys + int64_t{1}, int64_t{Counting::kMaxBlockKeys});
+  const int64_t parts = ceil_div(t.buckets(), int64_t{Counting::kMaxBlockKeys});
   return t.pairs <= (1 << 17) && (parts <= 12 || parts * t.tables <= 128);
 }
 

@@ -16,7 +16,7 @@ __global__ void number_slots_kernel(const Transposition t, const Divisor pairs, 
     const uint32_t item = (blockIdx.x * kRadixItems + i) * kRadixThreads + threadIdx.x;
     if (item >= static_cast<uint32_t>(sort.count)) return;
     const int table = pairs.quotient(item);
-    sort.keys[0][item] = table * (t.keys + 1) + sort_key(t.indices[item], t.keys);
+    sort.keys[0][item] = table * (t.keys + 1u) + sort_key(t.indices[item], t.keys);
     sort.values[0][item] = item - table * t.pairs;
   }
 }
@@ -24,17 +24,17 @@ __global__ void number_slots_kernel(const Transposition t, const Divisor pairs, 
 // A binary search for each key: runs of unused keys cost nothing extra.
 __global__ void find_offsets_kernel(const Transposition t, const uint32_t* sorted) {
   const uint32_t bucket = blockIdx.x * kRadixThreads + threadIdx.x;
-  const int table = bucket / (t.keys + 1);
+  const int table = bucket / (t.keys + 1u);
   if (table >= t.tables) return;
   sorted += table * t.pairs;
   t.offsets[bucket] = first_where(0, t.pairs, [&](int at) { return sorted[at] >= bucket; });
 }
 
-// For tables that together have under 2^31 slots and keys.
+// For tables that together have at most 2^31 slots and keys.
 inline void sort_tables(const Transposition& t, Stream stream) {
   Sort sort{};
   sort.count = t.tables * t.pairs;
-  const int64_t buckets = int64_t{t.tables} * (t.keys + 1);
+  const int64_t buckets = t.tables * t.buckets();
   for (sort.key_bits = 1; (int64_t{1} << sort.key_bits) < buckets;) ++sort.key_bits;
 
   const int64_t array_bytes = ceil_div<int64_t>(sort.count, 64) * 256;
@@ -57,13 +57,13 @@ inline void sort_tables(const Transposition& t, Stream stream) {
 }
 
 inline void transpose_by_radix(const Transposition& t, Stream stream) {
-  const int at_once = INT32_MAX / larger(t.pairs, t.keys + 1);
+  const int64_t at_once = larger<int64_t>(INT32_MAX / larger<int64_t>(t.pairs, t.buckets()), 1);
   for (int64_t first = 0; first < t.tables; first += at_once) {
     Transposition part = t;
-    part.tables = static_cast<int>(smaller<int64_t>(at_once, t.tables - first));
+    part.tables = static_cast<int>(smaller(at_once, t.tables - first));
     part.indices += first * t.pairs;
     part.order += first * t.pairs;
-    part.offsets += first * (t.keys + 1);
+    part.offsets += first * t.buckets();
     sort_tables(part, stream);
   }
 }

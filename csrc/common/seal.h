@@ -1,0 +1,63 @@
+// Checks that a Table's or an Edges' arrays are still those that were sorted together.
+//
+// They are pytree leaves, so a program can replace one. A seal holds checksums of each array's
+// chunks, from `of` in jaxknn/_seal.py. After the kernels, any chunk that differs turns all results
+// of its batch entry into NaN. Chunks are independent, so this takes one launch and no scratch.
+#pragma once
+
+#include "common/operand.h"
+
+namespace jaxknn {
+
+struct Seal {
+  struct Array {
+    Operand words;
+    Operand checksums;  // [rows, chunks]
+    uint32_t count;
+    int row;
+  };
+
+  int chunks = 0;
+  Array arrays[8];  // those that the call has
+  int array_count = 0;
+  Operand results[5];
+  int result_count = 0;
+  Batch batch;
+
+  // A part is a chunk of an array.
+  JAXKNN_PORTABLE int parts() const { return array_count * chunks; }
+
+  // The terms of one of `workers`. Together they add up to 0, modulo 2^32, if the part is intact.
+  JAXKNN_PORTABLE uint32_t difference(int entry, int part, int worker, int workers) const {
+    const Array& array = arrays[part / chunks];
+    const uint32_t chunk = part % chunks, length = ceil_div<uint32_t>(array.count, chunks);
+    const uint32_t end = smaller<uint32_t>((chunk + 1) * length, array.count);
+    const uint32_t* const words = array.words.at<const uint32_t>(batch, entry);
+    const uint32_t stored =
+        array.checksums.at<const uint32_t>(batch, entry)[array.row * chunks + chunk];
+    uint32_t sum = worker == 0 ? -stored : 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16
+#endif
+    for (int64_t at = chunk * length + worker; at < end; at += workers) sum += mixed(words[at], at);
+    return sum;
+  }
+
+  // With all bits set, a float of any type is NaN.
+  JAXKNN_PORTABLE void spoil(int entry, int worker, int workers) const {
+    for (int i = 0; i < result_count; ++i) {
+      uint16_t* const halves = results[i].at<uint16_t>(entry);
+      for (int64_t at = worker; at < results[i].entry_bytes / 2; at += workers) halves[at] = 0xffff;
+    }
+  }
+
+ private:
+  JAXKNN_PORTABLE static uint32_t mixed(uint32_t word, uint32_t position) {
+    uint32_t x = word + (position + 1) * 0x9e3779b9u;
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+  }
+};
+
+}  // namespace jaxknn

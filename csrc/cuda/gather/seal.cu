@@ -1,0 +1,27 @@
+#include "cuda/device/launch.cuh"
+#include "cuda/device/ptx.cuh"
+#include "cuda/gather/gather.h"
+
+namespace jaxknn::gpu {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
+
+// A block takes one part of one batch entry.
+__global__ void seal_kernel(const __grid_constant__ Seal seal) {
+  int* const sums = shared_memory<int>();
+  const int lane = threadIdx.x % kWarpSize;
+  const int own = warp_sum(seal.difference(blockIdx.x, blockIdx.y, threadIdx.x, kThreads));
+  if (lane == 0) sums[threadIdx.x / kWarpSize] = own;
+  sync_block();
+  if (warp_sum(lane < kWarps ? sums[lane] : 0) != 0) seal.spoil(blockIdx.x, threadIdx.x, kThreads);
+}
+
+}  // namespace
+
+void check_seal(const Seal& seal, Stream stream) {
+  launch(seal_kernel, Grid(seal.batch.size, seal.parts(), kThreads, kWarps * sizeof(int)), stream,
+         seal);
+}
+
+}  // namespace jaxknn::gpu
