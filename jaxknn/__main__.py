@@ -1,6 +1,7 @@
 """Prints what is installed and what each device will use, and runs a small check there."""
 
 import functools
+import importlib
 import platform
 import sys
 from importlib import metadata
@@ -51,7 +52,22 @@ def _check(device: Any) -> str | None:
     return None if np.max(errors) < 1e-4 else f"{np.max(errors):.1e} away from the reference"
 
 
+def _layers_work() -> bool:
+    """Flax is optional, so only one that is installed can fail."""
+    if _version("flax") == "not installed":
+        return True
+    try:
+        for name in "linen", "nnx":
+            importlib.import_module(f"jaxknn.{name}")
+    except ImportError as error:
+        print("Flax layers: FAILED:", error)
+        return False
+    print("Flax layers: imported")
+    return True
+
+
 def main() -> int:
+    """1 if a device fails its check, 3 if only Flax cannot be imported, and else 0."""
     print(f"Python {platform.python_version()}")
     for package in ("jaxknn", "jax", "jaxlib", "flax"):
         print(package, _version(package))
@@ -68,7 +84,8 @@ def main() -> int:
         if backend == "reference":
             print(" ", _native.obstacle(_native.platform_of(device)))
         failed |= fault is not None
-    return int(failed)
+    layers_work = _layers_work()
+    return 1 if failed else 0 if layers_work else 3
 
 
 if __name__ == "__main__":

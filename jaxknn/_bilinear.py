@@ -67,6 +67,14 @@ def aggregate(pattern: Pattern, weights: jax.Array, value: jax.Array) -> jax.Arr
     return output[..., : value.shape[-1]]
 
 
+def plain_scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
+    return pattern.plainly(_SCORES.definition, {"query": query, "key": key})["pairs"]
+
+
+def plain_aggregate(pattern: Pattern, weights: jax.Array, value: jax.Array) -> jax.Array:
+    return pattern.plainly(_AGGREGATE.definition, {"pairs": weights, "key": value})["query"]
+
+
 def _solve(pattern: Pattern, name: str, known: Arrays, like: Any) -> jax.Array:
     if name == "pairs":
         return scores(pattern, known["query"], known["key"])

@@ -14,7 +14,7 @@ from jaxknn._operands import Arrays, Named, Shape, real_dtype
 Implementation = Literal["kernel", "reference"] | None
 FusedImplementation = Literal["kernel", "reference", "steps"] | None
 
-MAX_COUNT = 2**31 - 2  # tokens, slots or batch entries: the kernels index them with int32
+MAX_COUNT = 2**31 - 1  # tokens, slots or batch entries: the kernels index them with int32
 MAX_FEATURES = 2**22  # heads * dim
 MAX_AXIS = 2**30  # the length of one axis of a grid
 MAX_SLOTS = 2**24  # of a window, or extra keys
@@ -27,10 +27,19 @@ def implementation(choice: Any, *further: str) -> None:
         raise ValueError(f"implementation is {choice!r}; expected one of {allowed}.")
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
 def array(name: str, value: Any) -> Any:
     """A JAX or NumPy array, with the dtype that it came with."""
     if isinstance(value, jax.Array | np.ndarray):
         return value
+    if isinstance(value, tuple) and "indices" in getattr(value, "_fields", ()):
+        raise TypeError(
+            f"{name} is a search's whole result, a {type(value).__name__}; pass its .indices or "
+            ".distances."
+        )
     try:
         found = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -56,11 +65,16 @@ def booleans(name: str, value: Any) -> jax.Array:
     return jnp.asarray(given)
 
 
-def indices(name: str, value: Any) -> jax.Array:
-    """As int32, in which an index that does not fit is negative and never wraps into range."""
+def integers(name: str, value: Any) -> Any:
     given = array(name, value)
     if not jnp.issubdtype(given.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {given.dtype}; expected integers.")
+    return given
+
+
+def indices(name: str, value: Any) -> jax.Array:
+    """As int32, in which an index that does not fit is negative and never wraps into range."""
+    given = integers(name, value)
     if given.dtype.itemsize > 4:
         xp = np if isinstance(given, np.ndarray) else jnp
         given = xp.where((given >= 0) & (given <= MAX_COUNT), given.astype(np.int32), -1)
@@ -72,7 +86,7 @@ def within_limit(what: str, count: Any, limit: int = MAX_COUNT) -> None:
         raise ValueError(f"{what} is {count:,}; the limit is {limit:,}. Split the problem.")
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: Any, limit: int = MAX_COUNT) -> int:
     """A static size."""
     if jax.export.is_symbolic_dim(value):
         return cast(int, value)
@@ -84,7 +98,7 @@ def count(name: str, value: Any) -> int:
         raise ValueError(
             f"{name} is {value!r}; expected an int, 0 or more, that is known while tracing."
         )
-    within_limit(name, number)
+    within_limit(name, number, limit)
     return number
 
 

@@ -6,9 +6,11 @@ from jax.typing import ArrayLike
 
 from jaxknn import _checks, _edges, _fused
 from jaxknn._checks import FusedImplementation
+from jaxknn._debugging import checks_only_results
 from jaxknn._edges import Edges
 
 
+@checks_only_results
 def edge_attention(
     query: ArrayLike,
     key: ArrayLike,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,20 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _table, reference
+from jaxknn import _checks, _seal, _sharding, _storing, _table, reference
 from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Named, Shape, with_equal_rank
+from jaxknn._operands import Arrays, Named, Shape
 
-_ARRAYS = (
-    "senders",
-    "receivers",
-    "query_offsets",
-    "query_order",
-    "sorted_senders",
-    "key_offsets",
-    "key_order",
-    "sorted_receivers",
-)
+# Each side has its own seal, so that a forward pass needs only its own sort. These are in the order
+# of the seals' rows, which csrc/ffi/decode.cc knows too.
+_BY_QUERY = "senders", "receivers", "query_offsets", "query_order", "sorted_senders", "query_seal"
+_BY_KEY = "key_offsets", "key_order", "sorted_receivers", "key_seal"
+_ARRAYS = _BY_QUERY + _BY_KEY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +47,9 @@ class _EdgeGeometry:
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
         return arrays
 
+    def by_query(self, arrays: Arrays) -> Arrays:
+        return {name: arrays[name] for name in _BY_QUERY}
+
     def reference(self, arrays: Arrays) -> reference.EdgeNeighbors:
         return reference.EdgeNeighbors(
             arrays["senders"], arrays["receivers"], self.num_keys, self.num_queries
@@ -63,19 +62,21 @@ def are_filled(senders: jax.Array, receivers: jax.Array, num_nodes: tuple[int, i
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sort(senders: jax.Array, receivers: jax.Array, geometry: _EdgeGeometry) -> Arrays:
-    ends = with_equal_rank({"senders": senders, "receivers": receivers})
-    senders, receivers = jnp.broadcast_arrays(ends["senders"], ends["receivers"])
+    batch = jnp.broadcast_shapes(senders.shape[:-1], receivers.shape[:-1])
+    ends = [_sharding.unsplit(x, -1) for x in (senders, receivers)]
+    senders, receivers = _sharding.broadcast_alike(ends, batch)
     filled = are_filled(senders, receivers, (geometry.num_keys, geometry.num_queries))
 
     def by(own: jax.Array, count: int, others: jax.Array) -> tuple[jax.Array, ...]:
         offsets, order = _table.sort_by_key(jnp.where(filled, own, -1)[..., None], count)
         return offsets, order, jnp.take_along_axis(others, order, -1, mode="promise_in_bounds")
 
-    sorts = (
-        *by(receivers, geometry.num_queries, senders),
-        *by(senders, geometry.num_keys, receivers),
-    )
-    return dict(zip(_ARRAYS, (senders, receivers, *sorts), strict=True))
+    def sealed(names: tuple[str, ...], *values: jax.Array) -> Arrays:
+        arrays = dict(zip(names[:-1], values, strict=True))
+        return arrays | {names[-1]: _seal.of(arrays, senders.shape[-1])}
+
+    by_query = sealed(_BY_QUERY, senders, receivers, *by(receivers, geometry.num_queries, senders))
+    return by_query | sealed(_BY_KEY, *by(senders, geometry.num_keys, receivers))
 
 
 def edge_list(name: str, value: Any) -> jax.Array:
@@ -97,7 +98,7 @@ def owners(ends: jax.Array, count: int) -> jax.Array:
             .cumsum(dtype=jnp.int32)[:count]
         )
 
-    return jnp.vectorize(one, signature="(n)->(m)")(ends)
+    return jnp.vectorize(one, signature="(n)->(m)")(_sharding.unsplit(ends, -1))
 
 
 def checked_offsets(name: str, value: Any, count: int, what: str) -> jax.Array:
@@ -129,6 +130,7 @@ class Edges:
     Receivers are the queries, and senders the keys. Edges may come in any order and may repeat. One
     with either end out of range is an empty slot. Build an `Edges` once, inside or outside `jit`,
     and every layer and step reuses it. It is a pytree, so it can be passed to `jit` and `vmap`.
+    To change or pad the edges, build a new one: if a leaf is replaced, the results are NaN.
 
     Args:
       senders: integers, `[..., edges]`.
@@ -152,6 +154,18 @@ class Edges:
             raise _checks.mismatch(first, second, "their numbers of edges must be equal.")
         _checks.batch({name: (x.shape, 1) for name, x in ends.items()})
         self._arrays = _sort(*ends.values(), self._geometry)
+        _storing.tell_flax(Edges)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"senders": self.senders, "receivers": self.receivers, "num_nodes": self.num_nodes}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Edges, tuple(self._arguments().values())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Opens a pickle of format 1, which holds the private fields."""
+        arrays, counts = state["_arrays"], dataclasses.astuple(state["_geometry"])
+        Edges.__init__(self, arrays["senders"], arrays["receivers"], counts)
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike, senders: ArrayLike, num_senders: int) -> "Edges":
@@ -202,12 +216,7 @@ class Edges:
         return edges
 
 
-jax.export.register_pytree_node_serialization(
-    Edges,
-    serialized_name="jaxknn.Edges",
-    serialize_auxdata=lambda geometry: f"{geometry.num_keys} {geometry.num_queries}".encode(),
-    deserialize_auxdata=lambda data: _EdgeGeometry(*map(int, data.split())),
-)
+_storing.tell_export(Edges, dataclasses.astuple, lambda counts: _EdgeGeometry(*counts))
 
 
 def as_pattern(
@@ -223,14 +232,15 @@ def as_pattern(
         raise ValueError(
             f"{name} is a {type(edges).__name__}; expected Edges(senders, receivers, num_nodes)."
         )
-    shape = edges.senders.shape
-    senders, receivers = ((*shape[:-1], count + 1) for count in edges.num_nodes)
-    found = [edges._arrays[key].shape for key in _ARRAYS]
-    if not shape or found != [shape, shape, receivers, shape, shape, senders, shape, shape]:
-        raise ValueError(
-            f"{name} is an Edges whose arrays, of shapes {found}, no longer belong together. Only "
-            "its batch axes can be sliced or mapped; for anything else, build a new one."
-        )
+    shape = jnp.shape(edges.senders)
+    each, (senders, receivers) = shape[-1:], ((count + 1,) for count in edges.num_nodes)
+    seals = [_seal.shape_of(len(side) - 1, math.prod(each)) for side in (_BY_QUERY, _BY_KEY)]
+    _seal.check_leaves(
+        f"{name} is an Edges",
+        {key: edges._arrays[key] for key in _ARRAYS},
+        [each, receivers, each, each, seals[0], senders, each, each, seals[1]],
+        "build it again from its senders and receivers",
+    )
     ends = (keys, None if query is None else ("query", query))
     for given, count, role in zip(ends, edges.num_nodes, ("senders", "receivers"), strict=True):
         if given and given[1].shape[-3] != count:

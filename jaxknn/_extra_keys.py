@@ -89,7 +89,7 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
     batch, rows = batch_shape(x), x["query"].shape[-3:-1]
     varied = {
         name: jnp.broadcast_to(x[name], batch + x[name].shape[len(batch) :])
-        for name in {"query", "key", "value", "scale", *_EXTRAS, *wanted}
+        for name in sorted({"query", "key", "value", "scale", *_EXTRAS, *wanted})
     }
     fixed = {name: x[name] for name in x.keys() & {"position_bias"}}
 

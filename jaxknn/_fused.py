@@ -75,6 +75,11 @@ def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = Fa
     return _bilinear.aggregate(pattern, weights, x["value"]), logsumexp
 
 
+def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
+    output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, x))
+    return {"output": output, "logsumexp": logsumexp}
+
+
 def forward_results(pattern: Pattern, x: Arrays) -> Results:
     rows, dtype = x["query"].shape[-3:-1], x["query"].dtype
     results = {
@@ -119,7 +124,9 @@ def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) ->
         return jnp.broadcast_to(array.astype(dtype), (*batch, *shape))
 
     inputs = x | {"scale": x["scale"][..., None, None]}
-    varied = {name: spread(name, inputs[name]) for name in {"query", "key", "value", *wanted}}
+    varied = {
+        name: spread(name, inputs[name]) for name in ("query", "key", "value", *sorted(wanted))
+    }
 
     def forward(varied: Arrays) -> Outputs:
         given = inputs | varied
@@ -215,13 +222,19 @@ def with_vjp(
         marks = perturbation_marks(inputs)
         pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
         results = forward(pattern, inputs)
-        return (results["output"], results["logsumexp"]), Saved(pattern, inputs, results, marks)
+        outputs = results["output"], results["logsumexp"]
+        # As bits, or `jax_debug_infs` would stop at an empty row's, among a `jit`'s residuals.
+        bits = jax.lax.bitcast_convert_type(outputs[1], f"int{8 * outputs[1].dtype.itemsize}")
+        return outputs, Saved(pattern, inputs, results | {"logsumexp": bits}, marks)
 
     def backward(saved: Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
         d_output, d_logsumexp = cotangents
         if isinstance(d_output, SymbolicZero):
             d_output = jnp.zeros_like(saved.results["output"])
         operands = saved.inputs | saved.results | {"d_output": d_output}
+        operands["logsumexp"] = jax.lax.bitcast_convert_type(
+            operands["logsumexp"], operands["scale"].dtype
+        )
         if not isinstance(d_logsumexp, SymbolicZero):
             operands["d_logsumexp"] = d_logsumexp
         return None, input_cotangents(saved, gradients_of(saved, operands))
@@ -250,7 +263,8 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> O
     """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps a bias."""
     pattern, inputs = made_alike(pattern, inputs)
     if implementation == "reference":
-        output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, inputs))
+        results = pattern.plainly(_by_reference, inputs)
+        output, logsumexp = results["output"], results["logsumexp"]
     elif implementation == "steps":
         scale = inputs["scale"][..., None, None, None]
         output, logsumexp = _in_steps(pattern, inputs, scale, may_fuse=True)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import jax
 
+from jaxknn import _sharding
 from jaxknn._operands import Arrays, Buffers, Shape, batch_shape
 from jaxknn.reference import Neighbors
 
@@ -47,6 +48,9 @@ class Geometry(Hashable, Protocol):
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
         """The arrays, with whatever a gather by key needs beside them."""
 
+    def by_query(self, arrays: Arrays) -> Arrays:
+        """The arrays that a gather by query reads. XLA drops the sorts that made the others."""
+
     def reference(self, arrays: Arrays) -> Neighbors:
         """The same neighborhood in plain `jax.numpy`."""
 
@@ -70,6 +74,17 @@ class Pattern:
     def reference(self) -> Neighbors:
         return self.geometry.reference(self.arrays)
 
+    def plainly(self, function: "Callable[[Pattern, Arrays], Arrays]", operands: Arrays) -> Arrays:
+        """Runs a function in plain `jax.numpy`, such as the reference, on any mesh."""
+
+        def run(x: Arrays) -> Arrays:
+            own = self.geometry.own_arrays(x)
+            others = {name: array for name, array in x.items() if name not in own}
+            return function(dataclasses.replace(self, arrays=own), others)
+
+        by_query = self.geometry.has_separate_queries
+        return _sharding.automatic(run, operands | self.arrays, by_query)
+
     # Between the user's layouts and the primitives', whose tokens are one axis and pairs two.
 
     def flat_tokens(self, x: jax.Array) -> jax.Array:
@@ -87,7 +102,7 @@ class Pattern:
 
 
 def _reshape(x: jax.Array, old_axes: int, new: Shape, later_axes: int) -> jax.Array:
-    return x.reshape(*x.shape[: -later_axes - old_axes], *new, *x.shape[-later_axes:])
+    return _sharding.reshape(x, -later_axes - old_axes, -later_axes, new)
 
 
 def _turn_words(pattern: Pattern) -> int:

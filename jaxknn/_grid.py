@@ -42,6 +42,9 @@ class GridGeometry:
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
         return arrays
 
+    def by_query(self, arrays: Arrays) -> Arrays:
+        return arrays
+
     def reference(self, arrays: Arrays) -> reference.WindowNeighbors:
         return reference.WindowNeighbors(self.axes, arrays.get("key_mask"))
 

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxknn import _checks, _fused, _table
 from jaxknn._checks import FusedImplementation
+from jaxknn._debugging import checks_only_results
 from jaxknn._table import Table
 
 
@@ -34,6 +35,7 @@ def knn_attention(
     return_logsumexp: Literal[True],
     implementation: FusedImplementation = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
+@checks_only_results
 def knn_attention(
     query: ArrayLike,
     key: ArrayLike,

@@ -135,6 +135,6 @@ def attention(match: MatchGeometry, inputs: Arrays, implementation: str | None) 
     pattern = Pattern({}, cast(Geometry, match), implementation == "kernel")
     inputs = _sharding.vary_alike(with_equal_rank(inputs))
     if implementation == "reference":
-        return _forward_definition(pattern, inputs)
+        return pattern.plainly(_forward_definition, inputs)
     results = _fused(pattern, with_aligned_rows(inputs))
     return results | {"output": results["output"][..., : inputs["value"].shape[-1]]}

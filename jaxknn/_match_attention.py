@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _grid, _match
+from jaxknn import _checks, _grid, _match, _sharding
 from jaxknn._checks import Implementation
+from jaxknn._debugging import checks_only_results
 from jaxknn._operands import real_dtype
 
 Metric = Literal["l1", "l2", "dot"]
@@ -42,10 +43,20 @@ def _check_image(key: jax.Array, radius: tuple[int, int]) -> None:
         _checks.within_limit(f"The number of {name} in key {key.shape}", extent, _MAX_EXTENT)
 
 
+def checked_positions(name: str, value: Any) -> jax.Array:
+    given = _checks.floats(name, value)
+    if given.dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} has dtype {given.dtype}, too coarse for a position in an image; expected "
+            "float32 or float64. Cast the offsets to float32 before adding them to a pixel."
+        )
+    return given
+
+
 def _centers(value: Any, query: jax.Array, query_axes: int) -> jax.Array:
     given = _checks.array("centers", value)
     if not jnp.issubdtype(given.dtype, jnp.integer):
-        given = _checks.floats("centers", given)
+        given = checked_positions("centers", given)
     queries, heads = query.shape[-2 - query_axes : -2], query.shape[-2]
     own = given.shape[-2 - query_axes :]
     if own not in ((*queries, heads, 2), (*queries, 1, 2)) or given.ndim > query.ndim:
@@ -56,6 +67,7 @@ def _centers(value: Any, query: jax.Array, query_axes: int) -> jax.Array:
     return jnp.asarray(given, real_dtype(query.dtype))
 
 
+@checks_only_results
 def match_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -124,14 +136,14 @@ def match_attention(
     _checks.within_limit(f"rows * cols * heads of key {key.shape}", math.prod(key.shape[-4:-1]))
 
     def flat(x: jax.Array, rank: int) -> jax.Array:
-        return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:-2]), *x.shape[-2:])
+        return _sharding.reshape(x, -rank, -2, (math.prod(x.shape[-rank:-2]),))
 
     if centers.shape[-2] != heads:
         inputs["centers"] = jnp.broadcast_to(centers, (*centers.shape[:-2], heads, 2))
     inputs = {name: flat(x, ranks[name]) for name, x in inputs.items()}
     inputs["scale"] = _checks.scale(scale, query)
     results = {
-        name: x.reshape(*x.shape[:-3], *queries, *x.shape[-2:])
+        name: _sharding.reshape(x, -3, -2, queries)
         for name, x in _match.attention(match, inputs, implementation).items()
     }
     return (results["output"], results["pairs"]) if return_weights else results["output"]

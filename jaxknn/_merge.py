@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, reference
+from jaxknn import _checks, _sharding, reference
 from jaxknn._checks import Implementation
+from jaxknn._debugging import checks_only_results
 from jaxknn._operands import real_dtype
 
 
+@checks_only_results
 def merge_attention(
     outputs: Sequence[ArrayLike],
     logsumexps: Sequence[ArrayLike],
@@ -21,8 +23,8 @@ def merge_attention(
 
     Args:
       outputs: each part's output, `[..., queries, heads, dim]`. Batch axes broadcast.
-      logsumexps: each part's log-sum-exp, `[..., queries, heads]`. Where it is `-inf`, the part
-        is empty and its output is ignored.
+      logsumexps: each part's log-sum-exp, which broadcasts to `[..., queries, heads]`. Where it is
+        `-inf`, the part is empty and its output is ignored.
       implementation: as for `scores`. Nothing is gathered here, so XLA's own fusion serves all.
 
     Returns:
@@ -48,18 +50,27 @@ def merge_attention(
         if value.shape[-3:] != first.shape[-3:]:
             rule = "their queries, heads and dim must be equal."
             raise _checks.mismatch(("outputs[0]", first.shape), (name, value.shape), rule)
-        if logsumexp.shape != value.shape[:-1]:
-            rule = f"expected {value.shape[:-1]} for the second."
+        rows = zip(logsumexp.shape[::-1], value.shape[-2:-4:-1], strict=False)
+        if any(own not in (1, expected) for own, expected in rows):
+            rule = f"the second must broadcast to {value.shape[:-1]}."
             raise _checks.mismatch((name, value.shape), (sum_name, logsumexp.shape), rule)
-    _checks.batch({name: (x.shape, 3) for name, x in values.items()})
+    shapes = {name: (x.shape, 3) for name, x in values.items()}
+    _checks.batch(shapes | {name: (x.shape, min(x.ndim, 2)) for name, x in sums.items()})
+    return _merge(list(values.values()), list(sums.values()))
 
-    real = real_dtype(first.dtype)
-    shape = jnp.broadcast_shapes(*(x.shape for x in values.values()))
-    stacked = jnp.stack([jnp.broadcast_to(x.astype(real), shape[:-1]) for x in sums.values()])
+
+@jax.jit
+def _merge(values: list[jax.Array], sums: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    dtype, real = values[0].dtype, real_dtype(values[0].dtype)
+    shape = jnp.broadcast_shapes(*(x.shape for x in values), *((*x.shape, 1) for x in sums))
+    parts = _sharding.broadcast_alike([*values, *(x[..., None] for x in sums)], shape[:-1])
+    values, stacked = (
+        parts[: len(values)],
+        jnp.stack([x.astype(real) for x in parts[len(values) :]]),
+    )
     weights, logsumexp = reference.softmax(stacked, axis=0)
     terms = [
-        weight[..., None]
-        * jnp.where(part[..., None] == -jnp.inf, 0, jnp.broadcast_to(x, shape)).astype(real)
-        for weight, part, x in zip(weights, stacked, values.values(), strict=True)
+        weights[i] * jnp.where(stacked[i] == -jnp.inf, 0, x).astype(real)
+        for i, x in enumerate(values)
     ]
-    return sum(terms[1:], terms[0]).astype(first.dtype), logsumexp
+    return sum(terms[1:], terms[0]).astype(dtype), logsumexp[..., 0]

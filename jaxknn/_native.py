@@ -74,6 +74,17 @@ def platform_of(device: Any) -> str:
     return "cuda" if device in _cuda_devices() else device.platform
 
 
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _driver_needed(device: Any) -> int:
+    """Machine code runs on any driver of the toolkit's major version, but PTX on no older one."""
+    card = round(10 * float(device.compute_capability))
+    has_code = any(card // 10 * 10 <= int(x) <= card for x in cuda.architectures.split())
+    return cuda.toolkit_version // 1000 * 1000 if has_code else cuda.toolkit_version
+
+
 def obstacle(platform: str) -> str | None:
     """Why the kernels cannot run on a platform, with the remedy; None if they can."""
     if platform == "cpu":
@@ -88,6 +99,13 @@ def obstacle(platform: str) -> str | None:
                 f"jaxknn's CUDA kernels need compute capability {_OLDEST_CARD} or newer, and the "
                 f"{device.device_kind} has {device.compute_capability}."
             )
+        if (needed := _driver_needed(device)) > (driver := cuda.driver_version()):
+            return (
+                f"jaxknn's CUDA kernels were built with CUDA {_dotted(cuda.toolkit_version)}. On "
+                f"the {device.device_kind} they need a driver for CUDA {_dotted(needed)}, and this "
+                f"one is for {_dotted(driver)}. Upgrade the driver, or put an nvcc that is no "
+                f"newer than it on PATH, leave JAXKNN_CUDA unset, and {_REBUILD}."
+            )
     return None
 
 
@@ -96,6 +114,7 @@ def has_hopper_kernels(platform: str = "cuda") -> bool:
     return (
         platform == "cuda"
         and cuda is not None
+        and cuda.has_hopper_kernels
         and {device.compute_capability for device in _cuda_devices()} == {"9.0"}
         and os.environ.get("CUDA_FORCE_PTX_JIT", "0") == "0"
     )

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _extra_keys, _fused, _grid, _halo, _second_pass
+from jaxknn import _checks, _extra_keys, _fused, _grid, _halo, _second_pass, _sharding
 from jaxknn._checks import FusedImplementation
+from jaxknn._debugging import checks_only_results
 from jaxknn._operands import Arrays, Shape, real_dtype
 from jaxknn._window import Window
 
@@ -28,6 +29,7 @@ def _position_bias(value: Any, window: Window, query: jax.Array) -> jax.Array:
             f"position_bias has shape {bias.shape}; expected {expected}: the heads of query "
             f"{query.shape}, then 2 * size - 1 for each axis of the window {window.size}.{where}"
         )
+    bias = _sharding.unsplit(bias, *range(1, bias.ndim))
     return bias.astype(real_dtype(query.dtype)).reshape(expected[0], -1)
 
 
@@ -68,9 +70,8 @@ def _attend_in_window(
     pattern = _grid.as_pattern("window", window, implementation == "kernel", on_grid["query"])
     inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()} | others
     if "key_mask" in inputs:
-        pattern = dataclasses.replace(
-            pattern, arrays={"key_mask": inputs.pop("key_mask")[..., 0, 0]}
-        )
+        mask = _sharding.unsplit(inputs.pop("key_mask")[..., 0, 0], -1)
+        pattern = dataclasses.replace(pattern, arrays={"key_mask": mask})
     if "extra_key" in inputs:
         output, logsumexp = _extra_keys.attention(pattern, inputs)
     else:
@@ -88,16 +89,16 @@ def _with_second_pass(
     """For the forms that `_extra_keys` does not serve, and for a grid split over devices."""
 
     def flat(x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[: -2 - len(grid)], math.prod(grid), *x.shape[-2:])
+        return _sharding.reshape(x, -2 - len(grid), -2, (math.prod(grid),))
 
     inputs = others | {"query": flat(query)}
     output, logsumexp = _second_pass.merge_into(
         _outputs(jax.tree.map(flat, own)), inputs, implementation
     )
-    output = output.reshape(*output.shape[:-3], *grid, *output.shape[-2:])
-    return output, logsumexp.reshape(output.shape[:-1])
+    return _sharding.reshape(output, -3, -2, grid), _sharding.reshape(logsumexp, -2, -1, grid)
 
 
+@checks_only_results
 def neighborhood_attention(
     query: ArrayLike,
     key: ArrayLike,

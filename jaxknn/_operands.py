@@ -1,5 +1,6 @@
 """The names that kernels know their buffers by, and each one's axes after the batch."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ _AXES: dict[str, tuple[str, ...]] = {
     "residue": _QUERY_ROWS,
     "key_mask": ("keys",),
     "indices": ("queries", "slots"),
+    **dict.fromkeys(["query_seal", "key_seal"], ("sealed_arrays", "chunks")),
     "key_offsets": ("key_bounds",),
     "query_offsets": ("query_bounds",),
     **dict.fromkeys(["key_order", "query_order", "senders", "receivers"], ("pairs",)),
@@ -45,7 +47,8 @@ _AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["segment_ids", "order"], ("points",)),
     **dict.fromkeys(["query_segment_ids", "counts"], ("queries",)),
     **dict.fromkeys(["distances", "neighbors"], ("queries", "slots")),
-    **dict.fromkeys(["sample_segment_ids", "samples", "run_starts"], ("samples",)),
+    **dict.fromkeys(["vectors", "images"], ("queries", "slots", "axes")),
+    **dict.fromkeys(["sample_segment_ids", "samples", "sample_places", "run_starts"], ("samples",)),
 }
 _AXES |= {f"d_{name}": axes for name, axes in _AXES.items()}
 _AXES["d_scale"] = (*_QUERY_ROWS, "sums")  # each row's share, as `ScaleShare` in problem.h
@@ -69,6 +72,12 @@ def with_equal_rank(arrays: Arrays) -> Arrays:
         name: jax.lax.expand_dims(x, range(rank + len(axes(name)) - x.ndim))
         for name, x in arrays.items()
     }
+
+
+def exactly(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX keeps these arrays' float64, which a search has with x64 off too."""
+    is_wide = any(x.dtype == jnp.float64 for x in jax.tree.leaves(arrays))
+    return jax.enable_x64() if is_wide else contextlib.nullcontext()
 
 
 def real_dtype(dtype: Any) -> Any:

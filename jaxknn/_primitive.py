@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
-from jaxknn import _native, _partitioning, _sharding
+from jaxknn import _checks, _native, _partitioning, _sharding
 from jaxknn._geometry import Geometry, Pattern
-from jaxknn._operands import Arrays, Buffers, Shape, batch_shape, with_equal_rank
+from jaxknn._operands import Arrays, Buffers, Shape, batch_shape, exactly, with_equal_rank
 
 # Each result's shape after the batch axes, and its dtype.
 Results = dict[str, tuple[Shape, Any]]
-_ONLY_BY_KEY = {"key_offsets", "key_order", "sorted_receivers"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Call:
 
     def pattern(self, operands: Arrays) -> Pattern:
         return Pattern(self.geometry.own_arrays(operands), self.geometry, self.strict)
+
+    def describe(self) -> str:
+        """All of it, and the same in every process, which the order of a set is not."""
+        options = [(k, sorted(x) if isinstance(x, frozenset) else x) for k, x in self.options]
+        return repr(dataclasses.replace(self, options=tuple(options)))
 
     @property
     def by_query(self) -> bool:
@@ -83,14 +88,12 @@ class Operation:
 
         self.primitive = primitive = Primitive(f"jaxknn_{name}")
         primitive.multiple_results = True
-        primitive.def_impl(self._run_eagerly)
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
         for platform in ("cpu", "cuda"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
-        _partitioning.enable(primitive)
-        self._jitted = jax.jit(primitive.bind, static_argnames="call")
 
     def __call__(self, pattern: Pattern, operands: Arrays, **options: Any) -> Arrays:
         operands = with_equal_rank(operands | pattern.arrays)
@@ -123,15 +126,13 @@ class Operation:
 
     def _result_types(self, call: Call, operands: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
         batch = batch_shape(operands)
+        # `vmap` adds batch axes after the public functions have checked theirs.
+        _checks.within_limit(f"The size of the batch {batch}", math.prod(batch))
         results = self._results(call.pattern(operands), operands, **dict(call.options))
         return {
             name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
             for name, (shape, dtype) in results.items()
         }
-
-    def _run_eagerly(self, *values: jax.Array, call: Call) -> list[jax.Array]:
-        with jax.disable_jit(False):
-            return self._jitted(*values, call=call)
 
     def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
         plan, types = self.explicit_plan(call, avals), self._result_types(call, call.named(avals))
@@ -141,11 +142,12 @@ class Operation:
         self, values: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
     ) -> tuple[list[jax.Array], list[int]]:
         # Kernels read an axis of length 1 with stride 0, so a shared operand is not copied.
-        values = [
-            x[None] if dim is None else jnp.moveaxis(x, dim, 0)
-            for x, dim in zip(values, dims, strict=True)
-        ]
-        results = self.bind(call, call.named(values))
+        with exactly(values):
+            values = [
+                x[None] if dim is None else jnp.moveaxis(x, dim, 0)
+                for x, dim in zip(values, dims, strict=True)
+            ]
+            results = self.bind(call, call.named(values))
         return list(results.values()), [0] * len(results)
 
     def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
@@ -192,7 +194,8 @@ class Operation:
             if platform == "cuda":
                 _warn_once(f"{obstacle} Using the slower reference implementation.")
             function = functools.partial(self._define, call)
-        return mlir.lower_fun(function, multiple_results=True)(context, *values)
+        with exactly(context.avals_in):
+            return _partitioning.lower(function, context, values)
 
     def _launch(
         self, platform: str, context: Any, call: Call, *values: jax.Array
@@ -200,24 +203,30 @@ class Operation:
         def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
             local = dataclasses.replace(call, options=tuple(options.items()))
             types = self._result_types(local, shard)
-            if self._by_key:
-                read = shard | local.pattern(shard).transposed().arrays
-            else:
-                # Leaving out what a kernel does not read lets XLA drop the sorts that made it.
-                read = {name: x for name, x in shard.items() if name not in _ONLY_BY_KEY}
+            pattern = local.pattern(shard)
+            read = {name: x for name, x in shard.items() if name not in pattern.arrays}
+            if pattern.arrays:
+                by_query = pattern.geometry.by_query
+                read |= pattern.transposed().arrays if self._by_key else by_query(pattern.arrays)
             buffers: dict[str, Any] = types | shard
             results = _native.call(
                 self._name,
                 call.geometry.describe(),
                 len(batch_shape(shard)),
                 read,
-                types | self._workspace(platform, local.pattern(shard), buffers),
+                types | self._workspace(platform, pattern, buffers),
             )
             return {name: results[name] for name in types}
 
         operands = call.named(values)
         types = self._result_types(call, operands)
         results = _partitioning.partition(
-            context, launch_shard, operands, types, dict(call.options), call.by_query
+            context,
+            launch_shard,
+            operands,
+            types,
+            dict(call.options),
+            call.by_query,
+            call.describe(),
         )
         return [results[name] for name in types]

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 
 from jaxknn import _checks, _search_checks, _search_primitives
 from jaxknn._checks import Implementation
-from jaxknn._operands import Arrays
+from jaxknn._debugging import checks_only_results
+from jaxknn._operands import Arrays, exactly
 
 
 class Neighbors(NamedTuple):
@@ -25,28 +26,38 @@ class RadiusNeighbors(NamedTuple):
     counts: jax.Array
 
 
+for _result in Neighbors, RadiusNeighbors:
+    jax.export.register_namedtuple_serialization(
+        _result, serialized_name=f"jaxknn.{_result.__name__}"
+    )
+
+
 def _find(
     x: Arrays,
+    dtype: Any,
     width: tuple[str, Any],
     exclude_self: bool,
-    box: Any,
+    given: dict[str, Any],
     cosine: bool,
     implementation: Implementation,
 ) -> Arrays:
     _checks.implementation(implementation)
-    k = _checks.count(*width)
-    _checks.within_limit(width[0], k, _search_checks.MAX_NEIGHBORS)
+    k = _checks.count(*width, _search_checks.MAX_NEIGHBORS)
     if exclude_self and "queries" in x:
         raise ValueError(
             "exclude_self goes by index, so it cannot be used with queries. Leave queries out."
         )
-    if box is not None:
-        x = x | {"box": _search_checks.length("box", box, x["points"], per_axis=True)}
-    _search_checks.batch(x)
+    if given["box"] is not None:
+        x = x | {"box": _search_checks.length("box", given["box"], x["points"], per_axis=True)}
     tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_NEIGHBORS)
-    return _search_primitives.neighbors(x, k, tree, cosine, bool(exclude_self), implementation)
+    varied = _search_checks.varied(dtype, x["points"].shape[-1], **given)
+    with exactly(x):
+        return _search_primitives.neighbors(
+            x, varied, k, tree, cosine, bool(exclude_self), dtype, implementation
+        )
 
 
+@checks_only_results
 def knn(
     points: ArrayLike,
     k: int,
@@ -65,7 +76,8 @@ def knn(
     nobody's.
 
     Args:
-      points: `[..., n, dim]`, floats or integers. Leading batch axes broadcast.
+      points: `[..., n, dim]`, floats or integers. Leading batch axes broadcast. Integers and
+        float64 are searched in float64, with x64 off too.
       k: at most 2,048. It may exceed the number of points.
       queries: `[..., m, dim]`; by default the points.
       segment_ids: integers, `[..., n]`, in any order. Neighbors share a segment.
@@ -78,18 +90,24 @@ def knn(
       implementation: `"kernel"`, `"reference"`, or `None` for the kernels wherever there are any.
 
     Returns:
-      `distances` (float32, or float64 for float64) and `indices` (int32), both `[..., m, k]`, with
-      `inf` and -1 where neighbors are missing. Distances are differentiable, with gradient 0 at 0.
+      `distances` (float32, or float64 for 64-bit points with x64 on) and `indices` (int32), both
+      `[..., m, k]`, with `2**60` and -1 where neighbors are missing. Distances are differentiable,
+      with gradient 0 at 0 and in those empty slots.
     """
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'.")
     if metric == "cosine" and box is not None:
         raise ValueError("box is given with metric='cosine'; only Euclidean space can be periodic.")
-    x = _search_checks.clouds(points, segment_ids, queries, query_segment_ids)
-    found = _find(x, ("k", k), exclude_self, box, metric == "cosine", implementation)
+    cosine = metric == "cosine"
+    x, dtype = _search_checks.clouds(
+        points, segment_ids, queries, query_segment_ids, may_move=not cosine
+    )
+    given = {"points": points, "queries": queries, "box": box}
+    found = _find(x, dtype, ("k", k), exclude_self, given, cosine, implementation)
     return Neighbors(found["distances"], found["neighbors"])
 
 
+@checks_only_results
 def radius_neighbors(
     points: ArrayLike,
     radius: ArrayLike,
@@ -106,16 +124,20 @@ def radius_neighbors(
 
     Args:
       points: as for `knn`, like the keywords.
-      radius: a number, which may be traced. It must not exceed half the box.
+      radius: a number, which may be traced. One above half the box is refused. If either is
+        traced, every valid query then has the count `2**31 - 1`, and NaN for its distances.
       max_neighbors: at most 2,048.
 
     Returns:
       `distances` and `indices` as from `knn`, and `counts`, `[..., m]`: the true number in range,
       so that `counts > max_neighbors` shows an overflow.
     """
-    x = _search_checks.clouds(points, segment_ids, queries, query_segment_ids)
+    x, dtype = _search_checks.clouds(points, segment_ids, queries, query_segment_ids)
     x["radius"] = _search_checks.length("radius", radius, x["points"], per_axis=False)
-    found = _find(x, ("max_neighbors", max_neighbors), exclude_self, box, False, implementation)
+    given = {"points": points, "queries": queries, "box": box}
+    found = _find(
+        x, dtype, ("max_neighbors", max_neighbors), exclude_self, given, False, implementation
+    )
     reach, sides = _search_checks.known(radius), None if box is None else _search_checks.known(box)
     if reach is not None and sides is not None and reach > sides.min() / 2:
         raise ValueError(
@@ -125,6 +147,7 @@ def radius_neighbors(
     return RadiusNeighbors(found["distances"], found["neighbors"], found["counts"])
 
 
+@checks_only_results
 def farthest_point_sample(
     points: ArrayLike,
     num_samples: int,
@@ -150,17 +173,14 @@ def farthest_point_sample(
     _checks.implementation(implementation)
     count = _checks.count("num_samples", num_samples)
     _search_checks.both_or_neither(segment_ids=segment_ids, sample_segment_ids=sample_segment_ids)
-    x = _search_checks.clouds(points, segment_ids)
-    if sample_segment_ids is not None:
-        ids = _search_checks.segment_ids(
-            "sample_segment_ids", sample_segment_ids, count, "num_samples"
-        )
-        x["sample_segment_ids"] = ids
-    _search_checks.batch(x)
+    samples = None if sample_segment_ids is None else (sample_segment_ids, count)
+    x, _ = _search_checks.clouds(points, segment_ids, samples=samples)
     tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_SAMPLING)
-    return _search_primitives.sample(x, count, tree, implementation)
+    with exactly(x):
+        return _search_primitives.sample(x, count, tree, implementation)
 
 
+@checks_only_results
 def morton_order(
     points: ArrayLike,
     *,
@@ -181,6 +201,6 @@ def morton_order(
       Indices, `[..., n]`, with those of invalid points last.
     """
     _checks.implementation(implementation)
-    x = _search_checks.clouds(points, segment_ids)
-    _search_checks.batch(x)
-    return _search_primitives.order(x, implementation)
+    x, _ = _search_checks.clouds(points, segment_ids)
+    with exactly(x):
+        return _search_primitives.order(x, implementation)

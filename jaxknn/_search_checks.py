@@ -1,57 +1,40 @@
 """Argument checks for search."""
 
 import math
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn import _checks
-from jaxknn._operands import Arrays, axes, batch_shape
+from jaxknn import _checks, _coordinates
+from jaxknn._operands import Arrays, axes, batch_shape, exactly
 
 MAX_NEIGHBORS = 2048
 MAX_POINTS = 2**30  # in the whole batch
+_OWNERS = {"segment_ids": "points", "query_segment_ids": "queries"}
 
 
-def _warn_if_blurred(name: str, array: np.ndarray) -> None:
-    """Warns if float32 cannot resolve a ten-thousandth of the cloud's extent."""
-    finite = np.where(np.isfinite(array), array, np.nan).astype(np.float64)
-    low, high = (f.reduce(finite, -2, initial=np.nan) for f in (np.fmin, np.fmax))
-    extent, reach = (np.fmax.reduce(x, -1) for x in (high - low, np.fmax(-low, high)))
-    blurred = (reach * 2.0**-23 > extent * 1e-4) & (extent > 0)
-    if blurred.any() and not np.array_equal(finite, finite.astype(np.float32), equal_nan=True):
-        warnings.warn(
-            f"{name} has dtype {array.dtype} and lies up to {reach[blurred].max():.3g} from the "
-            "origin, where float32 blurs it. Subtract a common center from all points first, or "
-            "set jax_enable_x64.",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-
-
-def _points(name: str, value: Any) -> jax.Array:
-    array = _checks.array(name, value)
+def _reals(name: str, array: Any) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers.")
+    return array
+
+
+def _points(name: str, value: Any) -> Any:
+    array = _reals(name, _checks.array(name, value))
     if array.ndim < 2 or array.shape[-1] == 0:
         remedy = f" For points on a line, pass {name}[:, None]." * (array.ndim == 1)
         raise ValueError(
             f"{name} has shape {array.shape}; expected [..., n, dim], dim at least 1.{remedy}"
         )
-    wide = jax.dtypes.canonicalize_dtype(np.float64 if array.dtype.itemsize == 8 else np.float32)
-    if isinstance(array, np.ndarray) and array.dtype.itemsize > wide.itemsize:
-        _warn_if_blurred(name, array)
-    return jnp.asarray(array.astype(wide))
+    _checks.within_limit(f"dim of {name} {array.shape}", array.shape[-1], _checks.MAX_FEATURES)
+    return array
 
 
-def segment_ids(name: str, value: Any, count: int, source: str) -> jax.Array:
-    array = _checks.array(name, value)
-    is_known = not isinstance(array, jax.core.Tracer) and jnp.issubdtype(array.dtype, jnp.integer)
-    if is_known and array.dtype != np.int32 and array.size > 0:
-        _checks.within_limit(f"The largest of {name}", int(np.max(array)))
-    ids = _checks.indices(name, array)
+def _segment_ids(name: str, value: Any, count: int, source: str) -> Any:
+    ids = _checks.integers(name, value)
     if ids.shape[-1:] != (count,):
         raise ValueError(
             f"{name} has shape {ids.shape}; expected [..., {count}], to match {source}."
@@ -65,65 +48,85 @@ def both_or_neither(**given: Any) -> None:
         raise ValueError(f"{missing[0]} is None; give both {' and '.join(given)}, or neither.")
 
 
-def clouds(points: Any, ids: Any, queries: Any = None, query_ids: Any = None) -> Arrays:
-    """The points and queries in one dtype, and their segments."""
-    x = {"points": _points("points", points)}
-    if queries is not None:
-        both_or_neither(segment_ids=ids, query_segment_ids=query_ids)
-        x["queries"] = _points("queries", queries)
-        if x["queries"].shape[-1] != x["points"].shape[-1]:
-            rule = "their dim (the last axis) must be equal."
-            raise _checks.mismatch(
-                ("points", x["points"].shape), ("queries", x["queries"].shape), rule
-            )
-    elif query_ids is not None:
-        raise ValueError(
-            "query_segment_ids is given without queries; the points' own are segment_ids."
-        )
-    dtype = max((array.dtype for array in x.values()), key=lambda dtype: dtype.itemsize)
-    x = {name: array.astype(dtype) for name, array in x.items()}
-    for name, value, owner in (
-        ("segment_ids", ids, "points"),
-        ("query_segment_ids", query_ids, "queries"),
-    ):
-        if value is not None:
-            x[name] = segment_ids(name, value, x[owner].shape[-2], f"{owner} {x[owner].shape}")
-    return x
-
-
-def batch(x: Arrays) -> None:
-    _checks.batch({name: (array.shape, len(axes(name))) for name, array in x.items()})
-    for name in x.keys() & {"points", "queries"}:
+def within_limits(x: Mapping[str, Any]) -> None:
+    """`vmap` adds batch axes later, so the operations ask again."""
+    for name in sorted(x.keys() & {"points", "queries"}):
         _checks.within_limit(
             f"The number of {name} in {x[name].shape}", x[name].shape[-2], MAX_POINTS
         )
-    shape = batch_shape({name: x[name] for name in x.keys() & {"points", "segment_ids"}})
+    own = batch_shape({name: x[name] for name in x.keys() & {"points", "segment_ids", "box"}})
+    # Either the whole batch shares one cloud, or each entry gets its own.
+    shape = own if math.prod(own) == 1 else batch_shape(x)
     count = math.prod(shape) * x["points"].shape[-2]
     _checks.within_limit(f"The number of points in the batch {shape}", count, MAX_POINTS)
 
 
+def clouds(
+    points: Any,
+    segment_ids: Any,
+    queries: Any = None,
+    query_segment_ids: Any = None,
+    samples: tuple[Any, int] | None = None,
+    may_move: bool = True,
+) -> tuple[Arrays, Any]:
+    """The points and queries in one dtype with their segments, and the dtype of distances.
+
+    `samples` are their segment ids and their number. If `may_move`, only differences matter.
+    """
+    given = {"points": _points("points", points)}
+    if queries is not None:
+        both_or_neither(segment_ids=segment_ids, query_segment_ids=query_segment_ids)
+        given["queries"] = _points("queries", queries)
+        first, second = ((name, x.shape) for name, x in given.items())
+        if first[1][-1] != second[1][-1]:
+            raise _checks.mismatch(first, second, "their dim (the last axis) must be equal.")
+    elif query_segment_ids is not None:
+        raise ValueError(
+            "query_segment_ids is given without queries; the points' own are segment_ids."
+        )
+    ids = {
+        name: _segment_ids(name, value, given[owner].shape[-2], f"{owner} {given[owner].shape}")
+        for (name, owner), value in zip(
+            _OWNERS.items(), (segment_ids, query_segment_ids), strict=True
+        )
+        if value is not None
+    }
+    by_owner = {_OWNERS[name]: x for name, x in ids.items()}
+    if samples:
+        ids["sample_segment_ids"] = _segment_ids("sample_segment_ids", *samples, "num_samples")
+    _checks.batch({name: (x.shape, len(axes(name))) for name, x in (given | ids).items()})
+    within_limits(given | ids)
+    x = _coordinates.as_floats(given, by_owner, may_move) | _coordinates.as_segments(ids)
+    return x, _coordinates.distance_dtype(*given.values())
+
+
 def known(value: Any) -> np.ndarray | None:
     """The numbers, unless any is traced."""
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
-    return None if is_traced else np.asarray(value, np.float64)
+    return None if _checks.is_traced(value) else np.asarray(value, np.float64)
 
 
 def length(name: str, value: Any, points: jax.Array, per_axis: bool) -> jax.Array:
-    """A radius or a box, in the points' dtype."""
-    given = (
-        _checks.array(name, value) if not isinstance(value, list | tuple) else jnp.asarray(value)
-    )
-    if not any(jnp.issubdtype(given.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise TypeError(f"{name} has dtype {given.dtype}; expected real numbers.")
-    shape = points.shape[-1:] if per_axis else ()
-    if given.shape not in ((), shape):
-        expected = (
-            f"a number, or one for each axis of points {points.shape}" if per_axis else "a number"
-        )
-        raise ValueError(f"{name} has shape {given.shape}; expected {expected}.")
-    numbers = known(value)
-    if numbers is not None and not (numbers > 0 if per_axis else numbers >= 0).all():
-        raise ValueError(
-            f"{name} is {value}; expected {'more than 0' if per_axis else '0 or more'}."
-        )
-    return jnp.broadcast_to(jnp.asarray(given, points.dtype), shape)
+    """A radius or a box, in the points' dtype and without tangents."""
+    value = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if _checks.is_traced(x) else x, value)
+    with exactly(points):
+        is_list = isinstance(value, list | tuple)
+        given = _reals(name, jnp.asarray(value) if is_list else _checks.array(name, value))
+        shape = points.shape[-1:] if per_axis else ()
+        if given.shape not in ((), shape):
+            each = f", or one for each axis of points {points.shape}" * per_axis
+            raise ValueError(f"{name} has shape {given.shape}; expected a number{each}.")
+        numbers = known(value)
+        if numbers is not None and not (numbers > 0 if per_axis else numbers >= 0).all():
+            raise ValueError(
+                f"{name} is {value}; expected {'more than 0' if per_axis else '0 or more'}."
+            )
+        return jnp.broadcast_to(jnp.asarray(given, points.dtype), shape)
+
+
+def varied(dtype: Any, dim: int, **arguments: Any) -> Arrays:
+    """Those of the checked points, queries and box that may have tangents."""
+    traced = {name: jnp.asarray(x) for name, x in arguments.items() if _checks.is_traced(x)}
+    floats = {
+        k: x.astype(dtype) for k, x in traced.items() if jnp.issubdtype(x.dtype, jnp.floating)
+    }
+    return floats | ({"box": jnp.broadcast_to(floats["box"], dim)} if "box" in floats else {})

@@ -1,4 +1,4 @@
-"""The search operations on checked arrays, and the derivatives of distances."""
+"""The search operations on checked arrays."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _sharding
+from jaxknn import _distances, _search_checks, _sharding
 from jaxknn._geometry import Geometry, Pattern
 from jaxknn._operands import Arrays, Buffers, batch_shape, with_equal_rank
 from jaxknn._primitive import Operation, Results
@@ -76,9 +76,20 @@ def _each_cloud(function: Callable[[Arrays], Arrays], x: Arrays) -> Arrays:
 
 
 def _neighbors_results(pattern: Pattern, x: Arrays) -> Results:
+    _search_checks.within_limits(x)
     shape = x.get("queries", x["points"]).shape[-2], _options(pattern).width
     results: Results = {"distances": (shape, x["points"].dtype), "neighbors": (shape, jnp.int32)}
     return results | ({"counts": (shape[:1], jnp.int32)} if "radius" in x else {})
+
+
+def _sample_results(pattern: Pattern, x: Arrays) -> Results:
+    _search_checks.within_limits(x)
+    return {"samples": ((_options(pattern).width,), jnp.int32)}
+
+
+def _order_results(pattern: Pattern, x: Arrays) -> Results:
+    _search_checks.within_limits(x)
+    return {"order": (x["points"].shape[-2:-1], jnp.int32)}
 
 
 def _neighbors_definition(pattern: Pattern, x: Arrays) -> Arrays:
@@ -97,26 +108,16 @@ def _order_definition(pattern: Pattern, x: Arrays) -> Arrays:
 
 
 _NEIGHBORS = Operation("neighbors", _neighbors_results, _neighbors_definition, _workspace)
-_SAMPLE = Operation(
-    "sample",
-    lambda pattern, x: {"samples": ((_options(pattern).width,), jnp.int32)},
-    _sample_definition,
-    _sampling_workspace,
-)
-_ORDER = Operation(
-    "order",
-    lambda pattern, x: {"order": (x["points"].shape[-2:-1], jnp.int32)},
-    _order_definition,
-    _workspace,
-)
+_SAMPLE = Operation("sample", _sample_results, _sample_definition, _sampling_workspace)
+_ORDER = Operation("order", _order_results, _order_definition, _workspace)
 
 
 def _run(operation: Operation, x: Arrays, options: _Options, implementation: str | None) -> Arrays:
     pattern = Pattern({}, cast(Geometry, options), implementation == "kernel")
-    x = _sharding.vary_alike(with_equal_rank(jax.lax.stop_gradient(x)))
-    return (
-        operation.definition(pattern, x) if implementation == "reference" else operation(pattern, x)
-    )
+    x = _sharding.vary_alike(with_equal_rank(x))
+    if implementation == "reference":
+        return pattern.plainly(operation.definition, x)
+    return operation(pattern, x)
 
 
 def uses_tree(points: jax.Array, few: int) -> bool:
@@ -127,43 +128,52 @@ def uses_tree(points: jax.Array, few: int) -> bool:
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(cosine: bool, distances: jax.Array, indices: jax.Array, x: Arrays) -> jax.Array:
-    return distances
+def _before_rounding(radius: jax.Array, dtype: Any) -> jax.Array:
+    """The largest distance that is within the radius once both are rounded to `dtype`."""
+    if radius.dtype == dtype:
+        return radius
+    rounded = radius.astype(dtype)
+    above = jnp.nextafter(rounded, jnp.asarray(jnp.inf, dtype))
+    middle = (rounded.astype(radius.dtype) + above.astype(radius.dtype)) / 2
+    # A tie rounds to the even one.
+    is_odd = jax.lax.bitcast_convert_type(rounded, jnp.int32) & 1 == 1
+    limit = jnp.where(is_odd, jnp.nextafter(middle, jnp.zeros_like(middle)), middle)
+    return jnp.where((rounded > 0) & (above < jnp.inf), limit, radius)
 
 
-@_differentiable.defjvp
-def _distances_jvp(cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    distances, indices, x = primals
-
-    def recompute(distances: jax.Array, indices: jax.Array, x: Arrays) -> jax.Array:
-        # Empty slots become a pair of harmless points, whose distance depends on nothing.
-        found = (distances < jnp.inf)[..., None]
-        rows = indices.reshape(*indices.shape[:-2], math.prod(indices.shape[-2:]), 1)
-        others = jnp.take_along_axis(x["points"], jnp.maximum(rows, 0), -2)
-        others = jnp.where(found, others.reshape(*indices.shape, others.shape[-1]), 1)
-        own = jnp.where(found, x.get("queries", x["points"])[..., None, :], 1)
-        box = x["box"][..., None, None, :] if "box" in x else None
-        return reference.distance(own, others, box, cosine)
-
-    if x["points"].shape[-2] == 0:
-        return distances, jnp.zeros_like(distances)
-    function = functools.partial(
-        _sharding.sharded_like(distances, recompute, x), distances, indices
-    )
-    return _differentiable(cosine, *primals), jax.jvp(function, (x,), (tangents[2],))[1]
-
-
-@functools.partial(jax.jit, static_argnums=range(1, 6))
-def neighbors(
-    x: Arrays, k: int, tree: bool, cosine: bool, exclude_self: bool, implementation: str | None
-) -> Arrays:
-    found = _run(_NEIGHBORS, x, _Options(k, tree, cosine, exclude_self), implementation)
-    x = _sharding.vary_alike(with_equal_rank(x))
-    varied = {name: x[name] for name in ("points", "queries", "box") if name in x}
+def _flag_lost_images(x: Arrays, found: Arrays) -> Arrays:
+    """Only a point's nearest image is found, so a radius above half the box must show."""
+    ids = x.get("query_segment_ids" if "queries" in x else "segment_ids")
+    is_valid = jnp.isfinite(x.get("queries", x["points"])).all(-1)
+    shortest = x["box"].min(-1)
+    is_lost = is_valid & ((x["radius"] > shortest / 2) & (shortest > 0))[..., None]
+    is_lost &= True if ids is None else ids >= 0
+    spoiled = is_lost[..., None] & (found["neighbors"] >= 0)
     return found | {
-        "distances": _differentiable(cosine, found["distances"], found["neighbors"], varied)
+        "counts": jnp.where(is_lost, jnp.iinfo(jnp.int32).max, found["counts"]),
+        # A product, so that gradients show it too.
+        "distances": found["distances"] * jnp.where(spoiled, jnp.nan, 1),
     }
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 8))
+def neighbors(
+    x: Arrays,
+    varied: Arrays,
+    k: int,
+    tree: bool,
+    cosine: bool,
+    exclude_self: bool,
+    dtype: Any,
+    implementation: str | None,
+) -> Arrays:
+    """`x` has no tangents. `varied` are the arguments that may, in `dtype`."""
+    x = _sharding.vary_alike(with_equal_rank(x))
+    reach = {"radius": _before_rounding(x["radius"], dtype)} if "radius" in x else {}
+    found = _run(_NEIGHBORS, x | reach, _Options(k, tree, cosine, exclude_self), implementation)
+    found["distances"] = found["distances"].astype(dtype)
+    found["distances"] = _distances.differentiable(found, x, varied, cosine)
+    return _flag_lost_images(x, found) if "radius" in x and "box" in x else found
 
 
 def _sample_runs(x: Arrays) -> Arrays:
@@ -175,21 +185,23 @@ def _sample_runs(x: Arrays) -> Arrays:
     return {
         "sample_segment_ids": ids,
         "run_starts": jnp.sort(jnp.where(starts, places, len(ids))),
-        "samples": jnp.argsort(order),
+        "sample_places": jnp.argsort(order),
     }
+
+
+def _unsorted(x: Arrays) -> Arrays:
+    return {"samples": jnp.take_along_axis(x["samples"], x["sample_places"], -1)}
 
 
 @functools.partial(jax.jit, static_argnums=range(1, 4))
 def sample(x: Arrays, count: int, tree: bool, implementation: str | None) -> jax.Array:
     if "sample_segment_ids" not in x or implementation == "reference" or count == 0:
         return _run(_SAMPLE, x, _Options(count, tree), implementation)["samples"]
-    runs = _each_cloud(
-        _sample_runs, {"sample_segment_ids": with_equal_rank(x)["sample_segment_ids"]}
-    )
-    places = runs.pop("samples")
-    return jnp.take_along_axis(
-        _run(_SAMPLE, x | runs, _Options(count, tree), implementation)["samples"], places, -1
-    )
+    ids = {"sample_segment_ids": with_equal_rank(x)["sample_segment_ids"]}
+    runs = _sharding.automatic(functools.partial(_each_cloud, _sample_runs), ids, False)
+    places = {"sample_places": runs.pop("sample_places")}
+    found = _run(_SAMPLE, x | runs, _Options(count, tree), implementation)
+    return _sharding.automatic(_unsorted, found | places, False)["samples"]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -11,7 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxknn._operands import HEADS, KEY_HEADS, QUERIES, Arrays, axes, batch_shape
+from jaxknn._operands import (
+    HEADS,
+    KEY_HEADS,
+    QUERIES,
+    Arrays,
+    Shape,
+    axes,
+    batch_shape,
+    with_equal_rank,
+)
 
 # An operation on one shard's arrays, with its options.
 ShardFunction = Callable[[Arrays, dict[str, Any]], Arrays]
@@ -155,20 +164,69 @@ def _is_split(array: jax.Array) -> bool:
     return any(entry is not None for entry in jax.typeof(array).sharding.spec)
 
 
+def unsplit(array: jax.Array, *whole_axes: int) -> jax.Array:
+    """Gathers some axes of an explicitly sharded array, where JAX would refuse to go on."""
+    sharding, whole = jax.typeof(array).sharding, {axis % array.ndim for axis in whole_axes}
+    if all(sharding.spec[axis] is None for axis in whole):
+        return array
+    spec = PartitionSpec(*(None if i in whole else x for i, x in enumerate(sharding.spec)))
+    return _reshard({"x": array}, sharding.mesh, (("x", spec),))["x"]
+
+
+def broadcast_alike(arrays: list[jax.Array], shape: Shape) -> list[jax.Array]:
+    """Broadcasts all axes but the last to `shape`, sharded like the first array that is split."""
+    arrays = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in arrays]
+    for first in filter(_is_split, arrays):
+        sharding = jax.typeof(first).sharding
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None))
+        return [jax.sharding.reshard(x, sharding) for x in arrays]
+    return arrays
+
+
+def reshape(array: jax.Array, start: int, stop: int, new: Shape) -> jax.Array:
+    """Puts `new` in place of the axes from `start` up to `stop`, which are negative.
+
+    Only a split of the first of them can survive, and only if the first new length allows it.
+    """
+    old, sharding = array.shape[start:stop], jax.typeof(array).sharding
+    if old == new:
+        return array
+    shards = math.prod(sharding.mesh.shape[axis] for axis in _mesh_axes(sharding.spec[start]))
+    survives = bool(old and new) and (shards == 1 or new[0] % shards == 0)
+    array = unsplit(array, *range(start + survives, stop))
+    shape = *array.shape[:start], *new, *array.shape[stop:]
+    if not _is_split(array):
+        return array.reshape(shape)
+    spec = jax.typeof(array).sharding.spec
+    entries = [spec[start] if survives and i == 0 else None for i in range(len(new))]
+    target = sharding.update(spec=PartitionSpec(*spec[:start], *entries, *spec[stop:]))
+    return jax.lax.reshape(array, shape, out_sharding=target)
+
+
 def on_mesh_of(array: jax.Array) -> Any:
     """A context that indexing needs for its gradient, if the array is sharded explicitly."""
     mesh = jax.typeof(array).sharding.mesh
     return jax.sharding.use_abstract_mesh(mesh) if _is_split(array) else contextlib.nullcontext()
 
 
-def sharded_like(
-    result: jax.Array, function: Callable[..., Any], inputs: Arrays
-) -> Callable[..., Any]:
-    """Leaves the shardings inside a function to XLA, where JAX's rules for indexing give up."""
-    for x in filter(_is_split, (result, *inputs.values())):
-        sharding = NamedSharding(jax.typeof(x).sharding.mesh, jax.typeof(result).sharding.spec)
-        return jax.sharding.auto_axes(function, out_sharding=sharding)
-    return function
+def automatic(function: Callable[[Arrays], Arrays], operands: Arrays, by_query: bool) -> Arrays:
+    """Runs plain `jax.numpy`, whose indexing and sorting JAX cannot type on an explicit mesh.
+
+    XLA chooses the shardings inside, and the results get those that a kernel's would have.
+    """
+    operands = with_equal_rank(operands)
+    avals = {name: jax.typeof(x) for name, x in operands.items()}
+    # Not only split arrays count: `vmap` hides a split of its own axis.
+    mesh = next((x.sharding.mesh for x in avals.values() if x.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return function(operands)
+    bare = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in avals.items()}
+    results = jax.eval_shape(function, bare)
+    specs = {name: x.sharding.spec for name, x in avals.items()}
+    plan = Plan.following(mesh, results | avals, specs, by_query)
+    shardings = {name: NamedSharding(mesh, spec) for name, spec in plan.specs(results).items()}
+    run = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return jax.jit(run)(operands)
 
 
 def explicit_plan(

@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxknn import _bilinear, _checks, _edges, _fused, _grid, _table
 from jaxknn._checks import Implementation
+from jaxknn._debugging import checks_only_results
 from jaxknn._edges import Edges
 from jaxknn._geometry import Pattern
-from jaxknn._operands import Named, real_dtype
+from jaxknn._operands import Arrays, Named, real_dtype
 from jaxknn._table import Table
 from jaxknn._window import Window
 
@@ -47,6 +48,7 @@ def _pattern(
     return pattern
 
 
+@checks_only_results
 def scores(
     query: ArrayLike,
     key: ArrayLike,
@@ -71,11 +73,15 @@ def scores(
     _checks.query_and_key(query, key)
     pattern = _pattern(neighborhood, implementation, query, ("key", key))
     query, key = pattern.flat_tokens(query), pattern.flat_tokens(key)
-    if implementation == "reference":
-        return pattern.user_pairs(pattern.reference().scores(query, key))
-    return pattern.user_pairs(_bilinear.scores(pattern, query, key))
+    run = _bilinear.plain_scores if implementation == "reference" else _bilinear.scores
+    return pattern.user_pairs(run(pattern, query, key))
 
 
+def _plain_softmax(pattern: Pattern, x: Arrays) -> Arrays:
+    return {"pairs": pattern.reference().softmax(x["pairs"])[0]}
+
+
+@checks_only_results
 def softmax(
     logits: ArrayLike,
     neighborhood: Table | Edges | Window | tuple[int, ...],
@@ -97,11 +103,14 @@ def softmax(
     logits = _checks.floats("logits", logits)
     pattern = _pattern(neighborhood, implementation, pairs=("logits", logits))
     wide = pattern.flat_pairs(logits).astype(real_dtype(logits.dtype))
-    is_plain = implementation == "reference"
-    weights, _ = pattern.reference().softmax(wide) if is_plain else _fused.softmax(pattern, wide)
+    if implementation == "reference":
+        weights = pattern.plainly(_plain_softmax, {"pairs": wide})["pairs"]
+    else:
+        weights, _ = _fused.softmax(pattern, wide)
     return pattern.user_pairs(weights).astype(logits.dtype)
 
 
+@checks_only_results
 def aggregate(
     weights: ArrayLike,
     value: ArrayLike,
@@ -112,8 +121,8 @@ def aggregate(
     """The weighted sum of the values that each query sees.
 
     Args:
-      weights: `[..., queries, slots, heads]`. Those of empty slots are ignored, and a weight of
-        exactly 0 hides its value, even a NaN.
+      weights: `[..., queries, slots, heads]`, or with 1 head for all of the value's. Those of empty
+        slots are ignored, and a weight of exactly 0 hides its value, even a NaN.
       value: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
       neighborhood: a `Table` or its indices, an `Edges`, or a `Window` or its size as a tuple.
       implementation: as for `scores`.
@@ -126,10 +135,11 @@ def aggregate(
     weights = _checks.floats("weights", weights)
     weights = weights if weights.dtype == value.dtype else weights.astype(real_dtype(value.dtype))
     pattern = _pattern(neighborhood, implementation, None, ("value", value), ("weights", weights))
+    if weights.shape[-1] == 1:
+        weights = jax.numpy.repeat(weights, value.shape[-2], -1)
     heads = weights.shape[-1]
     _checks.grouped_heads("weights", weights.shape, heads, "value", value)
     _checks.within_limit("heads * dim of the result", heads * value.shape[-1], _checks.MAX_FEATURES)
     weights, value = pattern.flat_pairs(weights), pattern.flat_tokens(value)
-    if implementation == "reference":
-        return pattern.user_queries(pattern.reference().aggregate(weights, value))
-    return pattern.user_queries(_bilinear.aggregate(pattern, weights, value))
+    run = _bilinear.plain_aggregate if implementation == "reference" else _bilinear.aggregate
+    return pattern.user_queries(run(pattern, weights, value))

@@ -1,6 +1,7 @@
 """Index tables: every query lists the same number of keys."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, reference
+from jaxknn import _checks, _seal, _sharding, _storing, reference
 from jaxknn._geometry import Pattern
 from jaxknn._operands import Arrays, Buffers, Named, Shape
 from jaxknn._primitive import Operation, Results
 
-_ARRAYS = ("indices", "key_offsets", "key_order")
+# In the order of the seal's rows, which csrc/ffi/decode.cc knows too.
+_ARRAYS = ("indices", "key_offsets", "key_order", "key_seal")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,11 @@ class _TableGeometry:
             self.pair_shape(arrays)
         ):
             return arrays
-        return arrays | _TRANSPOSE(Pattern({"indices": arrays["indices"]}, self, strict), {})
+        own = {"indices": arrays["indices"]}
+        return own | _TRANSPOSE(Pattern(own, self, strict), {})
+
+    def by_query(self, arrays: Arrays) -> Arrays:
+        return {"indices": arrays["indices"]}
 
     def reference(self, arrays: Arrays) -> reference.TableNeighbors:
         return reference.TableNeighbors(arrays["indices"], self.num_keys)
@@ -82,6 +88,13 @@ def sort_by_key(indices: jax.Array, num_keys: int) -> tuple[jax.Array, jax.Array
     return arrays["key_offsets"], arrays["key_order"]
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _sort(indices: jax.Array, geometry: _TableGeometry) -> Arrays:
+    arrays = geometry.transposed({"indices": indices}, strict=False)
+    whole = arrays | {"indices": _sharding.unsplit(indices, -2, -1)}
+    return arrays | {"key_seal": _seal.of(whole, arrays["key_order"].shape[-1])}
+
+
 def _checked_indices(name: str, value: Any) -> jax.Array:
     indices = _checks.indices(name, value)
     if indices.ndim < 2:
@@ -102,7 +115,8 @@ class Table:
 
     A plain index array does as well wherever the number of keys is known, but is sorted again in
     each backward pass. Build a `Table` once, inside or outside `jit`, and every layer and step
-    reuses it. It is a pytree, so it can be passed to `jit` and mapped with `vmap`.
+    reuses it. It is a pytree, so it can be passed to `jit` and mapped with `vmap`. To change
+    the indices, build a new one: if a leaf is replaced, whatever needs that order is NaN.
 
     Args:
       indices: integers, `[..., queries, slots]`. One outside `[0, num_keys)` is an empty slot.
@@ -111,8 +125,18 @@ class Table:
 
     def __init__(self, indices: ArrayLike, num_keys: int) -> None:
         self._geometry = _TableGeometry(_checks.count("num_keys", num_keys))
-        arrays = {"indices": _checked_indices("indices", indices)}
-        self._arrays = self._geometry.transposed(arrays, strict=False)
+        self._arrays = _sort(_checked_indices("indices", indices), self._geometry)
+        _storing.tell_flax(Table)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"indices": self.indices, "num_keys": self.num_keys}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, tuple(self._arguments().values())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Opens a pickle of format 1, which holds the private fields."""
+        Table.__init__(self, state["_arrays"]["indices"], state["_geometry"].num_keys)
 
     @property
     def indices(self) -> jax.Array:
@@ -139,37 +163,29 @@ class Table:
         return table
 
 
-jax.export.register_pytree_node_serialization(
-    Table,
-    serialized_name="jaxknn.Table",
-    serialize_auxdata=lambda geometry: str(geometry.num_keys).encode(),
-    deserialize_auxdata=lambda data: _TableGeometry(int(data)),
-)
+_storing.tell_export(Table, dataclasses.astuple, lambda counts: _TableGeometry(*counts))
 
 
 def _unpack(name: str, table: Any, keys: Named | None, strict: bool) -> Pattern:
     """Checks a `Table` or an index array against the array, if any, that it indexes."""
     if not isinstance(table, Table):
+        arrays = {"indices": _checked_indices(name, table)}
         if keys is None:
             raise ValueError(
                 f"{name} must be a Table, because padding cannot be told from an index without "
                 f"the number of keys; got a {type(table).__name__}. Pass Table(indices, num_keys)."
             )
-        arrays = {"indices": _checked_indices(name, table)}
         return Pattern(arrays, _TableGeometry(keys[1].shape[-3]), strict)
 
-    shape = table.indices.shape
+    leaves = {key: table._arrays[key] for key in _ARRAYS}
+    shape = jnp.shape(table.indices)
+    pairs = math.prod(shape[-2:])
+    orders = [(table.num_keys + 1,), (pairs,), _seal.shape_of(3, pairs)]
+    _seal.check_leaves(f"{name} is a Table", leaves, orders, "build it again from its indices")
     if keys is not None and keys[1].shape[-3] != table.num_keys:
         raise ValueError(
             f"{name} is a Table of shape {shape} with num_keys={table.num_keys}, but {keys[0]} has "
             f"shape {keys[1].shape}, which is {keys[1].shape[-3]} tokens."
-        )
-    found = [table._arrays[name].shape for name in _ARRAYS]
-    expected = [shape, (*shape[:-2], table.num_keys + 1), (*shape[:-2], math.prod(shape[-2:]))]
-    if len(shape) < 2 or found != expected:
-        raise ValueError(
-            f"{name} is a Table whose arrays, of shapes {found}, no longer belong together. Only "
-            "its batch axes can be sliced or mapped; for anything else, pass the plain indices."
         )
     return Pattern(table._arrays, table._geometry, strict)
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxknn import _checks, reference
+from jaxknn import _checks, _storing, reference
 from jaxknn.reference import window as definition
 
 
@@ -88,6 +88,10 @@ class Window:
         _checks.within_limit(
             f"The number of slots in {self.size}", math.prod(self.size), _checks.MAX_SLOTS
         )
+        _storing.tell_flax(Window)
+
+    def _arguments(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
 
     def indices(self, grid: Sequence[int]) -> jax.Array:
         """`[*grid, slots]`: each slot's key in the flattened grid, or -1 where it is empty."""
@@ -96,6 +100,9 @@ class Window:
     def bias_indices(self, grid: Sequence[int]) -> jax.Array:
         """`[*grid, slots]`: each slot's place in one head's flattened `position_bias`."""
         return definition.bias_indices(axes_on(self, grid)).reshape(*grid, -1)
+
+
+_storing.tell_export(Window, Window._arguments, lambda arguments: Window(**arguments))
 
 
 def axes_on(window: Window, grid: Any, source: str = "") -> tuple[reference.Axis, ...]:
@@ -107,8 +114,7 @@ def axes_on(window: Window, grid: Any, source: str = "") -> tuple[reference.Axis
         where = f"Axis {number} of the grid {tuple(grid)}{source} has length {length}"
         if jax.export.is_symbolic_dim(length):
             raise ValueError(f"{where}; a grid's lengths must be known while tracing.")
-        length = _checks.count(f"The length of axis {number}", length)
-        _checks.within_limit(f"The length of axis {number}{source}", length, _checks.MAX_AXIS)
+        length = _checks.count(f"The length of axis {number}{source}", length, _checks.MAX_AXIS)
         axis = reference.Axis(length, length, *rest)
         if axis.size * axis.dilation > length:
             raise ValueError(

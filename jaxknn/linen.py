@@ -31,6 +31,7 @@ class _Attention(linen.Module):
     _: dataclasses.KW_ONLY
     num_kv_heads: int | None = None
     use_bias: bool = True
+    normalize_qk: bool = False
     dropout_rate: float = 0.0
     deterministic: bool | None = None
     kernel_init: Callable[..., jax.Array] = jax.nn.initializers.lecun_normal()
@@ -46,14 +47,20 @@ class _Attention(linen.Module):
 
     @linen.nowrap
     def _attention(
-        self, inputs_q: Any, inputs_kv: Any, deterministic: bool | None
+        self, inputs_q: Any, inputs_kv: Any, deterministic: bool | None, *own_parameters: str
     ) -> core.Attention:
         width = core.features("inputs_q", inputs_q).shape[-1]
         kv_width = width if inputs_kv is None else core.features("inputs_kv", inputs_kv).shape[-1]
-        linear = {
+        linear: dict[str, Any] = {
             name: linen.DenseGeneral(shape[1], **core.linear_options(self, name, shape), name=name)
             for name, shape in self._projections(core.projections(self, width, kv_width)).items()
         }
+        given = self.variables.get("params", {})
+        unwanted = [
+            f"{k}/bias" for k, x in linear.items() if "bias" in given.get(k, ()) and not x.use_bias
+        ]
+        linear |= {k: linen.LayerNorm(**options, name=k) for k, options in core.norms(self).items()}
+        core.refuse_unused(self, [*given, *unwanted], [*linear, *own_parameters])
         random_key = self.make_rng("dropout") if core.drops(self, deterministic) else None
         return core.Attention(self, linear, (width, kv_width), inputs_q, inputs_kv, random_key)
 
@@ -107,7 +114,8 @@ class NeighborhoodAttention(_Attention):
         inputs_extra: ArrayLike | None = None,
         deterministic: bool | None = None,
     ) -> jax.Array:
-        attention, position_bias = self._attention(inputs_q, inputs_kv, deterministic), None
+        own = ["position_bias"] * self.use_position_bias
+        attention, position_bias = self._attention(inputs_q, inputs_kv, deterministic, *own), None
         if self.use_position_bias:
             shape = core.position_bias_shape(self)
             position_bias = self.param(

@@ -35,6 +35,7 @@ class _Attention(nnx.Module):
         in_kv_features: int | None = None,
         num_kv_heads: int | None = None,
         use_bias: bool = True,
+        normalize_qk: bool = False,
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
         kernel_init: Callable[..., jax.Array] = _LECUN_NORMAL,
@@ -55,6 +56,7 @@ class _Attention(nnx.Module):
           in_kv_features: the width of `inputs_kv`; by default `in_features`.
           num_kv_heads: the number of key and value heads, which divides `num_heads`.
           use_bias: whether the projections add a bias.
+          normalize_qk: whether each head's queries and keys go through a `LayerNorm`.
           dropout_rate: the chance that a weight is dropped, drawn for each pair and head. While
             dropout is active, the layer stores its weights.
           deterministic: True turns dropout off. With dropout, the module or its call must say.
@@ -72,16 +74,18 @@ class _Attention(nnx.Module):
         self.dropout_rate, self.deterministic = dropout_rate, deterministic
         self.dtype, self.param_dtype = dtype, param_dtype
         self.scale = None if scale is None else float(scale)
-        self.implementation = implementation
+        self.implementation, self.normalize_qk = implementation, normalize_qk
 
         shapes = self._projections(core.projections(self, in_features, in_kv_features))
         self.in_features, self.in_kv_features = in_features, shapes["key"][0][0]
         self.num_kv_heads, self.head_dim = shapes["key"][1]
         self.qkv_features, self.out_features = num_heads * self.head_dim, shapes["out"][1][0]
-        self._names = tuple(shapes)
+        self._names = (*shapes, *core.norms(self))
         for name, shape in shapes.items():
             options = core.linear_options(self, name, shape)
             setattr(self, name, nnx.LinearGeneral(*shape, **options, rngs=rngs))
+        for name, options in core.norms(self).items():
+            setattr(self, name, nnx.LayerNorm(self.head_dim, **options, rngs=rngs))
         self.rngs = rngs.dropout.fork() if dropout_rate > 0 else None
 
     def _projections(self, common: dict[str, core.Projection]) -> dict[str, core.Projection]:
@@ -98,6 +102,9 @@ class _Attention(nnx.Module):
                     "rngs is None, and the module was built without dropout; pass rngs."
                 )
             random_key = stream()
+        # `nnx.update` refuses an unknown submodule, but adds an unknown array.
+        if hasattr(self, "position_bias") and not getattr(self, "use_position_bias", False):
+            core.refuse_unused(self, ["position_bias"], [])
         linear = {name: getattr(self, name) for name in self._names}
         widths = self.in_features, self.in_kv_features
         return core.Attention(self, linear, widths, inputs_q, inputs_kv, random_key)

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxknn import _checks, _grid, _match_attention
+from jaxknn._debugging import checks_only_results
 from jaxknn._edge_attention import edge_attention
 from jaxknn._knn_attention import knn_attention
 from jaxknn._layers.dropout import Dropout
@@ -19,6 +20,14 @@ from jaxknn._operands import Shape
 from jaxknn._table import Table
 
 POSITION_BIAS_INIT = jax.nn.initializers.truncated_normal(0.02)
+
+# The optional parameters, and what makes a layer use each.
+KEYWORDS = {
+    "bias": "use_bias=True",
+    "position_bias": "use_position_bias=True on a NeighborhoodAttention",
+    **dict.fromkeys(["query_ln", "key_ln"], "normalize_qk=True"),
+    **dict.fromkeys(["gate", "weights_out"], "gated=True on a MatchAttention"),
+}
 
 # A linear map's trailing input axes and its output axes.
 Projection = tuple[Shape, Shape]
@@ -74,6 +83,23 @@ def linear_options(layer: Any, name: str, projection: Projection) -> dict[str, A
     return options | {"axis": axis, "use_bias": layer.use_bias and name != "weights_out"}
 
 
+def norms(layer: Any) -> dict[str, dict[str, Any]]:
+    """The options of each `LayerNorm`, by its name in Flax's `MultiHeadAttention`."""
+    options = {"use_bias": False, "dtype": layer.dtype, "param_dtype": layer.param_dtype}
+    return dict.fromkeys(("query_ln", "key_ln") if layer.normalize_qk else (), options)
+
+
+def refuse_unused(layer: Any, given: Iterable[str], used: Iterable[str]) -> None:
+    """A checkpoint's parameter that is left out changes the output, and Flax would not say so."""
+    for name in sorted({*given} - {*used}):
+        keyword = KEYWORDS.get(name.rpartition("/")[2])
+        remedy = f"Set {keyword}, or drop it" if keyword else "No keyword would use it; drop it"
+        raise ValueError(
+            f"{type(layer).__name__} was given the parameter {name}, which it does not use. "
+            f"{remedy} from the checkpoint."
+        )
+
+
 def position_bias_shape(layer: Any) -> Shape:
     return layer.num_heads, *(2 * size - 1 for size in _grid.as_window(layer.window).size)
 
@@ -100,18 +126,22 @@ class Attention:
     """One call of a module."""
 
     layer: Any  # for its settings
-    linear: Mapping[str, Callable[[jax.Array], jax.Array]]
+    linear: Mapping[str, Callable[[jax.Array], jax.Array]]  # and the norms, if there are any
     widths: tuple[int, int]  # of the queries' and the keys' inputs
     inputs_q: Any
     inputs_kv: Any
     random_key: jax.Array | None  # if dropout is active
 
+    def _normed(self, name: str, inputs: jax.Array) -> jax.Array:
+        x = self.linear[name](inputs)
+        return self.linear[f"{name}_ln"](x) if f"{name}_ln" in self.linear else x
+
     def _keys_and_values(self, name: str, inputs: Any) -> list[jax.Array]:
         x = features(name, inputs, self.widths[1])
-        return [self.linear["key"](x), self.linear["value"](x)]
+        return [self._normed("key", x), self.linear["value"](x)]
 
     def _project(self) -> list[jax.Array]:
-        query = self.linear["query"](features("inputs_q", self.inputs_q, self.widths[0]))
+        query = self._normed("query", features("inputs_q", self.inputs_q, self.widths[0]))
         given = self.inputs_kv is not None
         name = "inputs_kv" if given else "inputs_q, which stands in for inputs_kv,"
         arrays = query, *self._keys_and_values(name, self.inputs_kv if given else self.inputs_q)
@@ -129,6 +159,7 @@ class Attention:
         layer = self.layer
         return Dropout(layer.dropout_rate, self.random_key, layer.scale, layer.implementation)
 
+    @checks_only_results
     def over_table(self, indices: Any, bias: Any) -> jax.Array:
         query, key, value = self._project()
         fused = self._bind(knn_attention, query, key, value, indices, bias=bias)
@@ -137,6 +168,7 @@ class Attention:
             return self.linear["out"](dropout.over_pairs(query, key, value, table, bias))
         return self.linear["out"](fused())
 
+    @checks_only_results
     def over_edges(self, edges: Any, bias: Any) -> jax.Array:
         query, key, value = self._project()
         fused = self._bind(edge_attention, query, key, value, edges, bias=bias)
@@ -144,6 +176,7 @@ class Attention:
             return self.linear["out"](dropout.over_pairs(query, key, value, edges, bias))
         return self.linear["out"](fused())
 
+    @checks_only_results
     def over_window(self, position_bias: Any, key_mask: Any, inputs_extra: Any) -> jax.Array:
         query, key, value = self._project()
         arguments = query, key, value, _grid.as_window(self.layer.window)
@@ -156,6 +189,7 @@ class Attention:
             return self.linear["out"](dropout.over_window(*arguments, **options))
         return self.linear["out"](fused())
 
+    @checks_only_results
     def over_match(self, centers: Any) -> jax.Array:
         layer, (query, key, value) = self.layer, self._project()
         radius = _match_attention.checked_radius(layer.radius)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxknn import _checks, _fused, _steps, reference
+from jaxknn._debugging import checks_only_results
 from jaxknn._operands import real_dtype
 from jaxknn._window import Window
 
@@ -38,6 +39,7 @@ class Dropout:
         weights = self.drop(_steps.softmax(logits, neighborhood, **self._steps_options))
         return _steps.aggregate(weights, value, neighborhood, **self._steps_options)
 
+    @checks_only_results
     def over_window(
         self,
         query: jax.Array,

@@ -1,8 +1,10 @@
 """The interface of MatchAttention's CUDA extension. Here it has gradients too."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxknn import _checks, _match_attention
@@ -16,6 +18,20 @@ _METRICS: dict[str, _match_attention.Metric] = {
     "l2_norm": "l2",
     "dot_product": "dot",
 }
+
+
+def _check_inside(positions: Any, radii: tuple[int, int], extents: tuple[int, int]) -> None:
+    """The original does not clamp, so it has no result that ours could match there."""
+    if isinstance(positions, jax.core.Tracer):
+        return
+    for axis, (radius, extent) in enumerate(zip(radii, extents, strict=True)):
+        along = np.asarray(positions)[..., axis]
+        for outside in along[(along < radius) | (along > extent - 1 - radius)][:1]:
+            raise ValueError(
+                f"max_offset has {'xy'[axis]} = {outside:g}; expected {radius} to "
+                f"{extent - 1 - radius}, so that the window stays in the image. Positions are "
+                "absolute and in (x, y) order; clip them to that range."
+            )
 
 
 def fused_forward(
@@ -36,7 +52,8 @@ def fused_forward(
 
     Args:
       max_offset: `[B, N, heads, 2]`. Despite its name, each match's absolute position: `(x, y)`,
-        which is column and then row.
+        which is column and then row. Concrete positions whose window would leave the image are
+        refused, and traced ones are clipped as by `match_attention`.
       q: `[B, N, C]`, where `N` is `H * W` and `C` is `heads * dim`.
       k: the same shape.
       v: the same shape.
@@ -64,6 +81,7 @@ def fused_forward(
     positions, query, key, value = shaped(
         max_offset=(max_offset, "B, N, heads, 2"), q=(q, layout), k=(k, layout), v=(v, layout)
     )
+    _match_attention.checked_positions("max_offset", positions)
     batch, tokens, channels = query.shape
     heads = positions.shape[2]
     if tokens != _checks.count("H", H) * _checks.count("W", W):
@@ -71,6 +89,7 @@ def fused_forward(
     if heads == 0 or channels % heads != 0:
         rule = f"C must be a multiple of the {heads} heads."
         raise _checks.mismatch(("q", query.shape), ("max_offset", positions.shape), rule)
+    _check_inside(max_offset, (r_x, r_y), (W, H))
     row = heads, channels // heads
     output, weights = _match_attention.match_attention(
         query.reshape(batch, tokens, *row),

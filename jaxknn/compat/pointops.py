@@ -1,4 +1,8 @@
-"""The interface of Pointcept's `pointops`. `offset` holds each cloud's running end."""
+"""The interface of Pointcept's `pointops`.
+
+`offset` holds each cloud's running end. A concrete one must end at the number of points. A traced
+one may end earlier, since `jit` needs fixed shapes: the points past it are padding.
+"""
 
 from typing import Any
 
@@ -7,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _edges, _search, _steps
+from jaxknn import _checks, _edges, _search, _search_checks, _steps
 from jaxknn._checks import Implementation
 from jaxknn._edges import Edges
 from jaxknn._operands import real_dtype
 from jaxknn.compat._arguments import shaped
+from jaxknn.compat._sums import sum_into_rows
 
 __all__ = [
     "aggregation",
@@ -55,18 +60,21 @@ def attention_fusion_step(
     index_target: ArrayLike,
     index_refer: ArrayLike,
     *,
+    num_rows: int | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`[n, g, c]`: `weight[m, g] * value[refer[m], g]`, summed into row `target[m]`."""
-    weight, value, receivers, senders = shaped(
+    """`weight[m, g] * value[refer[m], g]`, summed into row `target[m]` of `[num_rows, g, c]`.
+
+    There are `len(value)` rows by default. A target past them is refused, or if traced gives NaN.
+    """
+    weight, value, *_ = shaped(
         weight=(weight, "m, g"),
         value=(value, "n, g, c"),
         index_target=(index_target, "int m"),
         index_refer=(index_refer, "int m"),
     )
-    return _steps.aggregate(
-        weight, value, Edges(senders, receivers, len(value)), implementation=implementation
-    )
+    targets = "index_target", index_target
+    return sum_into_rows(weight, value, index_refer, targets, num_rows, implementation)
 
 
 def aggregation(
@@ -116,11 +124,21 @@ def _segments(name: str, offset: Any, count: int, what: str) -> jax.Array:
     return jnp.where(clouds < len(ends), clouds, -1)
 
 
-def _count(name: str, points: Any) -> int:
-    shape = _checks.array(name, points).shape
+def _clouds(name: str, offset: Any, points_name: str, points: Any) -> jax.Array:
+    """The same for points, which concrete offsets must cover."""
+    shape = _checks.array(points_name, points).shape
     if len(shape) != 2:
-        raise ValueError(f"{name} has shape {shape}; expected [n, 3].")
-    return shape[0]
+        raise ValueError(f"{points_name} has shape {shape}; expected [n, 3].")
+    clouds = _segments(name, offset, shape[0], "points")
+    if (
+        not isinstance(offset, jax.core.Tracer)
+        and (end := np.max(np.asarray(offset), initial=0)) != shape[0]
+    ):
+        raise ValueError(
+            f"{name} ends at {end}, but {points_name} has shape {shape}; expected each cloud's "
+            f"running end, up to {shape[0]}. For the clouds' sizes, pass their cumsum."
+        )
+    return clouds
 
 
 def _same_clouds(offset: Any, new_offset: Any) -> None:
@@ -143,16 +161,13 @@ def knn_query(
     """`(idx, dist)`, both `[m, nsample]`: the nearest in the same cloud, or -1 and 1e5."""
     if (new_xyz is None) != (new_offset is None):
         raise ValueError("Give both new_xyz and new_offset, or neither.")
-    options: dict[str, Any] = {
-        "segment_ids": _segments("offset", offset, _count("xyz", xyz), "points")
-    }
+    options: dict[str, Any] = {"segment_ids": _clouds("offset", offset, "xyz", xyz)}
     if new_xyz is not None:
-        ids = _segments("new_offset", new_offset, _count("new_xyz", new_xyz), "new points")
+        ids = _clouds("new_offset", new_offset, "new_xyz", new_xyz)
         _same_clouds(offset, new_offset)
         options |= {"queries": new_xyz, "query_segment_ids": ids}
-    found = _search.knn(
-        xyz, _checks.count("nsample", nsample), **options, implementation=implementation
-    )
+    k = _checks.count("nsample", nsample, _search_checks.MAX_NEIGHBORS)
+    found = _search.knn(xyz, k, **options, implementation=implementation)
     return found.indices, jnp.where(found.indices < 0, 1e5, found.distances)
 
 
@@ -175,7 +190,7 @@ def farthest_point_sampling(
             )
         num_samples = int(np.max(np.asarray(new_offset), initial=0))
     count = _checks.count("num_samples", num_samples)
-    ids = _segments("offset", offset, _count("xyz", xyz), "points")
+    ids = _clouds("offset", offset, "xyz", xyz)
     sample_ids = _segments("new_offset", new_offset, count, "samples")
     _same_clouds(offset, new_offset)
     return _search.farthest_point_sample(

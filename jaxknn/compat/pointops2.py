@@ -15,6 +15,7 @@ from jaxknn import _checks, _steps
 from jaxknn._checks import Implementation
 from jaxknn._edges import Edges, are_filled
 from jaxknn.compat._arguments import shaped
+from jaxknn.compat._sums import sum_into_rows
 
 __all__ = [
     "attention_step1",
@@ -97,16 +98,20 @@ def attention_step2(
     index0: ArrayLike,
     index1: ArrayLike,
     *,
+    num_rows: int | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Like `v`: `attn[m] * v[index1[m]]`, summed into row `index0[m]`."""
-    attn, v, index0, index1 = shaped(
+    """`attn[m] * v[index1[m]]`, summed into row `index0[m]` of `num_rows`, by default `len(v)`.
+
+    A receiver past those rows is refused. If it is traced, the result is NaN.
+    """
+    attn, v, *_ = shaped(
         attn=(attn, "m, heads"),
         v=(v, "n, heads, dim"),
         index0=(index0, "int m"),
         index1=(index1, "int m"),
     )
-    return _steps.aggregate(attn, v, Edges(index1, index0, len(v)), implementation=implementation)
+    return sum_into_rows(attn, v, index1, ("index0", index0), num_rows, implementation)
 
 
 def dot_prod_with_idx_v3(

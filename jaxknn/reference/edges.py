@@ -59,8 +59,9 @@ class EdgeNeighbors(TableNeighbors):
         logits = keep(self.filled, logits, -jnp.inf)
         present = logits != -jnp.inf
         peak = peak_of(jax.lax.stop_gradient(logits))
+        empty = peak == -jnp.inf
+        peak = jnp.where(empty, 0, peak)
         terms = jnp.where(present, jnp.exp(jnp.where(present, logits - to_pairs(peak), 0)), 0)
-        total = jnp.where(peak == -jnp.inf, 1, sum_of(terms))
-        return terms / jnp.where(present, to_pairs(total), 1), jnp.where(
-            peak == -jnp.inf, -jnp.inf, peak + jnp.log(total)
-        )
+        total = jnp.where(empty, 1, sum_of(terms))
+        weights = terms / jnp.where(present, to_pairs(total), 1)
+        return weights, jnp.where(empty, -jnp.inf, peak + jnp.log(total))

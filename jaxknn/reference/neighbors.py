@@ -10,8 +10,9 @@ def softmax(logits: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """Weights and log-sum-exp. A logit of `-inf` is absent, from gradients of any order too."""
     present = logits != -jnp.inf
     peak = jax.lax.stop_gradient(jnp.max(logits, axis, keepdims=True, initial=-jnp.inf))
-    terms = jnp.where(present, jnp.exp(jnp.where(present, logits - peak, 0)), 0)
     empty = ~jnp.any(present, axis, keepdims=True)
+    peak = jnp.where(empty, 0, peak)  # checkify would report -inf - -inf, even unused
+    terms = jnp.where(present, jnp.exp(jnp.where(present, logits - peak, 0)), 0)
     total = jnp.where(empty, 1, jnp.sum(terms, axis, keepdims=True))
     logsumexp = jnp.where(empty, -jnp.inf, peak + jnp.log(total))
     return jnp.where(present, terms / total, 0), jnp.squeeze(logsumexp, axis)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 _PAIRS_AT_ONCE = 2**22
+EMPTY_DISTANCE = 2.0**60
 
 
 def _segments(points: jax.Array, ids: jax.Array | None) -> jax.Array:
@@ -18,18 +19,31 @@ def unit(points: jax.Array) -> jax.Array:
     return points / jnp.linalg.norm(points, axis=-1, keepdims=True)
 
 
+def length(vectors: jax.Array) -> jax.Array:
+    """Summed at a scale where no square overflows or underflows. A power of two rounds nothing."""
+    largest = jax.lax.stop_gradient(jnp.abs(vectors).max(-1, keepdims=True))
+    shift = 2.0 ** (600 if vectors.dtype == jnp.float64 else 90)
+    factor = jnp.where(largest < shift**-0.4, shift, jnp.where(largest > shift**0.4, 1 / shift, 1))
+    squared = jnp.square(vectors * factor).sum(-1)
+    root = jnp.sqrt(jnp.where(squared == 0, 1, squared))
+    return jnp.where(squared == 0, 0, root * (1 / factor[..., 0]))
+
+
+def nearest_image(apart: jax.Array, box: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The shortest of a vector's images, and how many boxes were taken off it."""
+    if box is None:
+        return apart, jnp.zeros_like(apart)
+    is_open = jnp.broadcast_to(box, apart.shape) == jnp.inf
+    period = jnp.where(is_open, 1, jnp.broadcast_to(box, apart.shape))
+    turns = jnp.where(is_open, 0, jnp.round(apart / period))
+    return apart - period * turns, turns
+
+
 def distance(a: jax.Array, b: jax.Array, box: jax.Array | None, cosine: bool) -> jax.Array:
     """Its derivatives of every order are 0 where a Euclidean distance is."""
     if cosine:
         return jnp.square(unit(a) - unit(b)).sum(-1) / 2
-    apart = a - b
-    if box is not None:
-        period = jnp.broadcast_to(jnp.where(box == jnp.inf, 1, box), apart.shape)
-        apart -= jnp.where(
-            jnp.broadcast_to(box, apart.shape) == jnp.inf, 0, period * jnp.round(apart / period)
-        )
-    squared = jnp.square(apart).sum(-1)
-    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+    return length(nearest_image(a - b, box)[0])
 
 
 def neighbors(
@@ -61,7 +75,9 @@ def neighbors(
         keys = jnp.where(counts, -jnp.minimum(distances, jnp.finfo(distances.dtype).max), -jnp.inf)
         best, indices = jax.lax.top_k(jnp.pad(keys, padding, constant_values=-jnp.inf), k)
         return {
-            "distances": jnp.where(best == -jnp.inf, jnp.inf, jnp.pad(distances, padding)[indices]),
+            "distances": jnp.where(
+                best == -jnp.inf, EMPTY_DISTANCE, jnp.pad(distances, padding)[indices]
+            ),
             "neighbors": jnp.where(best == -jnp.inf, -1, indices),
             "counts": counts.sum(dtype=jnp.int32),
         }
@@ -83,8 +99,8 @@ def sample(x: dict[str, jax.Array], count: int) -> jax.Array:
         own = (segments == segment) & (segment >= 0)
         index = jnp.argmax(jnp.where(own, nearest, -1)).astype(jnp.int32)
         found = own[index] & (nearest[index] >= 0)
-        squared = jnp.square(points - points[index][None]).sum(-1).at[index].set(-1)
-        return jnp.where(own & found, jnp.minimum(nearest, squared), nearest), jnp.where(
+        away = length(points - points[index][None]).at[index].set(-1)
+        return jnp.where(own & found, jnp.minimum(nearest, away), nearest), jnp.where(
             found, index, -1
         )
 

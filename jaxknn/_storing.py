@@ -1,0 +1,54 @@
+"""Lets `flax.serialization` and `jax.export` store a neighborhood."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+_STAMP = b"2 "  # an exported function holds a neighborhood's private leaves
+
+
+def _state(neighborhood: Any) -> dict[str, Any]:
+    """Flax packs arrays but no tuples, so the static arguments become arrays too."""
+    arguments = neighborhood._arguments().items()
+    return {name: np.asarray(x) if isinstance(x, int | tuple) else x for name, x in arguments}
+
+
+def _restore(target: Any, state: dict[str, Any]) -> Any:
+    static = {name for name, x in target._arguments().items() if isinstance(x, int | tuple)}
+    return type(target)(
+        **{k: np.asarray(x).tolist() if k in static else x for k, x in state.items()}
+    )
+
+
+@functools.cache
+def tell_flax(kind: type) -> None:
+    """Left until the first instance is built, since Flax is optional and slow to import."""
+    # A Flax that is missing, or broken on this JAX, has nothing to store.
+    with contextlib.suppress(ImportError, AttributeError):
+        from flax import serialization
+
+        serialization.register_serialization_state(kind, _state, _restore, override=True)
+
+
+def tell_export(kind: type, static: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> None:
+    """`static` gives a pytree's static part in JSON's terms, and `rebuild` undoes that."""
+
+    def load(data: bytes) -> Any:
+        if not data.startswith(_STAMP):
+            raise ValueError(
+                f"This function takes a {kind.__name__} and was exported by another version of "
+                "jaxknn. Export it again."
+            )
+        return rebuild(json.loads(data.removeprefix(_STAMP)))
+
+    jax.export.register_pytree_node_serialization(
+        kind,
+        serialized_name=f"jaxknn.{kind.__name__}",
+        serialize_auxdata=lambda part: _STAMP + json.dumps(static(part)).encode(),
+        deserialize_auxdata=load,
+    )
