@@ -150,9 +150,7 @@ def test_bad_traced_offsets_and_corrupted_edges_stay_in_bounds(kernels):
     function = with_gradients(
         lambda x, edges, **options: jaxknn.edge_attention(**x, edges=edges, **options)
     )
-    # The gradients mean nothing, but are computed.
-    output, _ = kernels.run(function, inputs, corrupted)
-    assert np.isfinite(output).all()
+    assert all(np.isnan(x).all() for x in jax.tree.leaves(kernels.run(function, inputs, corrupted)))
 
 
 def test_layers_share_the_sorts():

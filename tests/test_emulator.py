@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import normal
 
+pytestmark = pytest.mark.emulator
 NUMBERS = normal(0, (2, 64))
 
 

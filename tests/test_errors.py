@@ -128,3 +128,40 @@ def test_sizes_past_the_limits(query, key, indices, fragment):
     arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in (query, key, key)]
     arguments.append(jax.ShapeDtypeStruct(indices, np.int32))
     raises(ValueError, [fragment, "limit"], jax.eval_shape, jaxknn.knn_attention, *arguments)
+
+
+def test_sizes_at_the_limits():
+    most = 2**31 - 1
+    features, indices = (
+        jax.ShapeDtypeStruct((most, 1, 1), "f"),
+        jax.ShapeDtypeStruct((most, 1), "i"),
+    )
+    gradient = jax.grad(lambda x, i: jaxknn.knn_attention(x, x, x, i).sum())
+    assert jax.jit(gradient).lower(features, indices).out_info.shape == (most, 1, 1)
+
+
+def test_vmap_meets_the_limit_of_a_batch():
+    def attend(query, key):
+        return jaxknn.knn_attention(query, key, key, ints(1, 1))
+
+    many = jax.ShapeDtypeStruct((2**16, 1, 1, 1), np.float32)
+    mapped = jax.vmap(jax.vmap(attend, (0, None)), (None, 0))
+    raises(ValueError, ["batch (65536, 65536)", "limit"], jax.eval_shape, mapped, many, many)
+
+
+def test_a_whole_search_result_as_indices():
+    found = jaxknn.knn(zeros(5, 3), 6), jaxknn.radius_neighbors(zeros(5, 3), 1, 6)
+    query, key, value, _ = GOOD.values()
+    for result in found:
+        raises(TypeError, [".indices"], jaxknn.knn_attention, query, key, value, result)
+        raises(TypeError, [".indices"], jaxknn.scores, query, key, result)
+        raises(TypeError, [".indices"], jaxknn.softmax, zeros(5, 6, 4), result)
+        raises(TypeError, [".indices"], jaxknn.Table, result, 7)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bit_centers(dtype):
+    x, centers = zeros(4, 4, 1, 2, dtype=dtype), zeros(4, 4, 1, 2, dtype=dtype)
+    raises(
+        TypeError, ["centers", "float32 before adding"], jaxknn.match_attention, x, x, x, centers, 1
+    )

@@ -3,6 +3,7 @@ import functools
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import equinox
 import jax
@@ -281,3 +282,53 @@ for name in "nnx", "linen", "compat.natten.NeighborhoodAttention":
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert done.stdout.count("needs Flax, which is not installed. Run `pip install flax`") == 3
+
+
+def test_a_flax_that_fails_on_this_jax():
+    program = """
+import runpy, sys
+sys.modules["flax.nnx.graphlib"] = type(sys)("lacks what flax.nnx asks of it")
+runpy.run_module("jaxknn", run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 3, done.stderr
+    assert f"flax {version('flax')} fails to import with jax {version('jax')}" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("number", "saved", "loaded", "message"),
+    [
+        (0, {"normalize_qk": True}, {}, "key_ln, which it does not use. Set normalize_qk=True"),
+        (1, {}, {"use_bias": False}, "key/bias, which it does not use. Set use_bias=True"),
+        (2, {}, {"use_position_bias": False}, "position_bias, .* Set use_position_bias=True"),
+        (4, {}, {"gated": False}, "gate, which it does not use. Set gated=True"),
+    ],
+)
+def test_a_parameter_that_the_layer_would_ignore(number, saved, loaded, message):
+    layer = LAYERS[number]
+    variables = jax.jit(layer.in_linen(**saved).init)(jax.random.key(0), **layer.arguments())
+    with pytest.raises(ValueError, match=message):
+        layer.in_linen(**loaded).apply(variables, **layer.arguments())
+    module = layer.in_nnx(**loaded)
+    with pytest.raises(ValueError):
+        nnx.update(module, variables["params"])
+        module(**layer.arguments())
+
+
+def test_normalize_qk_as_in_multi_head_attention():
+    x, everyone = normal(0, (2, 5, 6)), np.tile(np.arange(5), (5, 1))
+    dense = linen.MultiHeadAttention(2, normalize_qk=True)
+    variables = jax.tree.map(
+        lambda p: p + normal(p.size, p.shape) / 4, dense.init(jax.random.key(0), x)
+    )
+    module = jaxknn.nnx.KNNAttention(2, 6, normalize_qk=True, rngs=nnx.Rngs(0))
+    nnx.update(module, variables["params"])
+    ours = jaxknn.linen.KNNAttention(2, normalize_qk=True).apply(variables, x, everyone)
+    assert_close([ours, module(x, everyone)], [dense.apply(variables, x)] * 2)
+
+
+def test_dropout_raises_no_false_alarm():
+    layer = LAYERS[2]
+    with jax.debug_nans(), jax.debug_infs():
+        output = layer.in_nnx(dropout_rate=0.5, deterministic=False)(**layer.arguments())
+    assert np.isfinite(output).all()

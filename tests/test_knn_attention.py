@@ -73,6 +73,7 @@ def test_every_implementation(fused_backend, shape, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("dim", [16, 20, 32, 64, 72, 136, 256])
+@pytest.mark.cuda
 def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dim, dtype):
     inputs, indices = table_problem(dtype, heads=3, dim=dim)
     del inputs["scale"]

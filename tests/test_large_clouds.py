@@ -8,6 +8,7 @@ from helpers import assert_same_bits, normal
 
 import jaxknn
 
+pytestmark = pytest.mark.cuda
 # 128 leaves for each multiprocessor, of which the emulator has two.
 COUNT = 600_011 if ON_GPU else 8_219
 

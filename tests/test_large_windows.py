@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from jaxknn import Window, _native
 from jaxknn._second_pass import Runs
 
+pytestmark = pytest.mark.cuda
 # Between them these reach every build of the three kernels.
 CASES = {
     "causal_1d": (Window((128,), causal=True), (500,), {"dim": 64}),

@@ -31,3 +31,16 @@ def test_batch_axes_broadcast():
     one, many = normal(0, (3, 2, 4)), normal(1, (5, 3, 2, 4))
     output, logsumexp = jaxknn.merge_attention([one, many], [one[..., 0] * 0, many[..., 0] * 0])
     assert_close((output, logsumexp), ((one + many) / 2, np.full((5, 3, 2), np.log(2))))
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (3, 1), (1, 2), (3, 2), (4, 1, 3, 2)], ids=str)
+def test_a_logsumexp_broadcasts(shape):
+    outputs, sums = (
+        [normal(i, (5, 3, 2, 4)) for i in (0, 1)],
+        [normal(2, shape), normal(3, (5, 3, 2))],
+    )
+    whole = np.broadcast_arrays(*sums)
+    want = jaxknn.merge_attention(
+        [np.broadcast_to(x, (*whole[0].shape, 4)) for x in outputs], whole
+    )
+    assert_close(jaxknn.merge_attention(outputs, sums), want)

@@ -107,6 +107,7 @@ def test_narrow_vectors(vectors):
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 32), ("float16", 40)])
+@pytest.mark.cuda
 def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dtype, dim):
     window = Window((3, 4))
     inputs, _ = grid_problem(window, (7, 9), dtype, dim=dim)

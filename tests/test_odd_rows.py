@@ -17,6 +17,7 @@ from helpers import (
 import jaxknn
 from jaxknn import Window
 
+pytestmark = pytest.mark.cuda
 WINDOW, DIMS = Window((3, 4)), {"dim": 29, "value_dim": 3}
 
 

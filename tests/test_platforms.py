@@ -1,6 +1,7 @@
 """Which implementation each platform gets. Lowering needs no such device."""
 
 import functools
+import types
 import warnings
 
 import jax
@@ -31,7 +32,14 @@ def lower(platform, implementation=None):
 @pytest.fixture
 def cuda_built(monkeypatch):
     _primitive._warn_once.cache_clear()
-    return lambda built: monkeypatch.setattr(_native, "cuda", object() if built else None)
+
+    def pretend(built, toolkit=13000, driver=13000):
+        module = types.SimpleNamespace(
+            architectures="80 90", toolkit_version=toolkit, driver_version=lambda: driver
+        )
+        monkeypatch.setattr(_native, "cuda", module if built else None)
+
+    return pretend
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -55,6 +63,23 @@ def test_a_gpu_without_kernels_warns_once(cuda_built):
     assert ["JAXKNN_CUDA=1" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(RuntimeError, match="JAXKNN_CUDA=1"):
         lower("cuda", "kernel")
+
+
+@pytest.mark.parametrize(
+    ("card", "toolkit", "driver", "needed"),
+    [("9.0", 13000, 12080, "13.0"), ("8.6", 12080, 12020, None), ("12.0", 12090, 12080, "12.9")],
+)
+def test_a_driver_older_than_the_build(cuda_built, monkeypatch, card, toolkit, driver, needed):
+    cuda_built(True, toolkit, driver)
+    device = types.SimpleNamespace(compute_capability=card, device_kind="card")
+    monkeypatch.setattr(_native, "_cuda_devices", lambda: [device])
+    if needed is None:
+        assert launches(lower("cuda")) == FUSED
+        return
+    with pytest.warns(
+        RuntimeWarning, match=f"driver for CUDA {needed}, .* 12.8. Upgrade the driver"
+    ):
+        assert launches(lower("cuda")) == []
 
 
 @pytest.mark.parametrize("bias", [None, True, (1, 6, 1)])

@@ -74,6 +74,7 @@ def test_a_batch_of_clouds_and_of_wishes(backend, either_method):
     ]
 
 
+@pytest.mark.cuda
 def test_the_kernels_agree_exactly():
     points = normal(0, (4500, 3))
     for function in (lambda x, **k: jaxknn.farthest_point_sample(x, 60, **k)), jaxknn.morton_order:

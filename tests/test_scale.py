@@ -124,3 +124,29 @@ def test_a_window_stores_nothing_for_its_pairs():
 
     used = jax.jit(step).lower(inputs, features).compile().memory_analysis()
     assert used.temp_size_in_bytes <= 3 * 2 * features.size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("many", ["queries", "keys"])
+def test_the_most_tokens(many):
+    most, few = 2**31 - 1, jnp.arange(3, dtype=jnp.bfloat16).reshape(3, 1, 1)
+
+    @jax.jit
+    def to_the_last_keys(one):
+        def attend(value):
+            return jaxknn.knn_attention(few, value, value, np.int32([[most - 1], [0], [most - 1]]))
+
+        output, pullback = jax.vjp(attend, jnp.broadcast_to(one, (most, 1, 1)))
+        (gradient,) = pullback(few + 1)
+        return output, gradient[:2], gradient[-2:]
+
+    @jax.jit
+    def from_the_last_queries(one):
+        indices = jax.lax.broadcasted_iota(jnp.int32, (most, 1), 0) % 3
+        return jaxknn.knn_attention(jnp.broadcast_to(one, (most, 1, 1)), few, few, indices)[-4:]
+
+    if many == "keys":
+        got = [x.ravel().tolist() for x in to_the_last_keys(few[1])]
+        assert got == [[1, 1, 1], [2, 0], [0, 4]]
+    else:
+        assert from_the_last_queries(few[1]).ravel().tolist() == [0, 1, 2, 0]

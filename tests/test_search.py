@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import CPU, CUDA, NARROW_CPU
@@ -15,7 +14,7 @@ from scipy.spatial import cKDTree
 
 import jaxknn
 
-inf, nan = np.inf, np.nan
+inf, nan, FAR = np.inf, np.nan, 2.0**60
 pytestmark = pytest.mark.usefixtures("either_method")
 
 
@@ -47,7 +46,7 @@ def brute_force(
     distances = np.pad(np.where(wanted, distances, inf), [(0, 0), (0, k)], constant_values=inf)
     order = np.argsort(distances, kind="stable")[:, :k]
     distances = np.take_along_axis(distances, order, 1)
-    return distances, np.where(distances < inf, order, -1), wanted.sum(1)
+    return np.minimum(distances, FAR), np.where(distances < inf, order, -1), wanted.sum(1)
 
 
 def search(backend, points, k, radius=None, exclude_self=False, metric="euclidean", **arrays):
@@ -97,6 +96,7 @@ def test_random_problems_ties_included(backend, seed):
 @pytest.mark.parametrize(
     ("dim", "k", "options"), [(3, 9, {}), (6, 40, {"box": 0.7}), (4, 5, {"metric": "cosine"})]
 )
+@pytest.mark.cuda
 def test_all_kernels_give_the_same_bits(dtype, dim, k, options):
     points = normal(0, (150, dim), dtype)
     points[:40] *= 1e-21 if dtype == "float32" else 1e-160  # their squares are subnormal
@@ -118,7 +118,7 @@ def test_against_scipy(x64, implementation, box):
     for entry, cloud in enumerate(points):
         tree = cKDTree(cloud, boxsize=box)
         want = tree.query(cloud, 12, distance_upper_bound=0.05)
-        np.testing.assert_allclose(distances[entry], want[0], atol=1e-15)
+        np.testing.assert_allclose(distances[entry], np.minimum(want[0], FAR), atol=1e-15)
         np.testing.assert_array_equal(indices[entry], np.where(want[1] == 3000, -1, want[1]))
         np.testing.assert_array_equal(
             counts[entry], tree.query_ball_point(cloud, 0.05, return_length=True)
@@ -138,7 +138,7 @@ def test_small_cases_that_others_got_wrong(backend):
     assert find([[0, 0], [1e5, 1e5]], 2, queries=np.ones((1, 2))).indices.tolist() == [[0, 1]]
     assert find([[-1], [1]], 1, queries=np.zeros((1, 1))).indices.tolist() == [[0]]
     distances, _ = find(np.float16([[0, 0], [3, 4]]), 3)
-    assert (distances.dtype, distances.tolist()) == ("float32", [[0, 5, inf]] * 2)
+    assert (distances.dtype, distances.tolist()) == ("float32", [[0, 5, FAR]] * 2)
     cosine = find([[1, 0], [0, 1], [0.1, 2], [0, 0]], 1, exclude_self=True, metric="cosine")
     assert cosine.indices.ravel().tolist() == [2, 2, 1, -1]
     np.testing.assert_allclose(cosine.distances[0], 1 - 0.1 / np.hypot(0.1, 2), rtol=1e-6)
@@ -184,7 +184,7 @@ def test_empty_clouds(backend, points, queries):
     )
     assert distances.shape == indices.shape == (*counts.shape, 2) == (*points[:-2], queries[0], 2)
     assert (indices == -1).all()
-    assert (distances == inf).all()
+    assert (distances == FAR).all()
     assert not counts.any()
 
 
@@ -213,8 +213,7 @@ def test_distances_have_two_derivatives(x64, options):
 @pytest.mark.parametrize("implementation", ["kernel", "reference"])
 def test_gradients_are_zero_at_zero_and_in_empty_slots(implementation):
     def total(points):
-        distances = jaxknn.knn(points, 5, implementation=implementation).distances
-        return jnp.where(distances < inf, distances, 0).sum()
+        return jaxknn.knn(points, 5, implementation=implementation).distances.sum()
 
     points = np.float32([[0, 0], [0, 0], [3, 4], [nan, 1]])
     assert_close(jax.grad(total)(points), np.float32([[-1.2, -1.6]] * 2 + [[2.4, 3.2], [0, 0]]))

@@ -92,10 +92,19 @@ def test_memory_is_far_from_quadratic(implementation):
     assert compiled.memory_analysis().temp_size_in_bytes < 1000 * len(points)
 
 
-def test_map_coordinates_get_a_warning():
-    with pytest.warns(RuntimeWarning, match="Subtract a common center") as caught:
-        jaxknn.knn(normal(0, (8, 3), "float64") + 5e6, 2)
-    assert caught[0].filename == __file__
+def test_vmap_meets_the_limits_of_a_batch():
+    points = jax.ShapeDtypeStruct((32769, 32768, 3), np.float32)
+    searches = (
+        jaxknn.morton_order,
+        lambda x: jaxknn.knn(x, 1),
+        lambda x: jaxknn.farthest_point_sample(x, 1),
+    )
+    for search in searches:
+        for function in search, jax.vmap(search), jax.vmap(jax.jit(search)):
+            with pytest.raises(
+                ValueError, match=r"points in the batch \(32769,\) is 1,073,774,592"
+            ):
+                jax.eval_shape(function, points)
 
 
 ERRORS = {
@@ -112,7 +121,7 @@ ERRORS = {
     r"segment_ids has shape \(7,\); expected \[\.\.\., 8\]": lambda: jaxknn.knn(
         POINTS, 1, segment_ids=IDS[1:]
     ),
-    r"largest of segment_ids": lambda: jaxknn.morton_order(POINTS, segment_ids=IDS + 2**32),
+    r"k is 1,000,000,000,000,.*; the limit is 2,048": lambda: jaxknn.knn(POINTS, 10**30),
     r"query_segment_ids is None": lambda: jaxknn.knn(POINTS, 1, queries=POINTS, segment_ids=IDS),
     r"query_segment_ids is given without queries": lambda: jaxknn.knn(
         POINTS, 1, query_segment_ids=IDS

@@ -8,6 +8,7 @@ from helpers import assert_same_bits, attend, attend_edges, normal, with_gradien
 
 from jaxknn import _geometry, _native
 
+pytestmark = pytest.mark.cuda
 # The emulator's L2 is tiny.
 TOKENS, DIM = (130_001, 128) if ON_GPU else (401, 4)
 SLOTS = 8

@@ -109,3 +109,15 @@ def test_softmax_is_stable_in_each_row(implementation):
     table = jaxknn.Table([[0, -1], [0, 1], [0, 1], [0, 1], [0, 1]], 2)
     weights = jaxknn.softmax(logits[..., None], table, implementation=implementation)
     assert weights[..., 0].tolist() == [[1, 0], [0.5, 0.5], [0.5, 0.5], [0, 1], [0, 0]]
+
+
+def test_weights_with_one_head_serve_all(backend):
+    def summed(repeats):
+        def function(x, **options):
+            weights = jax.numpy.repeat(x["weights"], repeats, -1)
+            return jaxknn.aggregate(weights, x["value"], np.int32([[0, 2], [1, -1]]), **options)
+
+        return backend.run(with_gradients(function), inputs)
+
+    inputs = {"weights": normal(0, (2, 2, 1)), "value": normal(1, (3, 4, 5))}
+    assert_close(summed(1), summed(4))

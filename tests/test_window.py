@@ -39,6 +39,7 @@ def by_definition(length, size, dilation, stride, causal, periodic):
                 yield query, slot, group + dilation * (seen % count), seen - place + size - 1
 
 
+@pytest.mark.emulator
 def test_the_kernels_geometry_both_ways_on_every_small_axis():
     axes = list(small_axes(18))
     lines = "".join(" ".join(str(int(x)) for x in axis) + "\n" for axis in axes)

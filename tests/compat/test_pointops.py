@@ -104,7 +104,8 @@ def test_search_in_packed_clouds():
     xyz = np.float32([0, 1, 5, 0, 2])[:, None] * np.float32([1, 0, 0])
     idx, dist = pointops.knn_query(3, xyz, [3, 5], xyz[[1, 2]], [1, 2])
     assert (idx.tolist(), dist.tolist()) == ([[1, 0, 2], [4, 3, -1]], [[0, 1, 4], [3, 5, 1e5]])
-    assert pointops.knn_query(1, xyz, [3, 4])[0].ravel().tolist() == [0, 1, 2, 3, -1]
+    padded = jax.jit(pointops.knn_query, static_argnums=0)(1, xyz, np.int32([3, 4]))
+    assert padded[0].ravel().tolist() == [0, 1, 2, 3, -1]
     assert pointops.farthest_point_sampling(xyz, [3, 5], [2, 3]).tolist() == [0, 2, 3]
     traced = jax.jit(pointops.farthest_point_sampling, static_argnums=3)
     assert traced(xyz, np.int32([3, 5]), np.int32([1, 3]), 4).tolist() == [0, 3, 4, -1]
@@ -119,3 +120,27 @@ def test_errors_speak_of_its_own_arguments():
         pointops2.attention_step1_v2(INPUTS["q"], INPUTS["k"], SENDERS, OFFSETS[1:], 9)
     with pytest.raises(ValueError, match="offset must not decrease"):
         pointops.knn_query(1, np.ones((5, 3)), [4, 2])
+
+
+def test_sizes_in_place_of_offsets_are_refused():
+    xyz = np.ones((6, 3))
+    for call in (
+        lambda: pointops.knn_query(1, xyz, [3, 3]),
+        lambda: pointops.knn_query(1, xyz, [3, 6], xyz, [3, 3]),
+        lambda: pointops.farthest_point_sampling(xyz, [3, 3], [1, 2]),
+    ):
+        with pytest.raises(ValueError, match=r"offset ends at 3, .* \(6, 3\).*cumsum"):
+            call()
+
+
+@pytest.mark.parametrize("step", [pointops2.attention_step2, pointops.attention_fusion_step])
+def test_a_receiver_past_the_rows_is_not_dropped(step):
+    weights, value = np.ones((4, 1), "f"), np.float32([1, 2]).reshape(2, 1, 1)
+    ends = np.int32([0, 1, 2, -1]), np.int32([0, 1, 1, 0])
+    for function in step, lambda *x: jax.jit(lambda *y: step(*y, *x[2:]))(*x[:2]):
+        with pytest.raises(ValueError, match=r"goes up to 2, but the result has 2 rows.*num_rows"):
+            function(weights, value, *ends)
+    assert np.isnan(jax.jit(step)(weights, value, *ends)).all()
+    traced = jax.jit(step, static_argnames="num_rows")
+    for function in step, traced:
+        assert function(weights, value, *ends, num_rows=3).ravel().tolist() == [1, 2, 2]

@@ -1,8 +1,19 @@
 import functools
 
 import jax
-from helpers import assert_close, attend, table_problem, with_gradients
+import pytest
+from helpers import (
+    assert_close,
+    attend,
+    collectives,
+    launches,
+    normal,
+    table_problem,
+    with_gradients,
+)
 from jax import export
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxknn
 
@@ -33,3 +44,51 @@ def test_symbolic_numbers_of_points(implementation):
     loaded = round_trip(gradient, *export.symbolic_args_specs(table_problem(), shapes))
     arguments = table_problem(queries=8, keys=30, slots=3)
     assert_close(loaded(*arguments), gradient(*arguments))
+
+
+def test_windows_and_edges_as_arguments_and_neighbors_as_results():
+    def function(x, window, edges):
+        output = jaxknn.neighborhood_attention(x, x, x, window) + jaxknn.edge_attention(
+            x, x, x, edges
+        )
+        return jaxknn.knn(output[:, 0], 2), jaxknn.radius_neighbors(output[:, 0], 1, 2)
+
+    window = jaxknn.Window((2,), dilation=2, causal=True)
+    arguments = normal(0, (6, 1, 3)), window, jaxknn.Edges([0, 1], [2, 2], 6)
+    assert_close(round_trip(function, *arguments)(*arguments), function(*arguments))
+
+
+def on_mesh(kind, mesh):
+    """A batch that is split over the mesh, and its types."""
+    arguments = kind.problem(batch=(4,))
+    specs = jax.tree.map(lambda x: P("batch") if x.shape[:1] == (4,) else P(), arguments)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    types = jax.tree.map(
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), arguments, shardings
+    )
+    return arguments, shardings, types
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_call_and_its_gradient(kind, axis_type):
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu")[:2])
+    arguments, shardings, _ = on_mesh(kind, mesh)
+    want = with_gradients(kind.attend)(*arguments)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arguments, shardings)
+        assert_close(
+            jax.jit(with_gradients(round_trip(kind.attend, *placed, order=1)))(*placed), want
+        )
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_an_abstract_mesh(kind, axis_type):
+    *_, types = on_mesh(kind, AbstractMesh((2,), ("batch",), (axis_type,)))
+    lowered = jax.jit(with_gradients(kind.attend)).trace(*types).lower(lowering_platforms=("cpu",))
+    compiled = lowered.compile(device_assignment=tuple(jax.devices("cpu")[4:6]))
+    assert f"{kind.operation}_backward" in launches(compiled)
+    assert collectives(compiled) <= {"all-reduce"}
+    exported = export.export(
+        jax.jit(kind.attend), platforms=("cpu",), disabled_checks=jaxknn.export_checks()
+    )(*types)
+    assert export.deserialize(exported.serialize(vjp_order=1)).nr_devices == 2

@@ -1,0 +1,131 @@
+"""Every family in float64 NumPy, written from the manual's formulas, with gradients by hand.
+
+It shares nothing with the package or with JAX. Each function takes one batch entry, and attention
+one head, as a list of (query, key) pairs.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+
+def _sum_by(index, terms, count):
+    sums = np.zeros((count, *terms.shape[1:]))
+    np.add.at(sums, index, terms)
+    return sums
+
+
+def _scores(metric, query, key):
+    """With their derivatives in the query and in the key."""
+    if metric == "dot":
+        return (query * key).sum(-1), key, query
+    step = query - key
+    if metric == "l1":
+        return -np.abs(step).sum(-1), -np.sign(step), np.sign(step)
+    length = np.linalg.norm(step, axis=-1)
+    direction = step / np.where(length == 0, 1, length)[:, None]
+    return -length, -direction, direction
+
+
+def attention(
+    query, key, value, pairs, scale, bias, d_output, d_logsumexp, d_weights=0, metric="dot"
+):
+    """`pairs` is (queries, keys), without empty slots. `d_scale` has a term for each pair."""
+    i, j = pairs
+    scores, by_query, by_key = _scores(metric, query[i], key[j])
+    logits = scale * scores + bias
+    logsumexp = np.full(len(query), -np.inf)
+    np.logaddexp.at(logsumexp, i, logits)
+    weights = np.exp(logits - logsumexp[i])
+    d_weights = d_weights + (d_output[i] * value[j]).sum(-1)
+    d_logits = weights * (
+        d_weights - (_sum_by(i, weights * d_weights, len(query)) - d_logsumexp)[i]
+    )
+    return {
+        "output": _sum_by(i, weights[:, None] * value[j], len(query)),
+        "logsumexp": logsumexp,
+        "weights": weights,
+        "d_weights": d_weights,
+        "d_query": _sum_by(i, scale * d_logits[:, None] * by_query, len(query)),
+        "d_key": _sum_by(j, scale * d_logits[:, None] * by_key, len(key)),
+        "d_value": _sum_by(j, weights[:, None] * d_output[i], len(value)),
+        "d_scale": d_logits * scores,
+        "d_bias": d_logits,
+    }
+
+
+def _axis_slots(i, length, size, dilation, stride, causal, periodic):
+    """The key and the bias index of each of query i's filled slots."""
+    group, place = i % dilation, i // dilation
+    count = math.ceil((length - group) / dilation)
+    if causal:
+        first = max(min(place // stride * stride + stride - 1, count - 1) - size + 1, 0)
+    elif periodic:
+        first = place // stride * stride + stride // 2 - size // 2
+    else:
+        center = min(place // stride * stride + stride // 2, count - 1)
+        first = min(max(center - size // 2, 0), count - size)
+    seen = [a for a in range(first, first + size) if not (causal and a > place)]
+    return [(group + dilation * (a % count), a - place + size - 1) for a in seen]
+
+
+def window_pairs(axes):
+    """Flat queries, keys and bias indices. Each axis is the arguments of `_axis_slots`."""
+    flat = np.zeros((1, 3), int)
+    for axis in axes:
+        own = np.array([(i, *slot) for i in range(axis[0]) for slot in _axis_slots(i, *axis)])
+        flat = (flat[:, None] * [axis[0], axis[0], 2 * axis[1] - 1] + own).reshape(-1, 3)
+    return flat.T
+
+
+def match(query, key, value, centers, image, radius, scale, metric, d_output, d_weights):
+    """Keys and values are the flattened image."""
+    radius, image = np.array(radius), np.array(image)
+    clipped = np.clip(centers, radius, image - 1 - radius)
+    floor = np.minimum(np.floor(clipped), image - 2 - radius).astype(int)
+    later, size, rows = clipped - floor, 2 * radius + 2, np.arange(len(query))
+    found = {"weights": np.zeros(d_weights.shape), "d_centers": np.zeros(centers.shape)}
+    for corner in itertools.product((0, 1), repeat=2):
+        shares = np.where(corner, later, 1 - later)
+        share = shares.prod(-1)
+        offsets = np.indices(size - 1).reshape(2, -1).T + corner
+        pixels = (floor - radius)[:, None] + offsets
+        i, j = rows.repeat(len(offsets)), (pixels @ [image[1], 1]).ravel()
+        slots = np.tile(offsets @ [size[1], 1], len(query))
+        own = attention(
+            query, key, value, (i, j), scale, 0, d_output, 0, d_weights[i, slots], metric
+        )
+        found["weights"][i, slots] += share[i] * own["weights"]
+        d_share = _sum_by(i, own["weights"] * own["d_weights"], len(query))
+        found["d_centers"] += d_share[:, None] * shares[:, ::-1] * np.where(corner, 1, -1)
+        found["output"] = found.get("output", 0) + share[:, None] * own["output"]
+        cotangents = share[:, None] * d_output, 0, share[i] * d_weights[i, slots]
+        own = attention(query, key, value, (i, j), scale, 0, *cotangents, metric)
+        for name in "d_query", "d_key", "d_value", "d_scale":
+            found[name] = found.get(name, 0) + own[name]
+    found["d_centers"] *= clipped == centers
+    return found
+
+
+def distances(queries, points, box, metric):
+    """All of them: NaN for an invalid point."""
+    with np.errstate(invalid="ignore"):
+        if metric == "cosine":
+            queries, points = (x / np.linalg.norm(x, axis=-1)[:, None] for x in (queries, points))
+            return 1 - queries @ points.T
+        apart = np.abs(queries[:, None] - points) % box
+        return np.linalg.norm(np.minimum(apart, box - apart), axis=-1)
+
+
+def farthest_samples(points, segments, wanted):
+    nearest = np.where(np.isfinite(points).all(-1) & (segments >= 0), np.inf, -1)
+    samples = []
+    for segment in wanted:
+        candidates = np.where(segments == segment, nearest, -1)
+        samples.append(candidates.argmax() if candidates.max(initial=-1) >= 0 else -1)
+        if samples[-1] >= 0:
+            away = np.square(points - points[samples[-1]]).sum(-1)
+            nearest = np.where(segments == segment, np.fmin(nearest, away), nearest)
+            nearest[samples[-1]] = -1
+    return samples

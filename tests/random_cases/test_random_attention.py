@@ -1,0 +1,345 @@
+"""Attention of random shapes, dtypes and options against NumPy, with every gradient."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy_oracle
+from backends import ON_GPU
+from helpers import TOLERANCE
+
+import jaxknn
+
+
+class Case:
+    """The float inputs, and the oracle's results as it fills them in, one head at a time."""
+
+    def __init__(self, random, device, queries, keys, keeps_batch_axes=False):
+        self.random, self.device = random, device
+        self.dtype = random.choice(["float32", "bfloat16", "bfloat16", "float16", "float64"])
+        self.real = "float64" if self.dtype == "float64" else "float32"
+        self.batch = [(), (), (2,), (2, 3)][random.integers(4)]
+        self.keeps_batch_axes = keeps_batch_axes
+        self.key_heads, self.group = random.choice([1, 1, 2, 3], 2)
+        self.heads = self.key_heads * self.group
+        dims = [1, 3, 8, 16, 20, 32, 40, 64, 64, 72, 128] + [136, 256, 300] * ON_GPU
+        self.dim = random.choice(dims)
+        self.value_dim = self.dim if random.random() < 0.6 else random.choice(dims)
+        scale = self.dim**-0.5 * random.choice([1, 1, 0.3, -1, 0])
+        self.inputs = {"scale": np.asarray(scale, self.real)}
+        self.want, self.spread = {}, 0
+        self.add("query", (*queries, self.heads, self.dim), whole=True)
+        self.add("key", (*keys, self.key_heads, self.dim))
+        self.add("value", (*keys, self.key_heads, self.value_dim))
+        self.d_output = self.cotangent((*queries, self.heads, self.value_dim))
+
+    def shared_batch(self):
+        """Some of the batch's axes."""
+        batch = tuple(n if self.random.random() < 0.7 else 1 for n in self.batch)
+        return batch if self.keeps_batch_axes else batch[self.random.integers(2) :]
+
+    def add(self, name, shape, dtype=None, whole=False, batch=None):
+        batch = self.batch if whole else self.shared_batch() if batch is None else batch
+        numbers = self.random.standard_normal(batch + shape)
+        self.inputs[name] = numbers.astype(jnp.dtype(dtype or self.dtype))
+
+    def cotangent(self, shape):
+        """In eighths, which every dtype holds."""
+        return np.round(8 * self.random.standard_normal(self.batch + shape)) / 8
+
+    @staticmethod
+    def entry_of(array, entry, core):
+        """A view of what one entry of the batch reads."""
+        batch = array.shape[: array.ndim - core]
+        return array[
+            tuple(i % n for i, n in zip(entry[len(entry) - len(batch) :], batch, strict=True))
+        ]
+
+    def rows(self, array, entry, head, token_axes):
+        """A view of one head, `[tokens, dim]`."""
+        one = self.entry_of(array, entry, token_axes + 2)
+        head = head * one.shape[-2] // self.heads
+        return one.reshape(math.prod(one.shape[:-2]), *one.shape[-2:])[:, head]
+
+    def each_head(self):
+        self.wide = {name: np.asarray(x, np.float64) for name, x in self.inputs.items()}
+        self.want |= {f"d_{name}": np.zeros(x.shape) for name, x in self.inputs.items()}
+        return [(entry, head) for entry in np.ndindex(self.batch) for head in range(self.heads)]
+
+    def add_scale_terms(self, terms):
+        self.want["d_scale"] += terms.sum()
+        self.spread += np.square(terms).sum()
+
+    def check(self, function, cotangents, structure, implementations):
+        """`function(inputs, structure, implementation)` gives results like `cotangents`."""
+
+        def with_gradients(inputs, structure, implementation):
+            results, pullback = jax.vjp(lambda x: function(x, structure, implementation), inputs)
+            (gradients,) = pullback(
+                {k: jnp.asarray(cotangents[k], x.dtype) for k, x in results.items()}
+            )
+            return results | {f"d_{name}": x for name, x in gradients.items()}
+
+        implementation = str(self.random.choice(implementations))
+        with jax.enable_x64(self.dtype == "float64"):
+            device = dataclasses.replace(self.device, implementation=implementation)
+            got = device.run(with_gradients, self.inputs, structure)
+        assert got["output"].dtype == self.dtype
+        shapes = {name: x.shape for name, x in self.inputs.items()}
+        for name, found in got.items():
+            want = self.want[name]
+            largest = np.abs(want[np.isfinite(want)]).max(initial=1)
+            if name == "d_scale":
+                # One sum of every pair's term, so its error goes by the terms' size, not its own.
+                largest = max(largest, math.sqrt(self.spread))
+            np.testing.assert_allclose(
+                np.asarray(found, np.float64),
+                want,
+                rtol=0,
+                atol=TOLERANCE[self.dtype] * largest,
+                equal_nan=False,
+                err_msg=f"{name} of {implementation} in {self.dtype} on {shapes}",
+            )
+
+
+def expect_softmax(case, token_axes, pairs_of, bias_of):
+    """Fills in the oracle's results, and gives the cotangents.
+
+    `pairs_of(entry)` is the queries, the keys and the places of the filled slots. `bias_of(arrays,
+    entry, head, prefix, places)` is a flat view of the bias or its gradient and an index, or None.
+    """
+    cotangents = {
+        "output": case.d_output,
+        "logsumexp": case.cotangent(case.d_output.shape[len(case.batch) : -1]),
+    }
+    case.want = {name: np.zeros(x.shape) for name, x in cotangents.items()}
+    for entry, head in case.each_head():
+
+        def rows(array, axes=token_axes, entry=entry, head=head):
+            return case.rows(array, entry, head, axes)
+
+        def with_extras(arrays, name):
+            extra = name.replace("key", "extra_key").replace("value", "extra_value")
+            return [rows(arrays[name]), *([rows(arrays[extra], 1)] if extra in arrays else [])]
+
+        i, j, places = pairs_of(entry)
+        bias = bias_of(case.wide, entry, head, "", places)
+        logits = np.zeros(len(i)) if bias is None else bias[0][bias[1]]
+        kept = np.flatnonzero(logits > -np.inf)
+        query, (own_keys, *extra) = rows(case.wide["query"]), with_extras(case.wide, "key")
+        everyone, extras = np.indices((len(query), len(extra[0]) if extra else 0)).reshape(2, -1)
+        found = numpy_oracle.attention(
+            query,
+            np.concatenate([own_keys, *extra]),
+            np.concatenate(with_extras(case.wide, "value")),
+            (np.r_[i[kept], everyone], np.r_[j[kept], extras + len(own_keys)]),
+            case.wide["scale"],
+            np.r_[logits[kept], 0 * extras],
+            rows(cotangents["output"]),
+            rows(cotangents["logsumexp"][..., None])[:, 0],
+        )
+        rows(case.want["output"])[:] = found["output"]
+        rows(case.want["logsumexp"][..., None])[:, 0] = found["logsumexp"]
+        rows(case.want["d_query"])[:] = found["d_query"]
+        for name in "d_key", "d_value":
+            for view, part in zip(
+                with_extras(case.want, name), np.split(found[name], [len(own_keys)]), strict=False
+            ):
+                view += part
+        case.add_scale_terms(found["d_scale"])
+        if bias is not None:
+            view, index = bias_of(case.want, entry, head, "d_", places)
+            np.add.at(view, index[kept], found["d_bias"][: len(kept)])
+    return cotangents
+
+
+def add_pair_bias(case, pair_shape):
+    """Perhaps adds a bias with some axes of length 1, and gives `bias_of`."""
+    random = case.random
+    if random.random() < 0.4:
+        return lambda *_: None
+    shape = tuple(n if random.random() < 0.8 else 1 for n in (*pair_shape, case.heads))
+    case.add("bias", shape, random.choice([case.dtype, case.real]))
+    case.inputs["bias"][random.random(case.inputs["bias"].shape) < 0.1] = -np.inf
+
+    def bias_of(arrays, entry, head, prefix, places):
+        index = (
+            np.ravel_multi_index((*places, head), shape, mode="wrap")
+            if places[0].size
+            else places[0]
+        )
+        return case.entry_of(arrays[f"{prefix}bias"], entry, len(shape)).reshape(-1), index
+
+    return bias_of
+
+
+def random_count(random):
+    return random.choice([1, 2, 7, 33, 70] + [300, 1500] * ON_GPU)
+
+
+def random_indices(random, shape, count):
+    """With empty slots, and sometimes a hub."""
+    indices = random.integers(-1, count + 1, shape)
+    return np.where(random.random(shape) < random.choice([0, 0, 0.6]), count // 2, indices).astype(
+        np.int32
+    )
+
+
+def in_steps(x, neighborhood, implementation):
+    options = {"implementation": implementation}
+    scores = jaxknn.scores(x["query"], x["key"], neighborhood, **options)
+    bias = x.get("bias", jnp.zeros((), scores.dtype)).astype(scores.dtype)
+    weights = jaxknn.softmax(x["scale"] * scores + bias, neighborhood, **options)
+    return {"output": jaxknn.aggregate(weights, x["value"], neighborhood, **options)}
+
+
+def check_listed(case, fused, neighborhood_of, structure, pairs_of, bias_of):
+    """A table or edges, fused or through the three public steps."""
+    uses_steps = case.random.random() < 0.3
+
+    def function(x, structure, implementation):
+        if uses_steps:
+            return in_steps(x, neighborhood_of(structure), implementation)
+        options = {"bias": x.get("bias"), "scale": x["scale"], "implementation": implementation}
+        features = x["query"], x["key"], x["value"]
+        results = fused(*features, neighborhood_of(structure), **options, return_logsumexp=True)
+        return dict(zip(("output", "logsumexp"), results, strict=True))
+
+    if uses_steps:  # they give no log-sum-exp
+        case.cotangent = lambda shape: np.zeros(case.batch + shape)
+    cotangents = expect_softmax(case, 1, pairs_of, bias_of)
+    case.check(
+        function,
+        cotangents,
+        structure,
+        ["kernel"] * 4 + ["reference"] + ["steps"] * (not uses_steps),
+    )
+
+
+def test_tables(random, device):
+    queries, keys, slots = random_count(random), random_count(random), random.choice([1, 3, 16, 37])
+    case = Case(random, device, (queries,), (keys,))
+    indices = random_indices(random, (*case.shared_batch(), queries, slots), keys)
+
+    def pairs_of(entry):
+        table = case.entry_of(indices, entry, 2)
+        places = np.nonzero((table >= 0) & (table < keys))
+        return places[0], table[places], places
+
+    bias_of = add_pair_bias(case, (queries, slots))
+    check_listed(
+        case, jaxknn.knn_attention, lambda x: jaxknn.Table(x, keys), indices, pairs_of, bias_of
+    )
+
+
+def test_edges(random, device):
+    queries, keys, count = random_count(random), random_count(random), 9 * random_count(random)
+    case = Case(random, device, (queries,), (keys,))
+    ends = [random_indices(random, (*case.shared_batch(), count), n) for n in (keys, queries)]
+
+    def pairs_of(entry):
+        j, i = (case.entry_of(x, entry, 1) for x in ends)
+        places = np.nonzero((i >= 0) & (i < queries) & (j >= 0) & (j < keys))
+        return i[places], j[places], places
+
+    bias_of = add_pair_bias(case, (count,))
+    check_listed(
+        case,
+        jaxknn.edge_attention,
+        lambda x: jaxknn.Edges(*x, (keys, queries)),
+        ends,
+        pairs_of,
+        bias_of,
+    )
+
+
+def random_axis(random, most, is_plain):
+    size = random.integers(1, most // 2 + 1)
+    dilation = random.choice([1, 1, 2, 3]) if 3 * size <= most else 1
+    stride = random.integers(1, size + 1) if random.random() < 0.3 else 1
+    causal, periodic = [(False, False), (False, False), (True, False), (False, True)][
+        random.integers(4 - is_plain)
+    ]
+    length = random.integers(size * dilation, most + 1)
+    length += -length % (stride * dilation) * periodic
+    return *map(int, (length, size, dilation, stride)), causal, periodic
+
+
+def test_windows(random, device):
+    rank = random.integers(1, 4)
+    is_plain = random.random() < 0.4  # as the Hopper kernels need
+    longest = ([400, 26, 9] if ON_GPU else [90, 12, 6])[rank - 1]
+    axes = [random_axis(random, longest, is_plain) for _ in range(rank)]
+    grid, size, *rest = zip(*axes, strict=True)
+    window = jaxknn.Window(
+        size, **dict(zip(("dilation", "stride", "causal", "periodic"), rest, strict=True))
+    )
+    case = Case(random, device, grid, grid)
+    if not is_plain and random.random() < 0.5:
+        case.add("position_bias", (case.heads, *(2 * n - 1 for n in size)), case.real, batch=())
+    if random.random() < 0.3:
+        extras = random.choice([1, 5, 40])
+        case.add("extra_key", (extras, case.key_heads, case.dim))
+        case.add("extra_value", (extras, case.key_heads, case.value_dim))
+    has_mask = not is_plain and random.random() < 0.5
+    mask = random.random((*case.shared_batch(), *grid)) < 0.7 if has_mask else None
+    pairs = numpy_oracle.window_pairs(axes)
+
+    def pairs_of(entry):
+        return (
+            pairs if mask is None else pairs[:, case.entry_of(mask, entry, rank).ravel()[pairs[1]]]
+        )
+
+    def bias_of(arrays, entry, head, prefix, places):
+        bias = arrays.get(f"{prefix}position_bias")
+        return None if bias is None else (bias[head].reshape(-1), places)
+
+    def function(x, mask, implementation):
+        options = {"key_mask": mask, "return_logsumexp": True, "implementation": implementation}
+        results = jaxknn.neighborhood_attention(**x, window=window, **options)
+        return dict(zip(("output", "logsumexp"), results, strict=True))
+
+    cotangents = expect_softmax(case, rank, pairs_of, bias_of)
+    case.check(function, cotangents, mask, ["kernel"] * 6 + ["steps", "reference"])
+
+
+def test_matches(random, device):
+    radius, metric = random.integers(0, 3, 2).tolist(), str(random.choice(["l1", "l2", "dot"]))
+    image = tuple(int(random.integers(2 * r + 2, 12)) for r in radius)
+    queries = [(random_count(random),), image][random.integers(2)]
+    case = Case(random, device, queries, image, keeps_batch_axes=True)
+    shape = (*case.shared_batch(), *queries, random.choice([1, case.heads]), 2)
+    case.inputs["centers"] = random.uniform(-1, np.add(image, 1), shape).astype(case.real)
+    slots = math.prod(2 * r + 2 for r in radius)
+    cotangents = {"output": case.d_output, "weights": case.cotangent((*queries, slots, case.heads))}
+    # With the heads before the slots, the weights are rows like any others.
+    weights = np.zeros((*case.batch, *queries, case.heads, slots))
+    case.want = {"output": np.zeros(case.d_output.shape), "weights": weights.swapaxes(-1, -2)}
+    token_axes = {"query": len(queries), "key": 2, "value": 2, "centers": len(queries)}
+    for entry, head in case.each_head():
+        given = [case.rows(case.wide[name], entry, head, n) for name, n in token_axes.items()]
+        by_query = (
+            case.d_output,
+            cotangents["weights"].swapaxes(-1, -2),
+            case.want["output"],
+            weights,
+        )
+        *own_cotangents, output, own_weights = (
+            case.rows(x, entry, head, len(queries)) for x in by_query
+        )
+        found = numpy_oracle.match(
+            *given, image, radius, case.wide["scale"], metric, *own_cotangents
+        )
+        output[:], own_weights[:] = found["output"], found["weights"]
+        for name, n in token_axes.items():
+            case.rows(case.want[f"d_{name}"], entry, head, n)[:] += found[f"d_{name}"]
+        case.add_scale_terms(found["d_scale"])
+
+    def function(x, _, implementation):
+        options = {"metric": metric, "return_weights": True, "implementation": implementation}
+        results = jaxknn.match_attention(**x, radius=radius, **options)
+        return dict(zip(("output", "weights"), results, strict=True))
+
+    case.check(function, cotangents, None, ["kernel"] * 5 + ["reference"])
