@@ -59,6 +59,5 @@ add_module(_cpu csrc/ffi/cpu_module.cc cpu_kernels)
 if(CMAKE_CUDA_COMPILER)
   add_module(_cuda csrc/ffi/cuda_module.cc cuda_kernels)
   string(REPLACE ";" " " ARCHITECTURES "${ARCHITECTURES}")
-  target_compile_definitions(_cuda PRIVATE JAXKNN_CUDA_ARCHITECTURES="${ARCHITECTURES}"
-                                           "${KERNEL_FILES}")
+  target_compile_definitions(_cuda PRIVATE JAXKNN_CUDA_ARCHITECTURES="${ARCHITECTURES}")
 endif()

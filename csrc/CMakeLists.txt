@@ -1,6 +1,6 @@
 # The kernels, as static libraries that know nothing of Python.
 
-file(GLOB DECODERS CONFIGURE_DEPENDS ffi/decode*.cc)
+file(GLOB DECODERS CONFIGURE_DEPENDS ffi/decode*.cc ffi/reader.cc ffi/workspace.cc)
 add_library(common STATIC ${DECODERS})
 target_include_directories(common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_include_directories(common SYSTEM PUBLIC "${PROJECT_BINARY_DIR}/include")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from jaxknn import compat
 from jaxknn._edge_attention import edge_attention
 from jaxknn._edges import Edges
+from jaxknn._explain import explain
 from jaxknn._knn_attention import knn_attention
 from jaxknn._match_attention import match_attention
 from jaxknn._merge import merge_attention
@@ -36,6 +37,7 @@ __all__ = [
     "backend",
     "compat",
     "edge_attention",
+    "explain",
     "export_checks",
     "farthest_point_sample",
     "knn",

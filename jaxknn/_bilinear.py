@@ -7,7 +7,6 @@ is one of the others.
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -16,55 +15,34 @@ import jax
 from jax.interpreters import ad
 
 from jaxknn import _sharding
-from jaxknn._geometry import Pattern, by_query_workspace, gather_workspace
-from jaxknn._operands import KEY_HEADS, Arrays, real_dtype, with_aligned_rows
-from jaxknn._primitive import Call, Operation, Results
-
-
-def _scores_results(pattern: Pattern, x: Arrays) -> Results:
-    return {"pairs": ((*pattern.pair_shape(), x["query"].shape[-2]), real_dtype(x["query"].dtype))}
-
-
-def _aggregate_results(pattern: Pattern, x: Arrays) -> Results:
-    queries, heads = math.prod(pattern.geometry.query_axes(pattern.arrays)), x["pairs"].shape[-1]
-    return {"query": ((queries, heads, x["key"].shape[-1]), x["key"].dtype)}
-
-
-def _to_keys_results(pattern: Pattern, x: Arrays, key_heads: int) -> Results:
-    return {"key": ((pattern.geometry.num_keys, key_heads, x["query"].shape[-1]), x["query"].dtype)}
-
+from jaxknn._geometry import Pattern
+from jaxknn._operands import KEY_HEADS
+from jaxknn._primitive import Call, Operation
+from jaxknn._types import Arrays
 
 _SCORES = Operation(
     "scores",
-    _scores_results,
     lambda pattern, x: {"pairs": pattern.reference().scores(x["query"], x["key"])},
-    by_query_workspace,
 )
 _AGGREGATE = Operation(
     "aggregate",
-    _aggregate_results,
     lambda pattern, x: {"query": pattern.reference().aggregate(x["pairs"], x["key"])},
-    by_query_workspace,
 )
 _TO_KEYS = Operation(
     "aggregate_to_keys",
-    _to_keys_results,
     lambda pattern, x, key_heads: {
         "key": pattern.reference().aggregate_to_keys(x["pairs"], x["query"], key_heads)
     },
-    gather_workspace,
-    by_key=True,
 )
 
 
 def scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
-    return _SCORES(pattern, with_aligned_rows({"query": query, "key": key}))["pairs"]
+    return _SCORES(pattern, {"query": query, "key": key})["pairs"]
 
 
 def aggregate(pattern: Pattern, weights: jax.Array, value: jax.Array) -> jax.Array:
     """A weight of exactly 0 is an empty slot: its row is not read."""
-    output = _AGGREGATE(pattern, with_aligned_rows({"pairs": weights, "key": value}))["query"]
-    return output[..., : value.shape[-1]]
+    return _AGGREGATE(pattern, {"pairs": weights, "key": value})["query"]
 
 
 def plain_scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn._operands import Arrays, Named, Shape, real_dtype
+from jaxknn._types import Arrays, Named, Shape, real_dtype
 
 Implementation = Literal["kernel", "reference"] | None
 FusedImplementation = Literal["kernel", "reference", "steps"] | None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxknn import _checks, _sharding
-from jaxknn._operands import Arrays
+from jaxknn._types import Arrays
 
 _EXACT = 2**53  # float64 holds every integer up to here
 

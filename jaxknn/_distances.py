@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxknn import _sharding
-from jaxknn._operands import Arrays, with_equal_rank
+from jaxknn._operands import with_equal_rank
+from jaxknn._types import Arrays
 from jaxknn.reference import search as reference
 
 _VARIED = "points", "queries", "box"

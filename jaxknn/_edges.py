@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxknn import _checks, _seal, _sharding, _storing, _table, reference
-from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Named, Shape
+from jaxknn._geometry import Neighborhood, Pattern
+from jaxknn._types import Arrays, Named, Shape
 
 # Each side has its own seal, so that a forward pass needs only its own sort. These are in the order
 # of the seals' rows, which csrc/ffi/decode.cc knows too.
@@ -22,18 +22,12 @@ _ARRAYS = _BY_QUERY + _BY_KEY
 
 
 @dataclasses.dataclass(frozen=True)
-class _EdgeGeometry:
+class _EdgeGeometry(Neighborhood):
     num_keys: int
     num_queries: int
-    has_long_rows = True
-    has_patches = False
-    has_separate_queries = False
 
     def describe(self) -> str:
         return "edges"
-
-    def own_arrays(self, operands: Arrays) -> Arrays:
-        return {name: operands[name] for name in _ARRAYS if name in operands}
 
     def pair_shape(self, arrays: Arrays) -> Shape:
         return 1, *self.pair_axes(arrays)
@@ -43,12 +37,6 @@ class _EdgeGeometry:
 
     def pair_axes(self, arrays: Arrays) -> Shape:
         return arrays["receivers"].shape[-1:]
-
-    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
-        return arrays
-
-    def by_query(self, arrays: Arrays) -> Arrays:
-        return {name: arrays[name] for name in _BY_QUERY}
 
     def reference(self, arrays: Arrays) -> reference.EdgeNeighbors:
         return reference.EdgeNeighbors(

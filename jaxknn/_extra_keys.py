@@ -1,152 +1,147 @@
-"""A window and keys that every query sees, as one operation: in one pass on sm_90, else in two."""
+"""Keys that every query sees: a second pass, as a window that covers them all, and a merge."""
 
 import dataclasses
+import functools
 import math
-from typing import cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _fused, _native
-from jaxknn._fused import Outputs, Saved
+from jaxknn import _fused, _sharding, _vjp, reference
+from jaxknn._checks import FusedImplementation
+from jaxknn._fused import Outputs
 from jaxknn._geometry import Pattern
 from jaxknn._grid import GridGeometry
-from jaxknn._merge import merge_attention
-from jaxknn._operands import Arrays, batch_shape, with_aligned_rows
-from jaxknn._primitive import Operation, Results
-from jaxknn._second_pass import Runs
-
-_EXTRAS = "extra_key", "extra_value"
+from jaxknn._operands import QUERIES, axes
+from jaxknn._types import Arrays, real_dtype
 
 
 @dataclasses.dataclass(frozen=True)
-class _Geometry(GridGeometry):
-    runs: Runs
+class _Runs:
+    """Queries are cut into a batch of runs, or the few keys' gradients would occupy few cores."""
 
-    def describe(self) -> str:
-        return f"{super().describe()} {self.runs.keys}"
+    x: Arrays
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        """Equal runs if there are such. About 64,000 rows of keys fill a device."""
+        queries, (keys, key_heads, _) = self.x["query"].shape[-3], self.x["extra_key"].shape[-3:]
+        most = max(min(queries // max(512, 4 * keys), 2**16 // (keys * key_heads)), 1)
+        count = next((n for n in range(most, most // 2, -1) if queries % n == 0), most)
+        return count, math.ceil(queries / count)
+
+    def pattern(self, strict: bool) -> Pattern:
+        keys = self.x["extra_key"].shape[-3]
+        return Pattern({}, GridGeometry((reference.Axis(self._shape[1], keys, keys),)), strict)
+
+    def operands(self) -> Arrays:
+        def split(name: str, x: jax.Array) -> jax.Array:
+            axis, rows = x.ndim - len(axes(name)), math.prod(self._shape)
+            padding = [(0, rows - n if i == axis else 0) for i, n in enumerate(x.shape)]
+            x = jnp.pad(_sharding.unsplit(x, axis), padding)
+            return _sharding.reshape(x, axis - x.ndim, axis - x.ndim + 1, self._shape)
+
+        by_query = "query", "output", "d_output", "logsumexp", "d_logsumexp"
+        found = {name: split(name, x) for name, x in self.x.items() if name in by_query}
+        found |= {name: jnp.expand_dims(self.x[f"extra_{name}"], -4) for name in ("key", "value")}
+        return found | {"scale": self.x["scale"][..., None]}
+
+    def joined(self, results: Arrays) -> Arrays:
+        """The pass's results with the runs end to end and no padding, or for the keys, summed."""
+
+        def join(name: str, x: jax.Array) -> jax.Array:
+            axis = -len(axes(name))
+            if axes(name)[0] != QUERIES:
+                return x.sum(axis - 1)
+            x = _sharding.reshape(x, axis - 1, axis + 1, (math.prod(self._shape),))
+            return jax.lax.slice_in_dim(x, 0, self.x["query"].shape[-3], axis=axis)
+
+        return {name: join(name, x) for name, x in results.items()}
 
 
-def _runs(pattern: Pattern) -> Runs:
-    return cast(_Geometry, pattern.geometry).runs
-
-
-def _suit_one_pass(platform: str, pattern: Pattern, x: Arrays) -> bool:
-    """Whether the sm_90 kernels take these, within the limits of their `can_tile`."""
-    grid, runs = cast(_Geometry, pattern.geometry).axes, _runs(pattern)
-    return (
-        _native.has_hopper_kernels(platform)
-        and x.keys().isdisjoint({"position_bias", "key_mask"})
-        and x["query"].dtype.itemsize == 2
-        and all(dim % 8 == 0 and dim <= 256 for dim in (x["query"].shape[-1], x["value"].shape[-1]))
-        and all(not axis.periodic and axis.dilation <= 8 for axis in grid)
-        and runs.queries % runs.count == 0
-        and math.prod((*batch_shape(x), *x["query"].shape[-3:-1])) < 2**30
+@jax.jit
+def merge(values: list[jax.Array], sums: list[jax.Array]) -> Outputs:
+    """One softmax's output and log-sum-exp, from those of its parts."""
+    dtype, real = values[0].dtype, real_dtype(values[0].dtype)
+    shape = jnp.broadcast_shapes(*(x.shape for x in values), *((*x.shape, 1) for x in sums))
+    parts = _sharding.broadcast_alike([*values, *(x[..., None] for x in sums)], shape[:-1])
+    values, stacked = (
+        parts[: len(values)],
+        jnp.stack([x.astype(real) for x in parts[len(values) :]]),
     )
+    weights, logsumexp = reference.softmax(stacked, axis=0)
+    terms = [
+        weights[i] * jnp.where(stacked[i] == -jnp.inf, 0, x).astype(real)
+        for i, x in enumerate(values)
+    ]
+    return sum(terms[1:], terms[0]).astype(dtype), logsumexp[..., 0]
 
 
-def _window_alone(pattern: Pattern, x: Arrays) -> tuple[Pattern, Arrays]:
-    geometry = GridGeometry(cast(_Geometry, pattern.geometry).axes)
-    operands = {name: array for name, array in x.items() if name not in _EXTRAS}
-    return dataclasses.replace(pattern, geometry=geometry), operands
+def merge_into(own: Outputs, x: Arrays, implementation: FusedImplementation) -> Outputs:
+    """Adds the extra keys to any attention. JAX differentiates the merge."""
+    runs = _Runs(x)
+    found = _fused.attention(
+        runs.pattern(implementation == "kernel"), runs.operands(), implementation
+    )
+    extra = runs.joined({"output": found[0], "logsumexp": found[1]})
+    return merge([own[0], extra["output"]], [own[1], extra["logsumexp"]])
 
 
-def _forward_in_two_passes(pattern: Pattern, x: Arrays) -> Arrays:
-    runs = _runs(pattern)
-    own = _fused.FORWARD(*_window_alone(pattern, x))
-    extra = runs.joined(_fused.FORWARD(runs.pattern(pattern.strict), runs.inputs(x)))
-    output, logsumexp = merge_attention(*([own[k], extra[k]] for k in ("output", "logsumexp")))
+def _window_alone(x: Arrays) -> Arrays:
+    return {name: array for name, array in x.items() if not name.startswith("extra_")}
+
+
+def _forward(pattern: Pattern, x: Arrays) -> Arrays:
+    runs, own = _Runs(x), _fused.forward(pattern, _window_alone(x))
+    extra = runs.joined(_fused.forward(runs.pattern(pattern.strict), runs.operands()))
+    output, logsumexp = merge(*([own[k], extra[k]] for k in ("output", "logsumexp")))
     results = {"output": output, "logsumexp": logsumexp}
     if "residue" in own:
-        own, extra, logsumexp = jax.lax.stop_gradient((own, extra, logsumexp))
-        shares = own["logsumexp"] - logsumexp + own["residue"], extra["logsumexp"] - logsumexp
-        results["residue"] = jnp.where(logsumexp == -jnp.inf, 0, jnp.logaddexp(*shares))
+        parts = [logsumexp, own["logsumexp"], own["residue"], extra["logsumexp"]]
+        parts = [jax.lax.stop_gradient(y)[..., None] for y in parts]
+        whole, first, low, second = _sharding.broadcast_alike(parts, logsumexp.shape)
+        rest = jnp.logaddexp(first - whole + low, second - whole)
+        results["residue"] = jnp.where(whole == -jnp.inf, 0, rest)[..., 0]
     return results
 
 
-def _backward_in_two_passes(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
-    """Both get the whole softmax's output and log-sum-exp, so that no cotangent is rounded."""
-    runs = _runs(pattern)
-    gradients = _fused.BACKWARD(*_window_alone(pattern, x), wanted=wanted)
-    inputs = runs.inputs(x, *sorted(x.keys() & {"output", "d_output", "logsumexp", "d_logsumexp"}))
-    extra = _fused.BACKWARD(runs.pattern(pattern.strict), inputs, wanted=wanted & {"scale"})
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
+    """Both passes get the whole softmax's output and log-sum-exp, so no cotangent is rounded."""
+    runs, found = _Runs(x), _fused.gradients(pattern, _window_alone(x), perturbed)
+    extra = _fused.gradients(runs.pattern(pattern.strict), runs.operands(), perturbed & {"scale"})
     extra = runs.joined(extra)
-    gradients |= {f"d_extra_{name}": extra[f"d_{name}"] for name in ("key", "value")}
-    gradients |= {k: gradients[k] + extra[k] for k in ("d_query", "d_scale") if k in extra}
-    if "d_scale" in gradients and "d_logsumexp" in x:
+    found |= {"d_extra_key": extra["d_key"], "d_extra_value": extra["d_value"]}
+    for name in sorted(extra.keys() & {"d_query", "d_scale"}):
+        own, other = _sharding.broadcast_alike([found[name], extra[name]], found[name].shape[:-1])
+        found[name] = own + other
+    if "d_scale" in found and "d_logsumexp" in x:
         # Each pass took it from its excess.
-        gradients["d_scale"] += _fused.scale_sums(excess=x["d_logsumexp"])
-    return gradients
+        found["d_scale"] += _vjp.scale_sums(excess=x["d_logsumexp"])
+    return _vjp.input_cotangents(found, x, perturbed)
 
 
-def _backward_results(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Results:
-    extras: Results = {f"d_{name}": (x[name].shape[-3:], x[name].dtype) for name in _EXTRAS}
-    return _fused.backward_results(pattern, x, wanted) | extras
+@_backward.defjvp
+def _backward_jvp(perturbed: frozenset[str], primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
+    """The passes' own rules would each recompute a softmax over their keys alone."""
+    pattern, operands = primals
+    saved = {"output", "d_output", "logsumexp", "d_logsumexp", "residue"}
+
+    def define(x: Arrays) -> Arrays:
+        inputs = {name: x[name] for name in x if name not in saved}
+        varied = {name: x[name] for name in perturbed}
+        gradients = _vjp.pull_back(lambda y: _forward(pattern, inputs | y), varied, x)
+        return {name: gradients[f"d_{name}"] for name in perturbed}
+
+    return _backward(pattern, operands, perturbed), jax.jvp(define, (operands,), tangents[1:])[1]
 
 
-def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
-    """Its shares of the scale's gradient differ from the kernels', but have the same sum."""
-    batch, rows = batch_shape(x), x["query"].shape[-3:-1]
-    varied = {
-        name: jnp.broadcast_to(x[name], batch + x[name].shape[len(batch) :])
-        for name in sorted({"query", "key", "value", "scale", *_EXTRAS, *wanted})
-    }
-    fixed = {name: x[name] for name in x.keys() & {"position_bias"}}
-
-    def forward(varied: Arrays) -> Outputs:
-        results = _forward_in_two_passes(pattern, fixed | varied)
-        return results["output"], results["logsumexp"]
-
-    gradients = _fused.pull_back(forward, varied, x)
-    share = gradients["d_scale"][..., None, None] / math.prod(rows)
-    return gradients | {"d_scale": _fused.scale_sums(share)}
-
-
-_FORWARD = Operation(
-    "attention_forward",
-    _fused.forward_results,
-    _forward_in_two_passes,
-    has_kernel=_suit_one_pass,
-    substitute=_forward_in_two_passes,
-)
-_BACKWARD = Operation(
-    "attention_backward",
-    _backward_results,
-    _backward_definition,
-    _fused.backward_workspace,
-    has_kernel=_suit_one_pass,
-    substitute=_backward_in_two_passes,
-)
-_FORWARD.derive_jvp_from_definition()
-_BACKWARD.derive_jvp_from_definition()
-
-
-def _gradients(saved: Saved, operands: Arrays) -> Arrays:
-    """Each run of queries gets a copy of the extra keys."""
-    copies = _runs(saved.pattern).count
-    for name in _EXTRAS:
-        *batch, keys, heads, dim = operands[name].shape
-        copied = jnp.broadcast_to(
-            jnp.expand_dims(operands[name], -4), (*batch, copies, keys, heads, dim)
-        )
-        operands[name] = copied.reshape(*batch, copies * keys, heads, dim)
-    wanted = saved.perturbed & {"scale", "position_bias"}
-    gradients = _BACKWARD(saved.pattern, operands, wanted=wanted)
-    for name in _EXTRAS:
-        parts = gradients[f"d_{name}"]
-        gradients[f"d_{name}"] = parts.reshape(
-            *parts.shape[:-3], copies, keys, *parts.shape[-2:]
-        ).sum(-4)
-    return gradients
-
-
-_with_vjp = _fused.with_vjp(_FORWARD, _gradients)
+_with_vjp = _vjp.with_vjp(_forward, _backward)
 
 
 @jax.jit
 def attention(pattern: Pattern, inputs: Arrays) -> Outputs:
     """`_fused.attention` on the kernels, with `extra_key` and `extra_value` among the inputs."""
-    geometry = _Geometry(cast(GridGeometry, pattern.geometry).axes, Runs.of(inputs))
-    pattern, inputs = _fused.made_alike(dataclasses.replace(pattern, geometry=geometry), inputs)
-    output, logsumexp = _with_vjp(pattern, with_aligned_rows(inputs, for_patches=True))
-    return output[..., : inputs["value"].shape[-1]], logsumexp
+    results = _with_vjp(*_vjp.made_alike(pattern, inputs))
+    return results["output"], results["logsumexp"]

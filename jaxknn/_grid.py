@@ -7,17 +7,14 @@ from typing import Any
 import jax
 
 from jaxknn import _checks, reference
-from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Named, Shape
+from jaxknn._geometry import Neighborhood, Pattern
+from jaxknn._types import Arrays, Named, Shape
 from jaxknn._window import Window, axes_on
 
 
 @dataclasses.dataclass(frozen=True)
-class GridGeometry:
+class GridGeometry(Neighborhood):
     axes: tuple[reference.Axis, ...]
-    has_long_rows = False
-    has_patches = True
-    has_separate_queries = False
 
     @property
     def num_keys(self) -> int:
@@ -27,9 +24,6 @@ class GridGeometry:
         axes = (reference.Axis(1, 1, 1),) * (3 - len(self.axes)) + self.axes
         return " ".join(["window", *(str(int(number)) for axis in axes for number in axis)])
 
-    def own_arrays(self, operands: Arrays) -> Arrays:
-        return {name: x for name, x in operands.items() if name == "key_mask"}
-
     def pair_shape(self, arrays: Arrays) -> Shape:
         return math.prod(self.query_axes(arrays)), math.prod(axis.size for axis in self.axes)
 
@@ -38,12 +32,6 @@ class GridGeometry:
 
     def pair_axes(self, arrays: Arrays) -> Shape:
         return *self.query_axes(arrays), self.pair_shape(arrays)[1]
-
-    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
-        return arrays
-
-    def by_query(self, arrays: Arrays) -> Arrays:
-        return arrays
 
     def reference(self, arrays: Arrays) -> reference.WindowNeighbors:
         return reference.WindowNeighbors(self.axes, arrays.get("key_mask"))

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxknn import reference
-from jaxknn._operands import Arrays, Shape
+from jaxknn._types import Arrays, Shape
 from jaxknn._window import Window, axes_on
 
 MeshAxis = str | tuple[str, ...]

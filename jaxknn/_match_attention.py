@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxknn import _checks, _grid, _match, _sharding
 from jaxknn._checks import Implementation
 from jaxknn._debugging import checks_only_results
-from jaxknn._operands import real_dtype
+from jaxknn._types import real_dtype
 
 Metric = Literal["l1", "l2", "dot"]
 _MAX_EXTENT = 2**24  # float32 holds every position up to here
@@ -146,4 +146,4 @@ def match_attention(
         name: _sharding.reshape(x, -3, -2, queries)
         for name, x in _match.attention(match, inputs, implementation).items()
     }
-    return (results["output"], results["pairs"]) if return_weights else results["output"]
+    return (results["output"], results["weights"]) if return_weights else results["output"]

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _sharding, reference
+from jaxknn import _checks, _extra_keys
 from jaxknn._checks import Implementation
 from jaxknn._debugging import checks_only_results
-from jaxknn._operands import real_dtype
 
 
 @checks_only_results
@@ -56,21 +54,4 @@ def merge_attention(
             raise _checks.mismatch((name, value.shape), (sum_name, logsumexp.shape), rule)
     shapes = {name: (x.shape, 3) for name, x in values.items()}
     _checks.batch(shapes | {name: (x.shape, min(x.ndim, 2)) for name, x in sums.items()})
-    return _merge(list(values.values()), list(sums.values()))
-
-
-@jax.jit
-def _merge(values: list[jax.Array], sums: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    dtype, real = values[0].dtype, real_dtype(values[0].dtype)
-    shape = jnp.broadcast_shapes(*(x.shape for x in values), *((*x.shape, 1) for x in sums))
-    parts = _sharding.broadcast_alike([*values, *(x[..., None] for x in sums)], shape[:-1])
-    values, stacked = (
-        parts[: len(values)],
-        jnp.stack([x.astype(real) for x in parts[len(values) :]]),
-    )
-    weights, logsumexp = reference.softmax(stacked, axis=0)
-    terms = [
-        weights[i] * jnp.where(stacked[i] == -jnp.inf, 0, x).astype(real)
-        for i, x in enumerate(values)
-    ]
-    return sum(terms[1:], terms[0]).astype(dtype), logsumexp[..., 0]
+    return _extra_keys.merge(list(values.values()), list(sums.values()))

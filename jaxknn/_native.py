@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,20 +12,6 @@ import numpy as np
 
 _REBUILD = "run `pip install --force-reinstall --no-deps .` in a clone of jaxknn"
 _OLDEST_CARD = 8.0
-
-OPERATIONS = (
-    "transpose",
-    "attention_forward",
-    "attention_backward",
-    "match_forward",
-    "match_backward",
-    "scores",
-    "aggregate",
-    "aggregate_to_keys",
-    "neighbors",
-    "sample",
-    "order",
-)
 
 
 def _load(name: str) -> Any:
@@ -57,10 +42,12 @@ if cpu is None:
 check_jaxlib(cpu.jaxlib_version, jaxlib.__version__)
 cuda = _load("_cuda")
 
-for _operation in OPERATIONS:
-    jax.ffi.register_ffi_target(f"jaxknn_{_operation}", cpu.handler, platform="cpu")
-    if cuda is not None:
-        jax.ffi.register_ffi_target(f"jaxknn_{_operation}", cuda.handler, platform="CUDA")
+RECORDING_TARGET = "jaxknn_explained"
+for _platform, _module in {"cpu": cpu, "CUDA": cuda}.items():
+    if _module is not None:
+        jax.ffi.register_ffi_target(RECORDING_TARGET, _module.recording_handler, _platform)
+        for _operation in cpu.operations:
+            jax.ffi.register_ffi_target(f"jaxknn_{_operation}", _module.handler, _platform)
 
 
 def _cuda_devices() -> list[Any]:
@@ -109,17 +96,6 @@ def obstacle(platform: str) -> str | None:
     return None
 
 
-def has_hopper_kernels(platform: str = "cuda") -> bool:
-    """Whether all of this process's GPUs run the sm_90a kernels, which have no PTX."""
-    return (
-        platform == "cuda"
-        and cuda is not None
-        and cuda.has_hopper_kernels
-        and {device.compute_capability for device in _cuda_devices()} == {"9.0"}
-        and os.environ.get("CUDA_FORCE_PTX_JIT", "0") == "0"
-    )
-
-
 def backend(device: Any = None) -> str:
     """What `implementation=None` runs on a device: `"cuda"`, `"cpu"` or `"reference"`.
 
@@ -137,7 +113,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     JAX refuses custom calls from other packages unless they are named. The process that runs the
     exported function must import the same version of jaxknn.
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(f"jaxknn_{name}") for name in OPERATIONS]
+    return [jax.export.DisabledSafetyCheck.custom_call(f"jaxknn_{x}") for x in cpu.operations]
 
 
 def call(
@@ -146,10 +122,13 @@ def call(
     batch_rank: int,
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
+    records: bool = False,
 ) -> dict[str, jax.Array]:
     """One custom call. The handler finds each buffer by its name."""
-    outputs = jax.ffi.ffi_call(f"jaxknn_{operation}", list(results.values()))(
+    target = RECORDING_TARGET if records else f"jaxknn_{operation}"
+    outputs = jax.ffi.ffi_call(target, list(results.values()))(
         *operands.values(),
+        format=np.int64(cpu.call_format),
         operation=operation,
         geometry=geometry,
         names=" ".join([*operands, *results]),

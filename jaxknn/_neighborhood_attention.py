@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _extra_keys, _fused, _grid, _halo, _second_pass, _sharding
+from jaxknn import _checks, _extra_keys, _fused, _grid, _halo, _sharding
 from jaxknn._checks import FusedImplementation
 from jaxknn._debugging import checks_only_results
-from jaxknn._operands import Arrays, Shape, real_dtype
+from jaxknn._types import Arrays, Shape, real_dtype
 from jaxknn._window import Window
 
 
@@ -86,13 +86,13 @@ def _outputs(results: Arrays) -> _fused.Outputs:
 def _with_second_pass(
     own: Arrays, query: jax.Array, others: Arrays, grid: Shape, implementation: FusedImplementation
 ) -> _fused.Outputs:
-    """For the forms that `_extra_keys` does not serve, and for a grid split over devices."""
+    """For the steps and the reference, and for a grid split over devices."""
 
     def flat(x: jax.Array) -> jax.Array:
         return _sharding.reshape(x, -2 - len(grid), -2, (math.prod(grid),))
 
     inputs = others | {"query": flat(query)}
-    output, logsumexp = _second_pass.merge_into(
+    output, logsumexp = _extra_keys.merge_into(
         _outputs(jax.tree.map(flat, own)), inputs, implementation
     )
     return _sharding.reshape(output, -3, -2, grid), _sharding.reshape(logsumexp, -2, -1, grid)

@@ -1,61 +1,45 @@
-"""The names that kernels know their buffers by, and each one's axes after the batch."""
+"""What follows from the declarations in csrc/ffi/schema.h: axes, results and workspaces."""
 
-import contextlib
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-Arrays = dict[str, jax.Array]
-Buffers = dict[str, jax.ShapeDtypeStruct]
-Named = tuple[str, jax.Array]  # an argument, for error messages
-Shape = tuple[int, ...]
+from jaxknn._native import cpu
+from jaxknn._types import Arrays, Buffers, Shape, real_dtype
 
-QUERIES = "queries"
-HEADS = "heads"
-KEY_HEADS = "key_heads"
+QUERIES, HEADS, KEY_HEADS = "queries", "heads", "key_heads"
+_PER_PAIR = QUERIES, "slots", HEADS
 
-_QUERY_ROWS = (QUERIES, HEADS)
-_PAIRS = ("queries", "slots", HEADS)
-_AXES: dict[str, tuple[str, ...]] = {
-    "query": (*_QUERY_ROWS, "dim"),
-    "key": ("keys", KEY_HEADS, "dim"),
-    "value": ("keys", KEY_HEADS, "value_dim"),
-    "extra_key": ("extra_keys", KEY_HEADS, "dim"),
-    "extra_value": ("extra_keys", KEY_HEADS, "value_dim"),
-    "output": (*_QUERY_ROWS, "value_dim"),
-    "key_sample": ("first_key", KEY_HEADS, "first_column"),
-    "centers": (*_QUERY_ROWS, "axes"),
-    "scale": (),
-    "bias": _PAIRS,
-    "position_bias": (HEADS, "offsets"),
-    "pairs": _PAIRS,
-    "logsumexp": _QUERY_ROWS,
-    "residue": _QUERY_ROWS,
-    "key_mask": ("keys",),
-    "indices": ("queries", "slots"),
-    **dict.fromkeys(["query_seal", "key_seal"], ("sealed_arrays", "chunks")),
-    "key_offsets": ("key_bounds",),
-    "query_offsets": ("query_bounds",),
-    **dict.fromkeys(["key_order", "query_order", "senders", "receivers"], ("pairs",)),
-    **dict.fromkeys(["sorted_senders", "sorted_receivers"], ("pairs",)),
-    "points": ("points", "axes"),
-    "queries": ("queries", "axes"),
-    "box": ("axes",),
-    "radius": (),
-    **dict.fromkeys(["segment_ids", "order"], ("points",)),
-    **dict.fromkeys(["query_segment_ids", "counts"], ("queries",)),
-    **dict.fromkeys(["distances", "neighbors"], ("queries", "slots")),
-    **dict.fromkeys(["vectors", "images"], ("queries", "slots", "axes")),
-    **dict.fromkeys(["sample_segment_ids", "samples", "sample_places", "run_starts"], ("samples",)),
+# Arrays that are batched and sharded like buffers, but that no kernel sees.
+_OWN_AXES = {
+    "extra_key": "extra_keys key_heads dim",
+    "extra_value": "extra_keys key_heads value_dim",
+    "key_sample": "first_key key_heads first_column",
+    "vectors": "queries slots axes",
+    "images": "queries slots axes",
+    "sample_places": "samples",
 }
-_AXES |= {f"d_{name}": axes for name, axes in _AXES.items()}
-_AXES["d_scale"] = (*_QUERY_ROWS, "sums")  # each row's share, as `ScaleShare` in problem.h
+
+
+def _declared(name: str) -> tuple[str, bool, str]:
+    return cpu.buffers.get(name) or cpu.buffers[name.removeprefix("d_")]
 
 
 def axes(name: str) -> tuple[str, ...]:
-    return _AXES[name]
+    """A buffer's axes after the batch."""
+    return tuple((_OWN_AXES.get(name) or _declared(name)[2]).split())
+
+
+def operands_of(operation: str) -> list[str]:
+    return cpu.operations[operation][0].replace("?", "").split()
+
+
+NEIGHBORHOOD_ARRAYS = frozenset(
+    name for name in operands_of("attention_backward") if _declared(name)[0] in ("int32", "bool")
+)
 
 
 def batch_shape(arrays: Mapping[str, Any]) -> Shape:
@@ -74,32 +58,72 @@ def with_equal_rank(arrays: Arrays) -> Arrays:
     }
 
 
-def exactly(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
-    """A context in which JAX keeps these arrays' float64, which a search has with x64 off too."""
-    is_wide = any(x.dtype == jnp.float64 for x in jax.tree.leaves(arrays))
-    return jax.enable_x64() if is_wide else contextlib.nullcontext()
+def _lengths(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Per-pair arrays may broadcast, so they give only the heads, and only if no other does."""
+    found: dict[str, Any] = {}
+    for name, x in arrays.items():
+        if axes(name) == _PER_PAIR:
+            found.setdefault(HEADS, x.shape[-1])
+        else:
+            found.update(zip(axes(name)[::-1], x.shape[::-1], strict=False))
+    return found
 
 
-def real_dtype(dtype: Any) -> Any:
-    """The dtype that sums of such features run in."""
-    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+def result_types(
+    operation: str, operands: Mapping[str, Any], given: Mapping[str, Any], wanted: Collection[str]
+) -> Buffers:
+    """`given` are the lengths of axes that no operand has, and `wanted` the optional results."""
+    batch, lengths = batch_shape(operands), _lengths(operands) | dict(given)
+    feature = next((operands[k].dtype for k in ("key", "query", "points") if k in operands), None)
+
+    def type_of(name: str) -> jax.ShapeDtypeStruct:
+        kind, shape = (
+            _declared(name)[0],
+            [int(x) if x.isdigit() else lengths[x] for x in axes(name)],
+        )
+        if axes(name) == _PER_PAIR:
+            shape[0] = lengths.get("pair_rows", shape[0])
+        dtype = {"feature": feature, "int32": jnp.int32}.get(kind, real_dtype(feature))
+        # XLA sums the gradient of a bias that broadcasts, and needs it unrounded.
+        if name == "d_bias" and list(operands["bias"].shape[-3:]) == shape:
+            dtype = operands["bias"].dtype
+        return jax.ShapeDtypeStruct((*batch, *shape), dtype)
+
+    words = cpu.operations[operation][1].split()
+    names = [word.rstrip("?") for word in words if word[-1] != "?" or word[:-1] in wanted]
+    return {name: type_of(name) for name in names}
 
 
-def with_aligned_rows(arrays: Arrays, for_patches: bool = False) -> Arrays:
-    """On a GPU, pads the features with zeros to a multiple of 16 bytes.
+def workspace_bound(operation: str, buffers: Mapping[str, Any]) -> Any:
+    """Words that are enough on any platform, as a polynomial in the lengths."""
+    factors = dict.fromkeys(buffers, 1) | _lengths(buffers)
+    terms = [term.split() for term in cpu.operations[operation][2].split("+")]
+    each = sum(-(-int(n) // 4) * math.prod(factors.get(x, 0) for x in rest) for n, *rest in terms)
+    return cpu.fixed_workspace // 4 + math.prod(batch_shape(buffers)) * each
 
-    The CUDA kernels take other rows one element at a time, which costs more than this copy. Only
-    the gathers have a build for short 16-bit rows of a multiple of 8 bytes.
-    """
-    names = "query", "key", "value", "extra_key", "extra_value"
-    features = {name: arrays[name] for name in names if name in arrays}
-    dtype, widest = jnp.result_type(*features.values()), max(x.shape[-1] for x in features.values())
-    if jax.default_backend() != "gpu" or dtype == jnp.float64 or widest <= 8:
-        return arrays
-    # The limit of `with_layout` in choice.cuh.
-    multiple = 8 if dtype.itemsize == 2 and widest <= 32 and not for_patches else 16
-    return arrays | {
-        name: jax.lax.pad(x, jnp.zeros((), dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, missing, 0)])
-        for name, x in features.items()
-        if (missing := -x.shape[-1] % (multiple // dtype.itemsize))
+
+def workspace(operation: str, geometry: str, buffers: Mapping[str, Any], on_gpu: bool) -> Buffers:
+    """The one scratch buffer of a call with these operands and results."""
+    if any(jax.export.is_symbolic_dim(n) for x in buffers.values() for n in x.shape):
+        words = workspace_bound(operation, buffers)
+    else:
+        types = {name: (x.dtype.name, x.shape) for name, x in buffers.items()}
+        rank = len(batch_shape(buffers))
+        words = -(-cpu.workspace_bytes(operation, geometry, rank, types, on_gpu) // 4)
+    return {"workspace": jax.ShapeDtypeStruct((words,), jnp.int32)}
+
+
+def with_aligned_rows(operation: str, geometry: str, buffers: Mapping[str, Any]) -> Buffers:
+    """The types of the features that the CUDA kernels want padded with zeros, after padding."""
+    rows = {k: x for k, x in buffers.items() if axes(k)[-1:] in (("dim",), ("value_dim",))}
+    widths = [x.shape[-1] for x in rows.values()]
+    if not rows or any(map(jax.export.is_symbolic_dim, widths)):
+        return {}
+    size = next(iter(rows.values())).dtype.itemsize
+    is_fused_window = operation.startswith("attention") and geometry.startswith("window")
+    multiple = cpu.gpu_row_multiple(is_fused_window, size, max(widths)) // size
+    return {
+        name: jax.ShapeDtypeStruct((*x.shape[:-1], x.shape[-1] + missing), x.dtype)
+        for name, x in rows.items()
+        if (missing := -x.shape[-1] % multiple)
     }

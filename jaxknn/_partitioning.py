@@ -23,13 +23,14 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxknn._operands import HEADS, KEY_HEADS, Arrays, exactly
+from jaxknn._operands import HEADS, KEY_HEADS
 from jaxknn._sharding import Plan, ShardFunction, extents, labels
+from jaxknn._types import Arrays, exactly
 
 _IDENTITY = "jaxknn_call"
 
 
-def is_exported(context: Any) -> bool:
+def _is_exported(context: Any) -> bool:
     parameters = getattr(context.module_context, "lowering_parameters", None)
     return getattr(parameters, "for_export", False)
 
@@ -43,7 +44,7 @@ def _stand_ins(context: Any) -> tuple[Any, ...]:
     module = context.module_context
     count = getattr(module.axis_context, "num_devices", 1)
     # The rule is a Python callback, which an exported function cannot keep.
-    if count == 1 or is_exported(context) or not hasattr(module.axis_context, "device_assignment"):
+    if count == 1 or _is_exported(context) or not hasattr(module.axis_context, "device_assignment"):
         return ()
     with contextlib.suppress(RuntimeError):  # lowering for a platform needs no such device
         devices = (

@@ -12,12 +12,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxknn import _checks, _native, _partitioning, _sharding
+from jaxknn import _checks, _explain, _native, _operands, _partitioning, _sharding
 from jaxknn._geometry import Geometry, Pattern
-from jaxknn._operands import Arrays, Buffers, Shape, batch_shape, exactly, with_equal_rank
-
-# Each result's shape after the batch axes, and its dtype.
-Results = dict[str, tuple[Shape, Any]]
+from jaxknn._operands import batch_shape, with_equal_rank
+from jaxknn._types import Arrays, Buffers, exactly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Call:
         return dict(zip(self.names, values, strict=True))
 
     def pattern(self, operands: Arrays) -> Pattern:
-        return Pattern(self.geometry.own_arrays(operands), self.geometry, self.strict)
+        return Pattern.among(operands, self.geometry, self.strict)
 
     def describe(self) -> str:
         """All of it, and the same in every process, which the order of a set is not."""
@@ -56,36 +54,15 @@ class Operation:
     """A kernel on named arrays, whose batch axes broadcast.
 
     Args:
-      name: one of `_native.OPERATIONS`.
-      results: `(pattern, operands, **options) -> Results`, from shapes and dtypes alone.
+      name: an operation of csrc/ffi/schema.h. A call's options are `wanted`, the names of its
+        optional results, and the lengths of any axes that only it knows.
       definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
-      workspace: `(platform, pattern, operands) -> Buffers`, the kernel's scratch memory. The
-        results' types stand among the operands.
-      by_key: whether the kernel gathers by key.
-      has_kernel: `(platform, pattern, operands) -> bool`, for a kernel that only some cards have.
-      substitute: like `definition`, but from other operations' kernels. It runs where
-        `has_kernel` is false, and in an exported function.
     """
 
-    def __init__(
-        self,
-        name: str,
-        results: Callable[..., Results],
-        definition: Callable[..., Arrays],
-        workspace: Callable[[str, Pattern, Arrays], Buffers] = lambda *_: {},
-        by_key: bool = False,
-        has_kernel: Callable[[str, Pattern, Arrays], bool] = lambda *_: True,
-        substitute: Callable[..., Arrays] | None = None,
-    ) -> None:
+    def __init__(self, name: str, definition: Callable[..., Arrays]) -> None:
         self._name = name
-        self._by_key = by_key
-        self._has_kernel = has_kernel
-        self._substitute = substitute
-        self._results = results
         self.definition = definition
-        self._workspace = workspace
-
         self.primitive = primitive = Primitive(f"jaxknn_{name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -124,15 +101,12 @@ class Operation:
     def derive_jvp_from_definition(self) -> None:
         ad.primitive_jvps[self.primitive] = self._jvp_of_definition
 
-    def _result_types(self, call: Call, operands: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-        batch = batch_shape(operands)
+    def _result_types(self, call: Call, operands: Arrays) -> Buffers:
+        batch, options = batch_shape(operands), dict(call.options)
         # `vmap` adds batch axes after the public functions have checked theirs.
         _checks.within_limit(f"The size of the batch {batch}", math.prod(batch))
-        results = self._results(call.pattern(operands), operands, **dict(call.options))
-        return {
-            name: jax.ShapeDtypeStruct((*batch, *shape), dtype)
-            for name, (shape, dtype) in results.items()
-        }
+        lengths = call.geometry.lengths(operands) | options
+        return _operands.result_types(self._name, operands, lengths, options.get("wanted", ()))
 
     def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
         plan, types = self.explicit_plan(call, avals), self._result_types(call, call.named(avals))
@@ -151,13 +125,8 @@ class Operation:
         return list(results.values()), [0] * len(results)
 
     def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
-        return self._evaluate(self.definition, call, *values)
-
-    def _evaluate(
-        self, form: Callable[..., Arrays], call: Call, *values: jax.Array
-    ) -> list[jax.Array]:
         operands = call.named(values)
-        results = form(call.pattern(operands), operands, **dict(call.options))
+        results = self.definition(call.pattern(operands), operands, **dict(call.options))
         return [
             jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
             for name, x in self._result_types(call, operands).items()
@@ -182,17 +151,13 @@ class Operation:
             function = functools.partial(self._on_shards, plan, call)
         elif obstacle is None:
             function = functools.partial(self._launch, platform, context, call)
-            types = call.named(context.avals_in)
-            if self._substitute and (
-                _partitioning.is_exported(context)
-                or not self._has_kernel(platform, call.pattern(types), types)
-            ):
-                function = functools.partial(self._evaluate, self._substitute, call)
         elif call.strict:
             raise RuntimeError(f'implementation="kernel" is not available: {obstacle}')
         else:
             if platform == "cuda":
                 _warn_once(f"{obstacle} Using the slower reference implementation.")
+            if _explain.explanation.value:
+                _explain.records.append((self._name, "reference", obstacle))
             function = functools.partial(self._define, call)
         with exactly(context.avals_in):
             return _partitioning.lower(function, context, values)
@@ -200,23 +165,11 @@ class Operation:
     def _launch(
         self, platform: str, context: Any, call: Call, *values: jax.Array
     ) -> list[jax.Array]:
+        records = bool(_explain.explanation.value)  # XLA may call back from another thread
+
         def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
             local = dataclasses.replace(call, options=tuple(options.items()))
-            types = self._result_types(local, shard)
-            pattern = local.pattern(shard)
-            read = {name: x for name, x in shard.items() if name not in pattern.arrays}
-            if pattern.arrays:
-                by_query = pattern.geometry.by_query
-                read |= pattern.transposed().arrays if self._by_key else by_query(pattern.arrays)
-            buffers: dict[str, Any] = types | shard
-            results = _native.call(
-                self._name,
-                call.geometry.describe(),
-                len(batch_shape(shard)),
-                read,
-                types | self._workspace(platform, pattern, buffers),
-            )
-            return {name: results[name] for name in types}
+            return self._call_native(platform == "cuda", records, local, shard)
 
         operands = call.named(values)
         types = self._result_types(call, operands)
@@ -230,3 +183,25 @@ class Operation:
             call.describe(),
         )
         return [results[name] for name in types]
+
+    def _call_native(self, on_gpu: bool, records: bool, call: Call, shard: Arrays) -> Arrays:
+        name, geometry, types = (
+            self._name,
+            call.geometry.describe(),
+            self._result_types(call, shard),
+        )
+        pattern, known = call.pattern(shard), _operands.operands_of(name)
+        # XLA drops the sort that made an order by key, if only passes by query take it.
+        arrays = pattern.transposed().arrays if "key_order" in known else pattern.arrays
+        read = {k: x for k, x in shard.items() if k not in pattern.arrays and k != "key_sample"}
+        read |= {k: x for k, x in arrays.items() if k in known}
+        wide = _operands.with_aligned_rows(name, geometry, read | types) if on_gpu else {}
+        for k in sorted(read.keys() & wide):
+            widths = [(0, a - b) for a, b in zip(wide[k].shape, read[k].shape, strict=True)]
+            read[k] = jnp.pad(read[k], widths)
+        written = {k: wide.get(k, x) for k, x in types.items()}
+        written |= _operands.workspace(name, geometry, read | written, on_gpu)
+        found = _native.call(name, geometry, len(batch_shape(shard)), read, written, records)
+        return {
+            k: found[k][..., : x.shape[-1]] if k in wide else found[k] for k, x in types.items()
+        }

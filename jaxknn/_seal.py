@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn._operands import Arrays, Shape, axes
+from jaxknn._operands import axes
+from jaxknn._types import Arrays, Shape
 
 _CHUNK_WORDS, _MOST_CHUNKS = 4096, 256
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxknn import _checks, _search_checks, _search_primitives
 from jaxknn._checks import Implementation
 from jaxknn._debugging import checks_only_results
-from jaxknn._operands import Arrays, exactly
+from jaxknn._types import Arrays, exactly
 
 
 class Neighbors(NamedTuple):
@@ -49,11 +49,10 @@ def _find(
         )
     if given["box"] is not None:
         x = x | {"box": _search_checks.length("box", given["box"], x["points"], per_axis=True)}
-    tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_NEIGHBORS)
     varied = _search_checks.varied(dtype, x["points"].shape[-1], **given)
     with exactly(x):
         return _search_primitives.neighbors(
-            x, varied, k, tree, cosine, bool(exclude_self), dtype, implementation
+            x, varied, k, cosine, bool(exclude_self), dtype, implementation
         )
 
 
@@ -175,9 +174,8 @@ def farthest_point_sample(
     _search_checks.both_or_neither(segment_ids=segment_ids, sample_segment_ids=sample_segment_ids)
     samples = None if sample_segment_ids is None else (sample_segment_ids, count)
     x, _ = _search_checks.clouds(points, segment_ids, samples=samples)
-    tree = _search_primitives.uses_tree(x["points"], _search_primitives.FEW_FOR_SAMPLING)
     with exactly(x):
-        return _search_primitives.sample(x, count, tree, implementation)
+        return _search_primitives.sample(x, count, implementation)
 
 
 @checks_only_results

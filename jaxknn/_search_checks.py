@@ -1,18 +1,16 @@
 """Argument checks for search."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn import _checks, _coordinates
-from jaxknn._operands import Arrays, axes, batch_shape, exactly
+from jaxknn import _checks, _coordinates, _search_primitives
+from jaxknn._operands import axes
+from jaxknn._types import Arrays, exactly
 
 MAX_NEIGHBORS = 2048
-MAX_POINTS = 2**30  # in the whole batch
 _OWNERS = {"segment_ids": "points", "query_segment_ids": "queries"}
 
 
@@ -46,19 +44,6 @@ def both_or_neither(**given: Any) -> None:
     missing = [name for name, value in given.items() if value is None]
     if len(missing) == 1:
         raise ValueError(f"{missing[0]} is None; give both {' and '.join(given)}, or neither.")
-
-
-def within_limits(x: Mapping[str, Any]) -> None:
-    """`vmap` adds batch axes later, so the operations ask again."""
-    for name in sorted(x.keys() & {"points", "queries"}):
-        _checks.within_limit(
-            f"The number of {name} in {x[name].shape}", x[name].shape[-2], MAX_POINTS
-        )
-    own = batch_shape({name: x[name] for name in x.keys() & {"points", "segment_ids", "box"}})
-    # Either the whole batch shares one cloud, or each entry gets its own.
-    shape = own if math.prod(own) == 1 else batch_shape(x)
-    count = math.prod(shape) * x["points"].shape[-2]
-    _checks.within_limit(f"The number of points in the batch {shape}", count, MAX_POINTS)
 
 
 def clouds(
@@ -95,7 +80,7 @@ def clouds(
     if samples:
         ids["sample_segment_ids"] = _segment_ids("sample_segment_ids", *samples, "num_samples")
     _checks.batch({name: (x.shape, len(axes(name))) for name, x in (given | ids).items()})
-    within_limits(given | ids)
+    _search_primitives.within_limits(given | ids)
     x = _coordinates.as_floats(given, by_owner, may_move) | _coordinates.as_segments(ids)
     return x, _coordinates.distance_dtype(*given.values())
 

@@ -11,16 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxknn._operands import (
-    HEADS,
-    KEY_HEADS,
-    QUERIES,
-    Arrays,
-    Shape,
-    axes,
-    batch_shape,
-    with_equal_rank,
-)
+from jaxknn._operands import HEADS, KEY_HEADS, QUERIES, axes, batch_shape, with_equal_rank
+from jaxknn._types import Arrays, Shape
 
 # An operation on one shard's arrays, with its options.
 ShardFunction = Callable[[Arrays, dict[str, Any]], Arrays]

@@ -15,8 +15,8 @@ from jaxknn._checks import Implementation
 from jaxknn._debugging import checks_only_results
 from jaxknn._edges import Edges
 from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Named, real_dtype
 from jaxknn._table import Table
+from jaxknn._types import Arrays, Named, real_dtype
 from jaxknn._window import Window
 
 Neighborhood = ArrayLike | Table | Edges | Window | tuple[int, ...]

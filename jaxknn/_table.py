@@ -10,26 +10,21 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxknn import _checks, _seal, _sharding, _storing, reference
-from jaxknn._geometry import Pattern
-from jaxknn._operands import Arrays, Buffers, Named, Shape
-from jaxknn._primitive import Operation, Results
+from jaxknn._geometry import Neighborhood, Pattern
+from jaxknn._primitive import Operation
+from jaxknn._types import Arrays, Named, Shape
 
 # In the order of the seal's rows, which csrc/ffi/decode.cc knows too.
 _ARRAYS = ("indices", "key_offsets", "key_order", "key_seal")
 
 
 @dataclasses.dataclass(frozen=True)
-class _TableGeometry:
+class _TableGeometry(Neighborhood):
     num_keys: int
-    has_long_rows = True
-    has_patches = False
     has_separate_queries = True
 
     def describe(self) -> str:
         return "table"
-
-    def own_arrays(self, operands: Arrays) -> Arrays:
-        return {name: operands[name] for name in _ARRAYS if name in operands}
 
     def pair_shape(self, arrays: Arrays) -> Shape:
         return arrays["indices"].shape[-2:]
@@ -49,18 +44,8 @@ class _TableGeometry:
         own = {"indices": arrays["indices"]}
         return own | _TRANSPOSE(Pattern(own, self, strict), {})
 
-    def by_query(self, arrays: Arrays) -> Arrays:
-        return {"indices": arrays["indices"]}
-
     def reference(self, arrays: Arrays) -> reference.TableNeighbors:
         return reference.TableNeighbors(arrays["indices"], self.num_keys)
-
-
-def _transpose_results(pattern: Pattern, _: Arrays) -> Results:
-    return {
-        "key_offsets": ((pattern.geometry.num_keys + 1,), jnp.int32),
-        "key_order": ((math.prod(pattern.pair_shape()),), jnp.int32),
-    }
 
 
 def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
@@ -68,18 +53,7 @@ def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
     return {"key_offsets": offsets, "key_order": order}
 
 
-def sort_words(slots: int) -> int:
-    """Three more arrays of slots for the radix sort, and room for CUB's histograms."""
-    return 3 * slots + slots // 4 + 4096
-
-
-def _transpose_workspace(platform: str, _: Pattern, x: Arrays) -> Buffers:
-    if platform == "cpu":
-        return {}
-    return {"workspace": jax.ShapeDtypeStruct((sort_words(x["indices"].size),), jnp.int32)}
-
-
-_TRANSPOSE = Operation("transpose", _transpose_results, _transpose_definition, _transpose_workspace)
+_TRANSPOSE = Operation("transpose", _transpose_definition)
 
 
 def sort_by_key(indices: jax.Array, num_keys: int) -> tuple[jax.Array, jax.Array]:

@@ -9,6 +9,7 @@ import emulator
 import jax
 import numpy as np
 
+import jaxknn
 from jaxknn import _native
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -38,6 +39,13 @@ class Backend:
             bound = functools.partial(function, implementation=self.implementation)
             return jax.tree.map(np.asarray, jax.jit(lambda *x: bound(*x))(*arguments))
 
+    def run_on(self, kernels, function, *arguments):
+        """Like `run`, and asserts that just these families attend or search."""
+        results = []
+        calls = jaxknn.explain(lambda: results.append(self.run(function, *arguments)))
+        assert {x.kernel for x in calls if x.operation != "transpose"} == set(kernels), calls
+        return results[0]
+
 
 REFERENCE = Backend("reference", "reference")
 STEPS = Backend("steps", "steps")
@@ -51,6 +59,9 @@ CUDA = (
 )
 # The emulator is an Ampere card unless it is told otherwise.
 HOPPER = CUDA if ON_GPU else dataclasses.replace(CUDA, context=emulator.as_hopper)
+# What that backend runs on a large window in 16 bits.
+_HAS_SM90 = not ON_GPU or jax.devices()[0].compute_capability == "9.0"
+LARGE_WINDOW_KERNEL = "window_sm90" if _HAS_SM90 else "window_sm80"
 KERNELS = [CPU, NARROW_CPU, CUDA]
 
 

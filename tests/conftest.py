@@ -20,7 +20,7 @@ jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would roun
 import backends
 import emulator
 
-from jaxknn import _search_primitives
+from jaxknn import _operands, _search_primitives
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -81,9 +81,23 @@ def fused_backend(request):
 
 
 @pytest.fixture(params=["tree", "brute_force"])
-def either_method(request, monkeypatch):
-    for name in ("FEW_FOR_NEIGHBORS", "FEW_FOR_SAMPLING"):
-        monkeypatch.setattr(_search_primitives, name, -1 if request.param == "tree" else 2**30)
+def either_method(request):
+    with _search_primitives.forced_method(request.param):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def workspaces_are_within_their_bounds(monkeypatch):
+    """Only exports with symbolic shapes rely on the bounds, so every other test checks them."""
+    exact = _operands.workspace
+
+    def checked(operation, geometry, buffers, on_gpu):
+        found = exact(operation, geometry, buffers, on_gpu)
+        if isinstance(words := found["workspace"].shape[0], int):
+            assert words <= _operands.workspace_bound(operation, buffers)
+        return found
+
+    monkeypatch.setattr(_operands, "workspace", checked)
 
 
 @pytest.fixture

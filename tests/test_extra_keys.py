@@ -65,6 +65,32 @@ def test_any_scale(backend, scale):
     assert_close(of_values(got), of_values(want), "bfloat16")
 
 
+@either_platform
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tokens": 100, "dim": 8, "value_dim": 256, "extras": 40},
+        {"tokens": 1056, "dim": 72, "value_dim": 8, "extras": 3},
+        {"tokens": 70, "dim": 16, "batch": (2,), "extras": 130},
+    ],
+    ids=["wide_values", "equal_runs", "batch"],
+)
+def test_shapes(backend, options):
+    arguments = problem("bfloat16", bias=False, mask=False, **options)
+    assert_close(backend.run(BOTH, *arguments), oracle(BOTH, *arguments), "bfloat16")
+
+
+def test_a_batch_on_an_explicit_mesh():
+    inputs, _ = problem(batch=(2,), bias=False)
+    want = oracle(BOTH, inputs, None)
+    mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
+    inputs = {
+        k: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*["batch"][: x.ndim])))
+        for k, x in inputs.items()
+    }
+    assert_close(CPU.run(BOTH, inputs, None), want)
+
+
 def test_second_derivatives():
     def second_order(inputs, mask, implementation):
         return with_gradients(lambda x: BOTH(x, mask, implementation=implementation)[1])(inputs)

@@ -3,21 +3,19 @@
 import jax
 import numpy as np
 import pytest
-from backends import CPU, CUDA, HOPPER, ON_GPU, oracle
+from backends import CUDA, HOPPER, LARGE_WINDOW_KERNEL, ON_GPU, oracle
 from helpers import (
     assert_close,
     assert_same_bits,
     attend_in,
     grid_problem,
-    launches,
     normal,
     with_gradients,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxknn import Window, _native
-from jaxknn._second_pass import Runs
+from jaxknn import Window, _extra_keys
 
 pytestmark = pytest.mark.cuda
 # Between them these reach every build of the three kernels.
@@ -33,14 +31,8 @@ CASES = {
     "whole_grid": (Window((16, 16)), (16, 16), {"dim": 72, "value_dim": 128}),
     "three_panels": (Window((9, 9)), (17, 15), {"dim": 136, "value_dim": 192}),
     "four_panels": (Window((70,), causal=True), (150,), {"dim": 256, "value_dim": 200, "heads": 2}),
-    "wide_extra_keys": (Window((33,)), (100,), {"dim": 8, "value_dim": 256, "extras": 40}),
     "extra_keys": (Window((97,)), (250,), {"dim": 64, "extras": 70}),
-    "extra_keys_in_runs": (Window((5, 9)), (32, 33), {"dim": 72, "value_dim": 8, "extras": 3}),
-    "shared_extra_keys": (
-        Window((9,)),
-        (70,),
-        {"dim": 16, "heads": 2, "batch": (2,), "extras": 130},
-    ),
+    "shared_extra_keys": (Window((97,)), (250,), {"heads": 2, "batch": (2,), "extras": 130}),
 }
 
 
@@ -54,17 +46,16 @@ def problem(case, dtype="bfloat16"):
 @pytest.mark.parametrize("case", CASES)
 def test_results_and_gradients(case, dtype):
     function, inputs = problem(case, dtype)
-    assert_close(HOPPER.run(function, inputs, None), oracle(function, inputs, None), dtype)
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, inputs, None)
+    assert_close(got, oracle(function, inputs, None), dtype)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_cases_take_other_kernels_than_with_a_mask(case):
+@pytest.mark.parametrize("case", [case for case in CASES if "extra" not in case])
+def test_a_mask_that_hides_nothing_gives_the_same_results_on_other_kernels(case):
     window, grid, _ = CASES[case]
     inputs, attend = problem(case)[1], attend_in(window)
-    plain, masked = (HOPPER.run(attend, inputs, mask) for mask in (None, np.ones(grid, bool)))
-    assert_close(plain, masked, "bfloat16")
-    with HOPPER.context():
-        assert (plain[0] != masked[0]).any() == _native.has_hopper_kernels()
+    masked = HOPPER.run_on(["window_sm80"], attend, inputs, np.ones(grid, bool))
+    assert_close(HOPPER.run(attend, inputs, None), masked, "bfloat16")
 
 
 @pytest.mark.parametrize("scale", [0, -0.5, 1e-30, 300, 1e7, -1e7])
@@ -78,11 +69,12 @@ def test_any_scale(scale):
 
 
 def test_items_long_enough_for_a_block_each(monkeypatch):
-    monkeypatch.setattr(Runs, "of", lambda _: Runs(4300, 3, 1))
-    window = Window((2,))
-    inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=3)
+    monkeypatch.setattr(_extra_keys._Runs, "_shape", (1, 4300))
+    window = Window((65,))
+    inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=64)
     function = with_gradients(attend_in(window))
-    assert_close(HOPPER.run(function, *inputs), oracle(function, *inputs), "bfloat16")
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, *inputs)
+    assert_close(got, oracle(function, *inputs), "bfloat16")
 
 
 def test_batch_axes_broadcast():
@@ -104,13 +96,8 @@ def test_cotangents_share_one_forward_pass():
     assert_close(HOPPER.run(gradients, *arguments), oracle(gradients, *arguments), "bfloat16")
 
 
-@pytest.mark.parametrize("case", ["extra_keys", "extra_keys_in_runs"])
-def test_extra_keys_take_one_pass_with_every_transformation(case):
-    function, inputs = problem(case, "float16")
-    with HOPPER.context():
-        lowered = jax.jit(lambda x: function(x, None)).lower(inputs)
-        calls = lowered.as_text().count("callback") if not ON_GPU else len(launches(lowered))
-        assert calls == (2 if _native.has_hopper_kernels() else 4)
+def test_extra_keys_with_every_transformation():
+    function, inputs = problem("extra_keys", "float16")
 
     def second_order(x, _, implementation):
         def gradients(x):
@@ -128,20 +115,6 @@ def test_extra_keys_take_one_pass_with_every_transformation(case):
     for transformed in (second_order, mapped):
         want = oracle(transformed, inputs, None)
         assert_close(HOPPER.run(transformed, inputs, None), want, "bfloat16")
-
-
-@pytest.mark.parametrize("sharded", [False, True])
-def test_extra_keys_run_on_the_cpu_beside_a_hopper_card(monkeypatch, sharded):
-    function, inputs = problem("shared_extra_keys")
-    want = oracle(function, inputs, None)
-    monkeypatch.setattr(_native, "has_hopper_kernels", lambda platform="cuda": platform == "cuda")
-    if sharded:
-        mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
-        inputs = {
-            k: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*["batch"][: x.ndim])))
-            for k, x in inputs.items()
-        }
-    assert_close(CPU.run(function, inputs, None), want, "bfloat16")
 
 
 def test_nan_stays_in_its_batch_entry():

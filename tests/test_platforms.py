@@ -108,9 +108,17 @@ def test_an_older_jaxlib_is_refused():
         _native.check_jaxlib("0.10.2", "0.9.9")
 
 
-def test_a_handler_refuses_buffers_that_do_not_fit():
-    inputs, indices = table_problem()
+@pytest.mark.parametrize(
+    ("slots", "surplus", "message"),
+    [(5, None, "pairs has the wrong shape"), (6, "bias", "bias"), (6, "novelty", "novelty")],
+)
+def test_a_handler_refuses_buffers_that_do_not_fit_or_that_it_would_ignore(slots, surplus, message):
+    inputs, indices = table_problem(bias=True)
     operands = {"query": inputs["query"], "key": inputs["key"], "indices": indices}
-    results = {"pairs": jax.ShapeDtypeStruct((19, 5, 2), np.float32)}
-    with pytest.raises(Exception, match="pairs has the wrong shape"):
+    operands |= {surplus: inputs["bias"]} if surplus else {}
+    results = {
+        "pairs": jax.ShapeDtypeStruct((19, slots, 2), np.float32),
+        "workspace": jax.ShapeDtypeStruct((10_000,), np.int32),
+    }
+    with pytest.raises(Exception, match=message):
         jax.block_until_ready(_native.call("scores", "table", 0, operands, results))

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from backends import CUDA, ON_GPU
-from helpers import assert_same_bits, attend, attend_edges, normal, with_gradients
+from backends import CPU, CUDA, ON_GPU
+from helpers import assert_close, assert_same_bits, attend, attend_edges, normal, with_gradients
 
-from jaxknn import _geometry, _native
+from jaxknn import _native, _operands
 
 pytestmark = pytest.mark.cuda
 # The emulator's L2 is tiny.
@@ -27,14 +27,13 @@ def turns(tables):
     """Whether each table is reordered, and the order."""
 
     def scores(features, indices, implementation):
-        results = {
-            "pairs": jax.ShapeDtypeStruct((*indices.shape, 1), "float32"),
-            "turns": jax.ShapeDtypeStruct((len(indices), 3 * TOKENS + 2), "int32"),
-        }
         operands = {"query": features, "key": features, "indices": indices}
-        return _native.call("scores", "table", 1, operands, results)["turns"]
+        results = {"pairs": jax.ShapeDtypeStruct((*indices.shape, 1), "float32")}
+        results |= _operands.workspace("scores", "table", operands | results, on_gpu=True)
+        return _native.call("scores", "table", 1, operands, results)["workspace"]
 
-    words = CUDA.run(scores, normal(0, (1, TOKENS, 1, DIM)), np.stack(tables))
+    workspace = CUDA.run(scores, normal(0, (1, TOKENS, 1, DIM)), np.stack(tables))
+    words = workspace[: len(tables) * (3 * TOKENS + 2)].reshape(len(tables), -1)
     return words[:, 0].tolist(), words[:, 2 : 2 + TOKENS]
 
 
@@ -50,7 +49,7 @@ def test_only_a_shuffled_cloud_is_reordered():
 
 @pytest.mark.parametrize("queries", [TOKENS, TOKENS * 2 // 3])
 @pytest.mark.parametrize("kind", ["table", "steps", "edges"])
-def test_the_order_changes_no_bit(monkeypatch, kind, queries):
+def test_a_reordered_cloud_gives_the_cpus_results_and_the_same_bits_each_time(kind, queries):
     indices = ring()[:queries]
     indices[:200, 0] = TOKENS - 1  # a key with a long row
     inputs = {name: normal(len(name), (TOKENS, 1, DIM)) for name in ("key", "value")}
@@ -61,6 +60,7 @@ def test_the_order_changes_no_bit(monkeypatch, kind, queries):
         "steps": (lambda *x, **_: attend(*x, implementation="steps"), indices),
         "edges": (attend_edges, ends),
     }[kind]
-    got = CUDA.run(with_gradients(function), inputs, pairs)
-    monkeypatch.setattr(_geometry, "_turn_words", lambda _: 1)  # no room to reorder
-    assert_same_bits(got, CUDA.run(with_gradients(function), inputs, pairs))
+    # The order itself changes from run to run.
+    got, again, want = (x.run(with_gradients(function), inputs, pairs) for x in (CUDA, CUDA, CPU))
+    assert_same_bits(got, again)
+    assert_close(got, want)

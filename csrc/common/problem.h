@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 
 #include "common/numeric.h"
 #include "common/operand.h"
@@ -46,13 +45,9 @@ struct ScaleShare {
   }
 };
 
-// Keys that every query sees beside its window, which only the Hopper kernels take. So that their
-// gradients occupy the card, each run of consecutive queries has a copy of its own.
-struct ExtraKeys {
-  int keys, runs;
-  Operand key, d_key;      // [runs * keys, key_heads, dim]
-  Operand value, d_value;  // [runs * keys, key_heads, value_dim]
-};
+// What a call has beyond the buffers that every build of a kernel reads. The CUDA kernels have
+// leaner builds for the first two.
+enum class Options { kNone, kPositionBias, kAll };
 
 struct Problem {
   DType dtype;
@@ -61,6 +56,8 @@ struct Problem {
   Divisor group;  // query heads for each key head
   int dim, value_dim;
   Metric metric;  // only a match has any but the dot product
+  Options options;
+  int alignment;  // the largest power of two, up to 16, that every row of features starts at
 
   Operand query, d_query;           // [queries, heads, dim]
   Operand key, d_key;               // [keys, key_heads, dim]
@@ -82,30 +79,7 @@ struct Problem {
   int turn_words;
   Workspace workspace;
   Batch batch;
-  ExtraKeys extra;
 };
-
-// Whether every row of features starts at a multiple of `bytes`.
-inline bool rows_are_aligned(const Problem& p, int bytes = 16) {
-  uintptr_t bits = (p.dim | p.value_dim) * size_of(p.dtype);
-  for (const Operand* array :
-       {&p.query, &p.key, &p.value, &p.output, &p.d_query, &p.d_key, &p.d_value, &p.d_output,
-        &p.extra.key, &p.extra.value, &p.extra.d_key, &p.extra.d_value}) {
-    bits |= reinterpret_cast<uintptr_t>(array->data);
-  }
-  return bits % bytes == 0;
-}
-
-// Whether a problem does without what few need. The CUDA kernels have a leaner build for that.
-inline bool is_plain(const Problem& p, bool but_for_bias = false) {
-  uint32_t partly_shared = 0;
-  for (const Operand* array : std::initializer_list<const Operand*>{
-           &p.query, &p.key, &p.value, &p.output, &p.d_output, &p.scale, &p.logsumexp,
-           &p.d_logsumexp, &p.pairs, &p.bias}) {
-    partly_shared |= array->shared_axes;
-  }
-  return !partly_shared && (but_for_bias || !p.residue) && !p.d_scale;
-}
 
 // Sorting each table's slots by the key that they name. Nothing in it is shared.
 struct Transposition {

@@ -1,6 +1,8 @@
 // The CPU kernels' entry points.
 #pragma once
 
+#include "common/arena.h"
+#include "common/choice.h"
 #include "common/problem.h"
 #include "cpu/workers.h"
 #include "geometry/geometry.h"
@@ -10,12 +12,14 @@
 namespace jaxknn::cpu {
 
 struct Backend {
+  static constexpr bool kIsGpu = false;
+
   Workers workers;
 
-  void attend(const AttentionTask& task) const;
-  void match(const MatchTask& task) const;
-  void transpose(const Transposition& transposition) const;
-  void search(const Search& search) const;
+  Choice attend(const AttentionTask& task) const;
+  Choice match(const MatchTask& task) const;
+  Choice transpose(const Transposition& transposition) const;
+  Choice search(const Search& search, const Arena& arena) const;
 };
 
 void attend_in_patches(Pass pass, const Problem& problem, const Window& window,

@@ -12,18 +12,20 @@ int vector_bytes() {
 
 void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
 
-void Backend::attend(const AttentionTask& task) const {
+Choice Backend::attend(const AttentionTask& task) const {
   const Pass pass = task.pass;
   const Problem& problem = task.problem;
   const Geometry& geometry = task.geometry;
-  if (problem.batch.size == 0) return;
+  const Window* window = std::get_if<Window>(&geometry);
+  const Choice choice = {window && is_fused(pass) ? Family::kWindowPatches : Family::kGather};
+  if (problem.batch.size == 0) return choice;
+  if (choice.family == Family::kWindowPatches)
+    return attend_in_patches(pass, problem, *window, workers), choice;
   const Edges* edges = std::get_if<Edges>(&geometry);
   if (const PairOperand* results = pair_results(pass, problem); edges && results) {
     const ClearEmptyEdges clear(problem, *edges, *results);
     for (int entry = 0; entry < problem.batch.size; ++entry) clear(entry, 0, 1);
   }
-  const Window* window = std::get_if<Window>(&geometry);
-  if (window && is_fused(pass)) return attend_in_patches(pass, problem, *window, workers);
   with_target([&](auto target) {
     with_float_type(problem.dtype, [&](auto element) {
       const auto run = [&](const auto& kind) {
@@ -33,6 +35,7 @@ void Backend::attend(const AttentionTask& task) const {
     });
   });
   check_seal(task.seal, workers);
+  return choice;
 }
 
 }  // namespace jaxknn::cpu

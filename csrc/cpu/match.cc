@@ -6,10 +6,10 @@
 
 namespace jaxknn::cpu {
 
-void Backend::match(const MatchTask& task) const {
+Choice Backend::match(const MatchTask& task) const {
   constexpr int kPerTask = 1 << 14;
   const Problem& p = task.problem;
-  if (p.batch.size == 0) return;
+  if (p.batch.size == 0) return {Family::kMatch};
   with_target([&](auto target) {
     with_float_type(p.dtype, [&](auto element) {
       using Target = decltype(target);
@@ -31,6 +31,7 @@ void Backend::match(const MatchTask& task) const {
       run_kernel<Target, MatchBackwardByKey<M>>(p, match, workers);
     });
   });
+  return {Family::kMatch};
 }
 
 }  // namespace jaxknn::cpu

@@ -55,8 +55,7 @@ struct Device {
 
   // Sorts runs, and then merges them in rounds.
   template <class Item>
-  void sort(Item* items, int clouds, int count, const Workspace& scratch) const {
-    Item* const spare = Arena(scratch).take<Item>(int64_t{clouds} * count);
+  void sort(Item* items, Item* spare, int clouds, int count) const {
     int length = larger(ceil_div(count, ceil_div(workers.threads(), clouds)), 4096);
     in_runs(clouds, count, length, [&](int64_t cloud, int begin, int end) {
       std::sort(items + cloud * count + begin, items + cloud * count + end);
@@ -73,12 +72,14 @@ struct Device {
 
   template <class Points, class Real>
   void neighbors(const Search& s, const Points& points, const Cloud<Real>& queries) const {
-    in_runs(s.batch.size, s.query_count, s.use_tree ? 256 : 32, [&](int entry, int begin, int end) {
-      with_target([&](auto target) {
-        target.run(
-            [&] { find_neighbors(s, entry, points, queries[s.queries_of(entry)], begin, end); });
-      });
-    });
+    in_runs(s.batch.size, s.query_count, s.use_tree() ? 256 : 32,
+            [&](int entry, int begin, int end) {
+              with_target([&](auto target) {
+                target.run([&] {
+                  find_neighbors(s, entry, points, queries[s.queries_of(entry)], begin, end);
+                });
+              });
+            });
   }
 
   template <class Points, class Real>
@@ -101,6 +102,9 @@ struct Device {
 
 }  // namespace
 
-void Backend::search(const Search& s) const { run_search(s, Device{workers}); }
+Choice Backend::search(const Search& s, const Arena& arena) const {
+  run_search(s, arena, Device{workers});
+  return s.method;
+}
 
 }  // namespace jaxknn::cpu

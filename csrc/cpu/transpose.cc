@@ -41,14 +41,14 @@ void transpose_table(const Transposition& t, int64_t table, int parts, ForEach f
 
 }  // namespace
 
-void Backend::transpose(const Transposition& t) const {
+Choice Backend::transpose(const Transposition& t) const {
   // The counters of all parts together take no more room than the table, or than one set.
   const int parts = smaller(workers.threads(), t.pairs / larger(t.keys, kMinPairsPerTask));
   if (parts > t.tables) {
     for (int table = 0; table < t.tables; ++table) {
       transpose_table(t, table, parts, [&](int count, auto body) { workers.run(count, body); });
     }
-    return;
+    return {Family::kCountingSort};
   }
   const int64_t per_task = ceil_div<int64_t>(kMinPairsPerTask, int64_t{t.pairs} + t.keys + 1);
   workers.run(ceil_div<int64_t>(t.tables, per_task), [&](int64_t task) {
@@ -57,6 +57,7 @@ void Backend::transpose(const Transposition& t) const {
       transpose_table(t, table, 1, [](int, auto body) { body(0); });
     }
   });
+  return {Family::kCountingSort};
 }
 
 }  // namespace jaxknn::cpu

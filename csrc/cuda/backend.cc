@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "cuda/built.h"
+#include "cuda/choice.h"
 #include "cuda/gather/gather.h"
 #include "cuda/hopper/hopper.h"
 #include "cuda/match/match.h"
@@ -11,48 +12,55 @@ namespace jaxknn::gpu {
 namespace {
 
 template <class T>
-void attend_as(Pass pass, const Problem& problem, const Geometry& geometry, Stream stream) {
-  const Window* window = std::get_if<Window>(&geometry);
+void run(Family family, const AttentionTask& task, Stream stream) {
+  const Problem& p = task.problem;
+  const Window* window = std::get_if<Window>(&task.geometry);
+  const Edges* edges = std::get_if<Edges>(&task.geometry);
+  // It reads the caller's own list and no sorted order, so it needs no seal.
+  if (family == Family::kShortScores) return run_short_scores(p, *edges, stream);
   if constexpr (is_built<T>("hopper")) {
-    if (window && run_on_hopper<T>(pass, problem, *window, stream)) return;
+    if (family == Family::kWindowSm90) return Sm90<T>::run(task.pass, p, *window, stream);
   }
-  if (problem.extra.keys > 0)
-    throw std::invalid_argument("extra keys were compiled for an sm_90 card");
-  if (sizeof(T) <= 4 && window && suits_patches(pass, problem, *window)) {
-    if constexpr (is_built<T>("patch")) return run_patches<T>(pass, problem, *window, stream);
+  if (family == Family::kWindowSm80) {
+    if constexpr (is_built<T>("patch")) return run_patches<T>(task.pass, p, *window, stream);
     throw left_out<T>("patch");
   }
-  if constexpr (is_built<T>("gather")) return run_gather<T>(pass, problem, geometry, stream);
+  if constexpr (is_built<T>("gather")) {
+    if (edges) clear_empty_edges(task.pass, p, *edges, stream);
+    run_gather<T>(family, task, stream);
+    return check_seal(task.seal, stream);
+  }
   throw left_out<T>("gather");
 }
 
 }  // namespace
 
-void Backend::attend(const AttentionTask& task) const {
-  const Problem& problem = task.problem;
-  if (problem.batch.size == 0) return;
-  if (const Edges* edges = std::get_if<Edges>(&task.geometry)) {
-    // These read the caller's own list and no sorted order, so they need no seal.
-    if (task.pass == Pass::kScores && run_short_scores(problem, *edges, stream_)) return;
-    clear_empty_edges(task.pass, problem, *edges, stream_);
-  }
-  with_float_type(problem.dtype, [&](auto element) {
-    attend_as<decltype(element)>(task.pass, problem, task.geometry, stream_);
-  });
-  check_seal(task.seal, stream_);
-}
-
-void Backend::match(const MatchTask& task) const {
-  if (task.problem.batch.size == 0) return;
+Choice Backend::attend(const AttentionTask& task) const {
+  Choice choice;
   with_float_type(task.problem.dtype, [&](auto element) {
     using T = decltype(element);
+    choice = choose(task, [&]() -> std::optional<double> {
+      if constexpr (is_built<T>("hopper"))
+        return Sm90<T>::cost(task.problem, std::get<Window>(task.geometry));
+      return std::nullopt;
+    });
+    if (task.problem.batch.size > 0) run<T>(choice.family, task, stream_);
+  });
+  return choice;
+}
+
+Choice Backend::match(const MatchTask& task) const {
+  with_float_type(task.problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (task.problem.batch.size == 0) return;
     if constexpr (is_built<T>("match")) return run_match<T>(task, stream_);
     throw left_out<T>("match");
   });
+  return {Family::kMatch};
 }
 
-void Backend::search(const Search& search) const {
-  if constexpr (is_built("search")) return launch_search(search, stream_);
+Choice Backend::search(const Search& search, const Arena& arena) const {
+  if constexpr (is_built("search")) return launch_search(search, arena, stream_);
   throw left_out("search");
 }
 

@@ -1,6 +1,8 @@
 // The CUDA kernels' entry points. They only enqueue work on the stream.
 #pragma once
 
+#include "common/arena.h"
+#include "common/choice.h"
 #include "common/problem.h"
 #include "geometry/geometry.h"
 #include "geometry/match.h"
@@ -14,12 +16,14 @@ using Stream = CUstream_st*;
 
 class Backend {
  public:
+  static constexpr bool kIsGpu = true;
+
   explicit Backend(Stream stream) : stream_(stream) {}
 
-  void attend(const AttentionTask& task) const;
-  void match(const MatchTask& task) const;
-  void transpose(const Transposition& transposition) const;
-  void search(const Search& search) const;
+  Choice attend(const AttentionTask& task) const;
+  Choice match(const MatchTask& task) const;
+  Choice transpose(const Transposition& transposition) const;
+  Choice search(const Search& search, const Arena& arena) const;
 
  private:
   Stream stream_;

@@ -10,9 +10,11 @@
 
 namespace jaxknn {
 
+using Shape = std::vector<int64_t>;
+
 struct Buffer {
   DType dtype;
-  std::vector<int64_t> shape;
+  Shape shape;
   void* data;
 };
 
@@ -22,5 +24,12 @@ struct Call {
   int batch_rank;                         // every buffer but the workspace has these leading axes
   std::map<std::string, Buffer> buffers;  // operands and results, by name
 };
+
+inline DType dtype_named(const std::string& name) {
+  static const std::map<std::string, DType> dtypes = {
+      {"float32", DType::kFloat32},   {"float64", DType::kFloat64}, {"float16", DType::kFloat16},
+      {"bfloat16", DType::kBFloat16}, {"int32", DType::kInt32},     {"bool", DType::kBool}};
+  return dtypes.at(name);
+}
 
 }  // namespace jaxknn

@@ -1,6 +1,7 @@
-#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 
 #include "cpu/backend.h"
+#include "cuda/choice.h"
 #include "ffi/handler.h"
 
 namespace jaxknn {
@@ -13,14 +14,33 @@ struct PooledBackend : cpu::Backend {
             [pool](std::function<void()> task) mutable { pool.Schedule(std::move(task)); })} {}
 };
 
-XLA_FFI_DEFINE_HANDLER(kHandler, (handle<PooledBackend, ffi::ThreadPool>),
+XLA_FFI_DEFINE_HANDLER(kHandler, (handle<PooledBackend, ffi::ThreadPool, false>),
                        bind_call<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kRecorder, (handle<PooledBackend, ffi::ThreadPool, true>),
+                       bind_call<ffi::ThreadPool>());
+
+// Each buffer is its dtype's name and its shape.
+int64_t size_workspace(const std::string& operation, const std::string& geometry, int batch_rank,
+                       const std::map<std::string, std::tuple<std::string, Shape>>& buffers,
+                       bool on_gpu) {
+  Call call{operation, geometry, batch_rank, {}};
+  for (const auto& [name, type] : buffers)
+    call.buffers[name] = {dtype_named(std::get<0>(type)), std::get<1>(type), nullptr};
+  return workspace_bytes(call, on_gpu);
+}
 
 }  // namespace
 }  // namespace jaxknn
 
+// It plans for the GPU too, since lowering needs no CUDA build.
 NB_MODULE(_cpu, module) {
-  module.attr("handler") = nanobind::capsule(reinterpret_cast<void*>(jaxknn::kHandler));
+  jaxknn::add_handlers(module, jaxknn::kHandler, jaxknn::kRecorder);
+  module.attr("call_format") = jaxknn::kCallFormat;
+  module.attr("buffers") = jaxknn::kBuffers;
+  module.attr("operations") = jaxknn::kOperations;
+  module.attr("fixed_workspace") = jaxknn::kFixedWorkspace;
+  module.def("workspace_bytes", &jaxknn::size_workspace);
+  module.def("gpu_row_multiple", &jaxknn::gpu::row_multiple);
   module.attr("jaxlib_version") = JAXKNN_JAXLIB_VERSION;
   module.def("vector_bytes", &jaxknn::cpu::vector_bytes);
   module.def("limit_vector_bytes", &jaxknn::cpu::limit_vector_bytes);

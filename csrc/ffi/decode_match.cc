@@ -1,13 +1,10 @@
 #include <sstream>
 
+#include "cuda/device/sort.h"
 #include "ffi/decode.h"
-#include "ffi/reader.h"
 
 namespace jaxknn {
 namespace {
-
-constexpr auto kMayShare = Reader::kMayShare;
-constexpr auto kWhole = Reader::kWhole;
 
 // From the metric, the image's rows and columns, the two radii, and the width of the queries' grid
 // or 0.
@@ -48,41 +45,28 @@ void make_heads_tokens(Problem& p) {
 
 }  // namespace
 
-MatchTask decode_match(const Call& call) {
-  const Reader in(call);
-  const Pass pass = call.operation == "match_forward" ? Pass::kForward : Pass::kBackward;
-  Problem p = decode_features(in, pass);
-  Match m = decode_geometry(call.geometry, p);
-  const int keys = p.keys * p.key_heads;
-  const DType real = real_of(p.dtype);
-  const Reader::Shape rows = {p.queries, p.heads}, centers = {p.queries, p.heads, 2};
-  const Reader::Shape outputs = {p.queries, p.heads, p.value_dim};
-  const Reader::Shape values = {p.keys, p.key_heads, p.value_dim};
-  const Reader::Shape pairs = {p.queries, m.slots, p.heads};
-  p.value = in.operand("value", p.dtype, values, kMayShare);
-  p.scale = in.operand("scale", real, {}, kMayShare);
-  m.centers = in.operand("centers", real, centers, kMayShare);
-  if (pass == Pass::kForward) {
-    p.output = in.operand("output", p.dtype, outputs, kWhole);
-    if (in.has("pairs")) p.pairs = in.pairs("pairs", p.dtype, pairs, kWhole);
-  } else {
-    p.d_output = in.operand("d_output", p.dtype, outputs, kMayShare);
-    if (in.has("d_pairs")) p.pairs = in.pairs("d_pairs", p.dtype, pairs, kMayShare);
-    p.d_query = in.operand("d_query", p.dtype, {p.queries, p.heads, p.dim}, kWhole);
-    p.d_scale = in.optional("d_scale", real, {p.queries, p.heads, 3}, kWhole);
-    p.row_terms = in.operand("row_terms", real, {p.queries, p.heads, 2 * kCorners}, kWhole);
-    m.d_centers = in.operand("d_centers", real, centers, kWhole);
-    m.cells = in.operand("cells", DType::kInt32, rows, kWhole);
-  }
-  if (in.has("d_key")) {
-    p.d_key = in.operand("d_key", p.dtype, {p.keys, p.key_heads, p.dim}, kWhole);
-    p.d_value = in.operand("d_value", p.dtype, values, kWhole);
-    m.cell_order = in.operand("cell_order", DType::kInt32, rows, kWhole);
-    m.sorted_cells = in.operand("sorted_cells", DType::kInt32, rows, kWhole);
-    m.pair_offsets = in.operand("pair_offsets", DType::kInt32, {keys + int64_t{1}}, kWhole);
-    m.cell_offsets = in.operand("cell_offsets", DType::kInt32, {keys + int64_t{1}}, kWhole);
-  }
+MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
+  const Pass pass = in.call.operation == "match_forward" ? Pass::kForward : Pass::kBackward;
+  Problem p = decode_features(in);
+  Match m = decode_geometry(in.call.geometry, p);
+  m.centers = in["centers"], m.d_centers = in["d_centers"];
+  p.pairs = in.pairs(pass == Pass::kForward ? "weights" : "d_weights", p.queries, m.slots);
+  require(in.has("d_key") == in.has("d_value"), "d_key", "comes with d_value");
   make_heads_tokens(p);
+
+  const auto integers = [&](int64_t count) { return arena.array(p.batch, count, sizeof(int)); };
+  if (pass == Pass::kBackward) {
+    p.row_terms = arena.array(p.batch, p.queries, 2 * kCorners * size_of(real_of(p.dtype)));
+    m.cells = integers(p.queries);
+  }
+  if (!in.has("d_key")) return {pass, p, m};
+  m.cell_order = integers(p.queries), m.sorted_cells = integers(p.queries);
+  m.pair_offsets = integers(p.keys + int64_t{1}), m.cell_offsets = integers(p.keys + int64_t{1});
+  // First for the sort, and then for the pieces of the keys that many queries see.
+  const int64_t rows = int64_t{p.batch.size} * p.queries;
+  if (on_gpu)
+    p.workspace =
+        arena.bytes(larger(gpu::Sort::workspace_bytes(rows), rows * p.dim * size_of(p.dtype)));
   return {pass, p, m};
 }
 

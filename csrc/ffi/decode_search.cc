@@ -1,58 +1,40 @@
 #include "ffi/decode.h"
-#include "ffi/reader.h"
 
 namespace jaxknn {
 
-// The call's `geometry` lists the options that are on.
-Search decode_search(const Call& call) {
-  constexpr auto kMayShare = Reader::kMayShare, kWhole = Reader::kWhole;
+// The call's `geometry` lists the options that are on. Tests name a method there too.
+Search decode_search(const Reader& in) {
   constexpr int kMaxPoints = 1 << 30;  // as in jaxknn/_search_checks.py
-  const Reader in(call);
   const auto is_on = [&](const char* option) {
-    return call.geometry.find(option) != std::string::npos;
+    return in.call.geometry.find(option) != std::string::npos;
   };
   Search s{};
-  s.task = call.operation == "neighbors" ? Search::Task::kNeighbors
-           : call.operation == "sample"  ? Search::Task::kSample
-                                         : Search::Task::kOrder;
-  s.use_tree = is_on("tree"), s.cosine = is_on("cosine"), s.exclude_self = is_on("exclude_self");
-  s.batch = in.batch(), s.workspace = in.workspace();
-  s.dtype = in.buffer("points").dtype;
+  s.task = in.has("neighbors") ? Search::Task::kNeighbors
+           : in.has("samples") ? Search::Task::kSample
+                               : Search::Task::kOrder;
+  s.cosine = is_on("cosine"), s.exclude_self = is_on("exclude_self");
+  s.batch = in.batch, s.dtype = in.dtype, s.has_queries = in.has("queries");
+  s.point_count = in.count("points"), s.dim = in.count("axes");
+  s.query_count = s.has_queries ? in.count("queries") : s.point_count;
+  s.width = in.count(s.task == Search::Task::kSample ? "samples" : "slots");
+  in.expect("queries", s.query_count), in.expect("sample_bounds", s.width + int64_t{1});
+  const bool is_shared =
+      in.is_shared("points") && in.is_shared("segment_ids") && in.is_shared("box");
+  s.clouds = is_shared ? 1 : s.batch.size;
   require(s.dtype == DType::kFloat32 || s.dtype == DType::kFloat64, "points",
           "has the wrong dtype");
-  s.point_count = in.extent("points", 0), s.dim = in.extent("points", 1);
-  require(s.dim > 0 && (!s.use_tree || s.dim <= 8), "points", "has the wrong number of axes");
-  s.points = in.operand("points", s.dtype, {s.point_count, s.dim}, kMayShare);
-  s.segment_ids = in.optional("segment_ids", DType::kInt32, {s.point_count}, kMayShare);
-  s.box = in.optional("box", s.dtype, {s.dim}, kMayShare);
-  s.clouds = in.is_shared("points") && in.is_shared("segment_ids") && in.is_shared("box")
-                 ? 1
-                 : s.batch.size;
-  s.has_queries = in.has("queries");
-  s.query_count = s.has_queries ? in.extent("queries", 0) : s.point_count;
+  require(s.dim > 0, "points", "has no axes");
   require(int64_t{s.clouds} * s.point_count <= kMaxPoints && s.query_count <= kMaxPoints, "points",
           "are too many");
+  require(in.count("slots") <= Search::kMaxNeighbors, "k", "is too large");
 
-  if (s.task == Search::Task::kOrder) {
-    s.found = in.operand("order", DType::kInt32, {s.point_count}, kWhole);
-  } else if (s.task == Search::Task::kSample) {
-    s.width = in.extent("samples", 0);
-    s.found = in.operand("samples", DType::kInt32, {s.width}, kWhole);
-    if (in.has("run_starts")) {
-      s.run_starts = in.operand("run_starts", DType::kInt32, {s.width + 1}, kMayShare);
-      s.sample_segment_ids = in.operand("sample_segment_ids", DType::kInt32, {s.width}, kMayShare);
-    }
-  } else {
-    s.width = in.extent("neighbors", 1);
-    require(s.width <= Search::kMaxNeighbors, "k", "is too large");
-    s.queries = in.optional("queries", s.dtype, {s.query_count, s.dim}, kMayShare);
-    s.query_segment_ids =
-        in.optional("query_segment_ids", DType::kInt32, {s.query_count}, kMayShare);
-    s.radius = in.optional("radius", s.dtype, {}, kMayShare);
-    s.found = in.operand("neighbors", DType::kInt32, {s.query_count, s.width}, kWhole);
-    s.distances = in.operand("distances", s.dtype, {s.query_count, s.width}, kWhole);
-    s.counts = in.optional("counts", DType::kInt32, {s.query_count}, kWhole);
-  }
+  s.points = in["points"], s.segment_ids = in["segment_ids"], s.box = in["box"];
+  s.queries = in["queries"], s.query_segment_ids = in["query_segment_ids"], s.radius = in["radius"];
+  s.run_starts = in["run_starts"], s.distances = in["distances"], s.counts = in["counts"];
+  if (s.run_starts) s.sample_segment_ids = in.needed("sample_segment_ids");
+  s.found = in[s.task == Search::Task::kNeighbors ? "neighbors" : in.results[0]];
+  const int few = s.task == Search::Task::kSample ? 4096 : 512;
+  s.method = choose_method(s, is_on("tree") ? -1 : is_on("brute_force") ? kMaxPoints : few);
   return s;
 }
 

@@ -1,12 +1,7 @@
-// Reads a Call's buffers as operands, checking each one's dtype and shape.
+// Checks a Call against the schema, and hands out its buffers as operands.
 #pragma once
 
-#include <limits>
-#include <stdexcept>
-#include <string>
-#include <vector>
-
-#include "common/operand.h"
+#include "common/problem.h"
 #include "ffi/call.h"
 
 namespace jaxknn {
@@ -16,114 +11,64 @@ inline void require(bool condition, const std::string& subject, const char* faul
 }
 
 inline int to_int(int64_t count, const std::string& subject) {
-  require(count <= std::numeric_limits<int>::max(), subject, "is too large for 32-bit indices");
+  require(count <= INT32_MAX, subject, "is too large for 32-bit indices");
   return static_cast<int>(count);
 }
 
 class Reader {
  public:
-  using Shape = std::vector<int64_t>;
-  enum Sharing { kMayShare, kWhole };
+  explicit Reader(const Call& call);
 
-  explicit Reader(const Call& call) : call_(call), rank_(call.batch_rank), extents_(rank_, 1) {
-    for (const auto& [name, buffer] : call.buffers) {
-      if (name == "workspace") continue;
-      require(buffer.shape.size() >= rank_, name, "lacks batch axes");
-      for (size_t axis = 0; axis < rank_; ++axis) {
-        if (buffer.shape[axis] != 1) extents_[axis] = buffer.shape[axis];
-      }
-    }
-    for (int64_t extent : extents_) {
-      if (extent == 0) batch_.size = 0;
-    }
-    for (size_t axis = rank_; axis-- > 0 && batch_.size > 0;) {
-      if (extents_[axis] == 1) continue;
-      batch_.size = to_int(batch_.size * extents_[axis], "the batch");
-      batch_.extents[batch_.rank++] = Divisor(static_cast<int>(extents_[axis]));
-    }
+  const Call& call;
+  Batch batch;
+  DType dtype = DType::kFloat32;  // of the features
+  Options options = Options::kNone;
+  int alignment = 16;
+
+  bool has(const std::string& name) const { return call.buffers.count(name) != 0; }
+
+  // The length of an axis, by its name in the schema; 0 if no buffer has it.
+  int64_t extent(const std::string& axis) const {
+    return extents_.count(axis) ? extents_.at(axis) : 0;
+  }
+  int count(const std::string& axis) const { return to_int(extent(axis), axis); }
+
+  // For an axis whose length follows from others.
+  void expect(const std::string& axis, int64_t length) const {
+    require(!extents_.count(axis) || extent(axis) == length, axis, "has the wrong length");
   }
 
-  const Batch& batch() const { return batch_; }
-  bool has(const std::string& name) const { return call_.buffers.count(name) != 0; }
+  // Empty if the call lacks it.
+  Operand operator[](const std::string& name) const;
 
-  const Buffer& buffer(const std::string& name) const {
+  // For a buffer that the schema lets a call leave out, but not this call.
+  Operand needed(const std::string& name) const {
     require(has(name), name, "is missing");
-    return call_.buffers.at(name);
+    return (*this)[name];
   }
+
+  // A per-pair array, whose first two axes are the neighborhood's to say.
+  PairOperand pairs(const std::string& name, int rows, int slots) const;
 
   // Whether the whole batch has one such array, or none.
-  bool is_shared(const std::string& name) const {
-    return !has(name) ||
-           Shape(buffer(name).shape.begin(), buffer(name).shape.begin() + rank_) == Shape(rank_, 1);
-  }
+  bool is_shared(const std::string& name) const { return !has(name) || entries(name) == 1; }
 
   // The axes after the batch.
   Shape core_shape(const std::string& name) const {
-    return {buffer(name).shape.begin() + rank_, buffer(name).shape.end()};
+    const Shape& shape = call.buffers.at(name).shape;
+    return {shape.begin() + call.batch_rank, shape.end()};
   }
 
-  // The length of an axis, counted from the first one after the batch.
-  int extent(const std::string& name, size_t axis) const {
-    const Shape& shape = buffer(name).shape;
-    require(rank_ + axis < shape.size(), name, "has too few axes");
-    return to_int(shape[rank_ + axis], name);
-  }
-
-  Operand operand(const std::string& name, DType dtype, const Shape& core, Sharing sharing) const {
-    const Buffer& found = buffer(name);
-    require(found.dtype == dtype, name, "has the wrong dtype");
-    require(core_shape(name) == core, name, "has the wrong shape");
-    Operand result;
-    result.entry_bytes = size_of(dtype);
-    for (int64_t extent : core) result.entry_bytes *= extent;
-    if (!core.empty() && core[0] > 0)
-      result.token_bytes = static_cast<int>(result.entry_bytes / core[0]);
-    if (result.entry_bytes == 0 || batch_.size == 0) return result;
-    result.data = static_cast<char*>(found.data);
-    int bit = 0;
-    for (size_t axis = rank_; axis-- > 0;) {
-      if (extents_[axis] == 1) continue;
-      if (found.shape[axis] != extents_[axis]) {
-        require(sharing == kMayShare && found.shape[axis] == 1, name, "has the wrong batch shape");
-        result.shared_axes |= 1u << bit;
-      }
-      ++bit;
-    }
-    // Shared by the whole batch is the usual case, and needs no division.
-    if (bit > 0 && result.shared_axes + 1 == 1u << bit) result.shared_axes = result.entry_bytes = 0;
-    return result;
-  }
-
-  Operand optional(const std::string& name, DType dtype, const Shape& core, Sharing sharing) const {
-    return has(name) ? operand(name, dtype, core, sharing) : Operand{};
-  }
-
-  // An array of [queries, slots, heads]. One that may be shared may also have length 1 on those.
-  PairOperand pairs(const std::string& name, DType dtype, Shape core, Sharing sharing) const {
-    for (size_t axis = 0; axis < core.size(); ++axis) {
-      if (sharing == kMayShare && extent(name, axis) == 1) core[axis] = 1;
-    }
-    PairOperand result{operand(name, dtype, core, sharing)};
-    result.query_stride = core[0] == 1 ? 0 : core[1] * core[2];
-    result.slot_stride = core[1] == 1 ? 0 : static_cast<int>(core[2]);
-    result.head_stride = core[2] == 1 ? 0 : 1;
-    result.narrow = size_of(dtype) == 2;
-    return result;
-  }
-
-  Workspace workspace() const {
-    if (!has("workspace")) return {};
-    const Buffer& found = buffer("workspace");
-    Workspace result{static_cast<char*>(found.data), size_of(found.dtype)};
-    for (int64_t extent : found.shape) result.bytes *= extent;
-    return result;
-  }
+  std::vector<std::string> results;  // those that the call has
 
  private:
-  const Call& call_;
-  size_t rank_;
-  Shape extents_;
-  Batch batch_;
+  void read_batch();
+  void check(const std::string& name);
+  bool is_result(const std::string& name) const;
+  int64_t entries(const std::string& name) const;
+
+  Shape batch_shape_;
+  std::map<std::string, int64_t> extents_;
 };
 
 }  // namespace jaxknn

@@ -2,33 +2,13 @@
 // read at once.
 #pragma once
 
-#include <stdexcept>
-
+#include "common/arena.h"
 #include "search/morton.h"
 
 namespace jaxknn {
 
 // The points of a leaf, and the children of a node.
 inline constexpr int kFanBits = 5, kFan = 1 << kFanBits;
-
-// Hands out parts of the workspace. jaxknn/_search_primitives.py says how large that is.
-class Arena {
- public:
-  explicit Arena(const Workspace& workspace) : left_(workspace) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    const int64_t bytes = ceil_div<int64_t>(count * sizeof(T), 256) * 256;
-    if (bytes > left_.bytes) throw std::invalid_argument("the workspace is too small");
-    left_.data += bytes, left_.bytes -= bytes;
-    return reinterpret_cast<T*>(left_.data - bytes);
-  }
-
-  const Workspace& left() const { return left_; }
-
- private:
-  Workspace left_;
-};
 
 template <class Real>
 struct Cloud {

@@ -84,7 +84,7 @@ struct SampleState {
   SampleState(Arena& arena, const Search& s, int pitch)
       : pitch(pitch),
         runs(s.run_starts ? s.width : 1),
-        slots(s.use_tree ? pitch / kFan + runs : 0) {
+        slots(s.use_tree() ? pitch / kFan + runs : 0) {
     nearest = arena.take<Real>(int64_t{s.batch.size} * pitch);
     leaves = arena.take<Farthest<Real>>(int64_t{s.batch.size} * slots);
     nodes = arena.take<Farthest<Real>>(int64_t{s.batch.size} * slots);

@@ -1,6 +1,7 @@
 // What a search kernel is asked to do, after decoding and validation.
 #pragma once
 
+#include "common/choice.h"
 #include "common/numeric.h"
 #include "common/operand.h"
 
@@ -11,8 +12,9 @@ struct Search {
   static constexpr int kMaxNeighbors = 2048;  // as in jaxknn/_search_checks.py
 
   Task task;
-  DType dtype;  // float32 or float64
-  bool use_tree, cosine, exclude_self;
+  DType dtype;    // float32 or float64
+  Choice method;  // the same on every device
+  bool cosine, exclude_self;
   bool has_queries;
   int point_count, query_count, dim;
   int width;   // neighbors for each query, or samples
@@ -29,11 +31,20 @@ struct Search {
   Operand distances;  // [queries, width]
   Operand counts;     // [queries], with a radius
 
-  Workspace workspace;
   Batch batch;
 
+  JAXKNN_PORTABLE bool use_tree() const { return method.family == Family::kTree; }
   JAXKNN_PORTABLE int cloud_of(int entry) const { return clouds == 1 ? 0 : entry; }
   JAXKNN_PORTABLE int queries_of(int entry) const { return has_queries ? entry : cloud_of(entry); }
 };
+
+// Up to `few` points, looking at them all takes no longer than sorting them. The tree's advantage
+// shrinks with each axis.
+inline Choice choose_method(const Search& s, int64_t few) {
+  if (s.task == Search::Task::kOrder) return {Family::kMergeSort};
+  if (s.dim > 8) return {Family::kBruteForce, "the tree takes up to 8 axes"};
+  if (s.point_count > few * (1 << larger(s.dim - 4, 0))) return {Family::kTree};
+  return {Family::kBruteForce, "so few points are not worth sorting into a tree"};
+}
 
 }  // namespace jaxknn

@@ -71,8 +71,9 @@ struct WriteOrder {
 template <class Real, int kDim, class Device>
 const Record<Real, kDim>* sorted_records(const Search& s, Arena arena, const Device& device) {
   auto* records = arena.take<Record<Real, kDim>>(int64_t{s.clouds} * s.point_count);
+  auto* spare = arena.take<Record<Real, kDim>>(int64_t{s.clouds} * s.point_count);
   device.for_each(s.clouds, s.point_count, MakeRecords<Real, kDim>{s, records});
-  device.sort(records, s.clouds, s.point_count, arena.left());
+  device.sort(records, spare, s.clouds, s.point_count);
   return records;
 }
 
@@ -105,12 +106,11 @@ void answer_queries(const Search& s, const Searched& searched, const Points& poi
 }
 
 template <class Device>
-void run_search(const Search& s, const Device& device) {
+void run_search(const Search& s, Arena arena, const Device& device) {
   if (s.batch.size == 0) return;
   with_point_type(s, [&](auto real, auto axes) {
     using Real = decltype(real);
     constexpr int kDim = decltype(axes)::value;
-    Arena arena(s.workspace);
     if (s.task == Search::Task::kOrder) {
       const auto* records = sorted_records<Real, kDim>(s, arena, device);
       return device.for_each(s.batch.size, s.point_count, WriteOrder<Real, kDim>{s, records});
@@ -119,7 +119,7 @@ void run_search(const Search& s, const Device& device) {
     const auto queries_beside = [&](const Cloud<Real>& clouds) {
       return s.has_queries ? copy_points<Real>(s, true, clouds.axes, arena, device) : clouds;
     };
-    if (!s.use_tree) {
+    if (!s.use_tree()) {
       const auto clouds = copy_points<Real>(s, false, larger(s.dim, 3), arena, device);
       if (samples) return device.sample(s, clouds, SampleState<Real>(arena, s, clouds.pitch));
       return answer_queries(s, clouds, clouds, queries_beside(clouds), device);

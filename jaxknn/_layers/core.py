@@ -16,8 +16,8 @@ from jaxknn._edge_attention import edge_attention
 from jaxknn._knn_attention import knn_attention
 from jaxknn._layers.dropout import Dropout
 from jaxknn._neighborhood_attention import neighborhood_attention
-from jaxknn._operands import Shape
 from jaxknn._table import Table
+from jaxknn._types import Shape
 
 POSITION_BIAS_INIT = jax.nn.initializers.truncated_normal(0.02)
 

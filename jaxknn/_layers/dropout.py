@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxknn import _checks, _fused, _steps, reference
 from jaxknn._debugging import checks_only_results
-from jaxknn._operands import real_dtype
+from jaxknn._types import real_dtype
 from jaxknn._window import Window
 
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxknn import _checks, _edges, _search, _search_checks, _steps
 from jaxknn._checks import Implementation
 from jaxknn._edges import Edges
-from jaxknn._operands import real_dtype
+from jaxknn._types import real_dtype
 from jaxknn.compat._arguments import shaped
 from jaxknn.compat._sums import sum_into_rows
 

@@ -10,7 +10,7 @@ choose_kernels(KERNELS KERNEL_FILES)
 set_source_files_properties("${CUDA_FOLDER}/backend.cc" PROPERTIES COMPILE_DEFINITIONS
                             "${KERNEL_FILES}")
 list(FILTER KERNELS EXCLUDE REGEX "/cuda/device/")
-file(GLOB DECODERS CONFIGURE_DEPENDS "${CSRC}/ffi/decode*.cc")
+file(GLOB DECODERS CONFIGURE_DEPENDS "${CSRC}/ffi/decode*.cc" "${CSRC}/ffi/reader.cc")
 set(CHECKED ${KERNELS} ${DECODERS} main.cc sort.cc planted.cu)
 
 add_executable(emulator fibers.cc hopper.cc ${CHECKED})

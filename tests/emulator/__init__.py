@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn import _native
+from jaxknn import _explain, _native
 from jaxknn._primitive import Operation
 
 SOURCE = Path(__file__).parent
@@ -40,7 +40,7 @@ def program():
     return BUILD / "emulator"
 
 
-def run(operation, geometry, batch_rank, operands, results):
+def run(operation, geometry, batch_rank, operands, results, records=False):
     """Like `_native.call`, on NumPy arrays."""
     buffers = [
         " ".join([direction, name, x.dtype.name, *map(str, x.shape)])
@@ -55,6 +55,8 @@ def run(operation, geometry, batch_rank, operands, results):
     )
     if done.returncode != 0:
         raise Fault(done.stderr.decode()[:3000])
+    if records:
+        _explain.records.append((operation, *done.stderr.decode().splitlines()[-1].split(":", 1)))
     found, offset = {}, 0
     for name, x in results.items():
         found[name] = np.frombuffer(done.stdout, x.dtype, x.size, offset).reshape(x.shape)
@@ -62,7 +64,7 @@ def run(operation, geometry, batch_rank, operands, results):
     return found
 
 
-def _call(operation, geometry, batch_rank, operands, results):
+def _call(operation, geometry, batch_rank, operands, results, records=False):
     # Arrays cross as bytes: the callback's thread does not see a local `enable_x64`.
     def as_bytes(x):
         return jax.lax.bitcast_convert_type(x.astype("uint8") if x.dtype == bool else x, jnp.uint8)
@@ -72,7 +74,7 @@ def _call(operation, geometry, batch_rank, operands, results):
 
     def callback(raw):
         arrays = {k: np.array(raw[k]).reshape(-1).view(t).reshape(s) for k, (s, t) in types.items()}
-        found = run(operation, geometry, batch_rank, arrays, results)
+        found = run(operation, geometry, batch_rank, arrays, results, records)
         return {
             k: x.reshape(-1).view(np.uint8).reshape(byte_types[k].shape) for k, x in found.items()
         }
@@ -95,9 +97,5 @@ def active():
 
 @contextlib.contextmanager
 def as_hopper():
-    with (
-        active(),
-        mock.patch.dict(os.environ, EMULATE_HOPPER="1"),
-        mock.patch.object(_native, "has_hopper_kernels", lambda *_: True),
-    ):
+    with active(), mock.patch.dict(os.environ, EMULATE_HOPPER="1"):
         yield

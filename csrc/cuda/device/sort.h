@@ -16,6 +16,10 @@ struct Sort {
   char* scratch;
   int64_t scratch_bytes;
 
+  // Three of the four arrays, and a bound on CUB's histograms, since CUB sizes them only on a
+  // device.
+  static int64_t workspace_bytes(int64_t items) { return 4 * (3 * items + items / 4 + 4096); }
+
   // The index of the arrays that will hold the result; the input goes into those at 0.
   int result() const { return ceil_div(key_bits, 8) % 2; }
 

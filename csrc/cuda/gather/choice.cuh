@@ -1,7 +1,7 @@
 // Chooses the layout for a problem's rows.
 #pragma once
 
-#include "common/problem.h"
+#include "cuda/choice.h"
 #include "cuda/gather/layout.cuh"
 
 namespace jaxknn::gpu {
@@ -11,7 +11,7 @@ template <class T, bool kAnyLength = false, class Body>
 void with_layout(const Problem& p, Body body) {
   const int bytes = larger(p.dim, p.value_dim) * sizeof(T);
   if constexpr (sizeof(T) <= 4) {
-    if (rows_are_aligned(p)) {
+    if (p.alignment == 16) {
       if constexpr (!kAnyLength) {
         if (bytes <= 32) return body(Layout<T, 16, 1, 2, 2, 2>{});
         if (bytes <= 64) return body(Layout<T, 16, 1, 4, 4, 4>{});
@@ -28,8 +28,7 @@ void with_layout(const Problem& p, Body body) {
     }
   }
   if constexpr (sizeof(T) == 2 && !kAnyLength) {
-    // `with_aligned_rows` in jaxknn/_operands.py pads longer ones.
-    if (rows_are_aligned(p, 8) && bytes <= 64) return body(Layout<T, 8, 2, 4, 4, 4>{});
+    if (has_8_byte_chunks(p)) return body(Layout<T, 8, 2, 4, 4, 4>{});
   }
   body(Layout<T, sizeof(T), 4, 2, 32, 2, true>{});
 }

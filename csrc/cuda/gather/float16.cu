@@ -1,5 +1,5 @@
 #include "cuda/gather/passes.cuh"
 
 namespace jaxknn::gpu {
-template void run_gather<Float16>(Pass, const Problem&, const Geometry&, Stream);
+template void run_gather<Float16>(Family, const AttentionTask&, Stream);
 }

@@ -43,10 +43,9 @@ struct Layout {
   static constexpr bool kNeverFull = kPacked && kChunkBytes == 8;
 
   static constexpr bool kIsWide = kLaneBytes > 32;
-  static constexpr int kWideRegisters = 168;
-  // A kernel's limit, given what it takes with 16 bytes in each lane.
-  static constexpr int registers(int lean = 128) {
-    return kIsWide ? kWideRegisters : kLaneBytes == 32 ? 128 : lean;
+  // A kernel's limit, given what it takes with 16 bytes in each lane, and with over 32.
+  static constexpr int registers(int lean = 128, int wide = 168) {
+    return kIsWide ? wide : kLaneBytes == 32 ? 128 : lean;
   }
 
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");

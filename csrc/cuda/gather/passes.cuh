@@ -16,11 +16,10 @@ void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) 
   if (pass == Pass::kScores) return launch_gather<Scores<L>, L>(p, geometry, stream);
   if (pass == Pass::kAggregateToKeys)
     return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
-  if constexpr (L::kPacked && std::is_same_v<G, Table>) {
-    launch_table_sums<OneChunk<typename L::Element, L::kChunkBytes>>(p, geometry, stream);
-  } else {
-    launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
-  }
+  // A table's packed rows go to table_sums.cuh.
+  if constexpr (!L::kPacked || !std::is_same_v<G, Table>)
+    return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
+  throw std::logic_error("no gather kernel is built for this aggregate");
 }
 
 template <class L, class G>
@@ -34,7 +33,16 @@ void launch_fused(Pass pass, const Problem& p, const G& geometry, Stream stream)
 }
 
 template <class T>
-void run_gather(Pass pass, const Problem& p, const Geometry& geometry, Stream stream) {
+void run_gather(Family family, const AttentionTask& task, Stream stream) {
+  const Pass pass = task.pass;
+  const Problem& p = task.problem;
+  if constexpr (sizeof(T) <= 4) {
+    if (family == Family::kTableSums) {
+      const Table& table = std::get<Table>(task.geometry);
+      if (p.alignment == 16) return launch_table_sums<OneChunk<T, 16>>(p, table, stream);
+      if constexpr (sizeof(T) == 2) return launch_table_sums<OneChunk<T, 8>>(p, table, stream);
+    }
+  }
   const auto run = [&](const auto& kind) {
     if (!is_fused(pass))
       return with_layout<T>(
@@ -44,7 +52,7 @@ void run_gather(Pass pass, const Problem& p, const Geometry& geometry, Stream st
     with_layout<T, kAnyLength>(
         p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
   };
-  std::visit(run, geometry);
+  std::visit(run, task.geometry);
 }
 
 }  // namespace jaxknn::gpu

@@ -1,5 +1,6 @@
 // The scores of short rows on edges, with a thread for each (edge, head). Reading the query again
 // for every edge costs less than walking rows of uneven length.
+#include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/dots.cuh"
 #include "cuda/gather/gather.h"
@@ -7,7 +8,7 @@
 namespace jaxknn::gpu {
 namespace {
 
-constexpr int kThreads = 256, kMostBytes = 48;
+constexpr int kThreads = 256;
 
 template <class T, int kBytes>
 __global__ void __launch_bounds__(kThreads)
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kThreads)
     const char* const query = row(p.query, receiver, head);
     const char* const key = row(p.key, sender, p.group.quotient(head));
 #pragma unroll
-    for (int at = 0; at < kMostBytes && at < bytes; at += kBytes) {
+    for (int at = 0; at < kShortScoreBytes && at < bytes; at += kBytes) {
       score += lane_dot<Product>(Chunk{load_words<kBytes>(query + at)},
                                  Chunk{load_words<kBytes>(key + at)});
     }
@@ -39,22 +40,16 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-bool run_short_scores(const Problem& p, const Edges& edges, Stream stream) {
-  const int64_t items = int64_t{edges.pairs} * p.heads;
-  if (p.dtype == DType::kFloat64 || p.dim * size_of(p.dtype) > kMostBytes ||
-      !rows_are_aligned(p, 8) || items > INT32_MAX - kThreads) {
-    return false;
-  }
-  const int blocks = ceil_div<int>(items, kThreads);
+void run_short_scores(const Problem& p, const Edges& edges, Stream stream) {
+  const int blocks = ceil_div(edges.pairs * p.heads, kThreads);
   with_float_type(p.dtype, [&](auto element) {
     if constexpr (sizeof element <= 4) {
       using T = decltype(element);
-      launch(rows_are_aligned(p) ? short_scores_kernel<T, 16> : short_scores_kernel<T, 8>,
+      launch(p.alignment == 16 ? short_scores_kernel<T, 16> : short_scores_kernel<T, 8>,
              Grid(int64_t{p.batch.size} * blocks, 1, kThreads), stream, p, edges, Divisor(p.heads),
              Divisor(blocks));
     }
   });
-  return true;
 }
 
 }  // namespace jaxknn::gpu

@@ -4,7 +4,7 @@
 
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/place.cuh"
-#include "cuda/gather/turns.h"
+#include "cuda/gather/turns.cuh"
 
 namespace jaxknn::gpu {
 
@@ -29,9 +29,7 @@ __global__ void __launch_bounds__(SumTiles::kThreads, 6)
   const int first = tiles.token_tiles.divide(entry) * tiles.tile_tokens;
   chunk += tiles.tile_chunks.divide(token);
   if (chunk >= tiles.chunks || token >= smaller(tiles.tile_tokens, p.queries - first)) return;
-  token += first;
-  const Turns turns = {p.turns.at<int>(entry), p.queries};
-  if (tiles.has_turns && load_lasting(&turns.are_grouped())) token = turns.order()[token];
+  token = TokenOrder(p, entry, p.queries, tiles.has_turns)[first + token];
 
   int head = chunk;
   const Lanes lanes = {1, tiles.head_chunks.divide(head)};
@@ -82,7 +80,7 @@ void launch_table_sums(const Problem& p, const Table& table, Stream stream) {
   tiles.has_turns = plan_turns<Side::kQueries>(p, table, stream);
   const int64_t blocks =
       int64_t{p.batch.size} * tiles.token_tiles.value() * tiles.column_tiles.value();
-  const bool plain = is_plain(p) && table.slots.value() % 4 == 0 &&
+  const bool plain = p.options == Options::kNone && table.slots.value() % 4 == 0 &&
                      reinterpret_cast<uintptr_t>(table.indices.data) % 16 == 0;
   launch(plain ? table_sums_kernel<L, true> : table_sums_kernel<L, false>,
          Grid(blocks, 1, SumTiles::kThreads), stream, p, table, tiles);

@@ -7,7 +7,7 @@
 #include "cuda/gather/links.cuh"
 #include "cuda/gather/pieces.cuh"
 #include "cuda/gather/place.cuh"
-#include "cuda/gather/turns.h"
+#include "cuda/gather/turns.cuh"
 #include "geometry/geometry.h"
 
 namespace jaxknn::gpu {
@@ -101,9 +101,7 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
   const int tile = blockIdx.x - strip * tiles.token_tiles.value();
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
-  const auto turns = [&] { return Turns{problem.turns.at<int>(entry), tiles.tokens}; };
-  const bool are_grouped =
-      kTakesTurns<G> && tiles.has_turns && load_lasting(&turns().are_grouped());
+  const TokenOrder order(problem, entry, tiles.tokens, kTakesTurns<G> && tiles.has_turns);
   const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
   const int first = tile * tiles.tile_tokens,
             count = smaller(tiles.tile_tokens, tiles.tokens - first);
@@ -142,7 +140,7 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
         }
       }
       if (!on_pieces) token = token_in_turn(geometry, kSide, token);
-      if (are_grouped) token = turns().order()[token];
+      token = order[token];
       const auto row = row_of(token);
       // A long row's own job writes the results of an empty one, which the merge replaces.
       if (!on_pieces) {
@@ -192,7 +190,7 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
            stream, p, geometry, tiles, pieces);
   };
   constexpr bool kHasPlain = L::kHasPlain && !std::is_base_of_v<OneBuild, Kernel>;
-  const bool plain = is_plain(p) && (kByQuery || p.group.value() == 1);
+  const bool plain = p.options == Options::kNone && (kByQuery || p.group.value() == 1);
   run(plain ? gather_kernel<Kernel, L, kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens,
       false);
   if (pieces.count > 0) run(gather_kernel<Kernel, L, false, G>, pieces.count, true);

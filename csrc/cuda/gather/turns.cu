@@ -123,8 +123,9 @@ bool plan_turns(const Problem& p, const G& geometry, Stream stream) {
   const int tokens = kByQuery ? p.queries : p.keys, others = kByQuery ? p.keys : p.queries;
   const double row_bytes = 1.0 * (kByQuery ? p.key_heads : p.heads) * size_of(p.dtype) *
                            (p.dim + (p.value ? p.value_dim : 0));
-  const int64_t words = Turns::kHeader + int64_t{Turns::kArrays} * tokens;
-  if (!p.turns || p.turn_words < words || tokens < 2 || p.batch.size > Grid::kMaxY) return false;
+  if (!p.turns || p.turn_words < Turns::words_for(tokens) || tokens < 2 ||
+      p.batch.size > Grid::kMaxY)
+    return false;
   const Card card = this_card();
   if (others * row_bytes <= card.l2_bytes) return false;
 

@@ -11,7 +11,9 @@ namespace jaxknn::gpu {
 
 // One batch entry's part of the problem's `turns`.
 struct Turns {
-  static constexpr int kHeader = 2, kArrays = 3;
+  static constexpr int kHeader = 2;
+
+  static int64_t words_for(int tokens) { return kHeader + int64_t{3} * tokens; }
 
   int* words;
   int tokens;

@@ -1,5 +1,5 @@
 #include "cuda/hopper/passes.cuh"
 
 namespace jaxknn::gpu {
-template bool run_on_hopper<Float16>(Pass, const Problem&, const Window&, Stream);
+template struct Sm90<Float16>;
 }

@@ -6,13 +6,20 @@
 // The teams are stacked along the axis on which tiles advance last, so each needs one run of them.
 #pragma once
 
+#include <optional>
+
 #include "cuda/backend.h"
 
 namespace jaxknn::gpu {
 
-// Returns false, and does nothing, if the card or the problem does not suit these kernels.
+inline constexpr int kSm90MaxDim = 256;
+
 // Defined in passes.cuh, with a .cu file for each element type.
 template <class T>
-bool run_on_hopper(Pass pass, const Problem& problem, const Window& window, Stream stream);
+struct Sm90 {
+  // That of the forward pass's best Tiling; none if this device cannot run the kernels.
+  static std::optional<double> cost(const Problem& problem, const Window& window);
+  static void run(Pass pass, const Problem& problem, const Window& window, Stream stream);
+};
 
 }  // namespace jaxknn::gpu

@@ -60,21 +60,12 @@ class Masks {
       }
     }
     unknown_axes_ = tiled_axes_;
-    return of(bits[0] & fixed_[0], bits[1] & fixed_[1]);
-  }
-
-  __device__ __forceinline__ static Mask of_first(int columns) {
-    const int own = columns / 8 * 2 + clamp<int>(columns % 8 - threadIdx.x % 4 * 2, 0, 2);
-    const uint32_t bits = static_cast<uint32_t>((uint64_t{1} << own) - 1);
-    return of(bits, bits);
+    bits[0] &= fixed_[0], bits[1] &= fixed_[1];
+    return {{bits[0], bits[1]}, warp_any((bits[0] & bits[1]) != kAll)};
   }
 
  private:
   static constexpr uint32_t kAll = ~0u >> (32 - Kernel::kWidth / 4);
-
-  __device__ __forceinline__ static Mask of(uint32_t upper, uint32_t lower) {
-    return {{upper, lower}, warp_any((upper & lower) != kAll)};
-  }
 
   const TilePlan& plan_;
   const Shared tables_;

@@ -66,24 +66,34 @@ struct BuildsFor {
                       EachOf<K<64, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>,
                       EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
 
-  static bool run(Pass pass, const Problem& p, const Window& window, Stream stream) {
-    const bool has_extras = p.extra.keys > 0;
-    if (!Forward::run_here() || !(has_extras || beats_patches(Forward::cost(window), p, window)))
-      return false;
-    if (pass == Pass::kForward) return Forward::run(p, window, stream), true;
+  static void run(Pass pass, const Problem& p, const Window& window, Stream stream) {
+    if (pass == Pass::kForward) return Forward::run(p, window, stream);
     ByQuery::run(p, window, stream);
     ByKey::run(p, window, stream);
-    if (has_extras) ByKey::run(problem_of_extra_keys(p), window_of_extra_keys(p), stream);
-    return true;
   }
 };
 
+// Calls `body` with a value of the builds for a problem's width.
+template <class T, class Body>
+auto with_builds(const Problem& p, Body body) {
+  const int dim = larger(p.dim, p.value_dim);
+  if (dim <= 64) return body(BuildsFor<T, 64>());
+  if (dim <= 128) return body(BuildsFor<T, 128>());
+  return dim <= 192 ? body(BuildsFor<T, 192>()) : body(BuildsFor<T, 256>());
+}
+
 template <class T>
-bool run_on_hopper(Pass pass, const Problem& p, const Window& window, Stream stream) {
-  if (!can_tile(pass, p, window)) return false;
-  const std::array by_dim = {BuildsFor<T, 64>::run, BuildsFor<T, 128>::run, BuildsFor<T, 192>::run,
-                             BuildsFor<T, 256>::run};
-  return by_dim[(larger(p.dim, p.value_dim) - 1) / 64](pass, p, window, stream);
+std::optional<double> Sm90<T>::cost(const Problem& p, const Window& window) {
+  return with_builds<T>(p, [&](auto builds) -> std::optional<double> {
+    using Forward = typename decltype(builds)::Forward;
+    if (!Forward::run_here()) return std::nullopt;
+    return Forward::cost(window);
+  });
+}
+
+template <class T>
+void Sm90<T>::run(Pass pass, const Problem& p, const Window& window, Stream stream) {
+  with_builds<T>(p, [&](auto builds) { builds.run(pass, p, window, stream); });
 }
 
 }  // namespace jaxknn::gpu

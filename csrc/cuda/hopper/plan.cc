@@ -28,49 +28,6 @@ Mapped map(const Problem& p, const Window& window, Side side, const Features& fe
 
 }  // namespace
 
-Window window_of_extra_keys(const Problem& p) {
-  Window window{};
-  window.axes[1] = WindowAxis(p.extra.runs, p.extra.runs, 1, 1, 1, false, false);
-  window.axes[2] =
-      WindowAxis(p.queries / p.extra.runs, p.extra.keys, p.extra.keys, 1, 1, false, false);
-  window.complete();
-  return window;
-}
-
-Problem problem_of_extra_keys(Problem p) {
-  p.key = p.extra.key, p.value = p.extra.value, p.d_key = p.extra.d_key,
-  p.d_value = p.extra.d_value;
-  p.keys = p.extra.runs * p.extra.keys;
-  return p;
-}
-
-// `_suit_one_pass` in jaxknn/_extra_keys.py must know these limits while lowering.
-bool can_tile(Pass pass, const Problem& p, const Window& window) {
-  if (!is_fused(pass) || p.bias || window.key_mask || !rows_are_aligned(p)) return false;
-  for (const WindowAxis& axis : window.axes) {
-    if (axis.periodic || axis.dilation.value() > MapShape::kMaxStep) return false;
-  }
-  // Items are counted in 32 bits, and a map's strides in 40.
-  const double rows = 1.0 * p.batch.size * larger(p.queries, p.keys) * p.heads;
-  return larger(p.dim, p.value_dim) <= 256 && rows < 1 << 30;
-}
-
-// Both sides are microseconds of one multiprocessor, fitted on an H100. The batch does not enter,
-// so that `vmap` does not change the kernel.
-bool beats_patches(double cost, const Problem& p, const Window& window) {
-  int rank = 0;
-  for (const WindowAxis& axis : window.axes) rank += axis.size > 1;
-  double reach = 1;  // of a patch
-  for (const WindowAxis& axis : window.axes) {
-    const double extent = axis.size > 1 ? std::pow(16, 1.0 / rank) : 1;
-    reach *= smaller<double>(axis.size + larger(extent - axis.stride.value(), 0.0),
-                             axis.count(0) + axis.surplus);
-  }
-  const int dim = larger(p.dim, p.value_dim);
-  const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
-  return 0.0038 * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kTeamTokens;
-}
-
 TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
                     const Card& card) {
   TilePlan plan{find_tiling(window, needs)};
@@ -88,16 +45,6 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
   }
   for (int i = 0; i < own_arrays; ++i) plan.own[i] = map(p, window, needs.side, own[i], own_box);
   for (int i = 0; i < 2; ++i) plan.other[i] = map(p, window, opposite(needs.side), other[i], tile);
-
-  if (by_query && p.extra.keys > 0) {
-    const Features extras[] = {{p.extra.key, p.key_heads, p.dim},
-                               {p.extra.value, p.key_heads, p.value_dim}};
-    for (int i = 0; i < 2; ++i)
-      plan.extra[i] =
-          map(p, window_of_extra_keys(p), Side::kKeys, extras[i], {1, 1, plan.tile_volume});
-    plan.extra_tiles = ceil_div(p.extra.keys, plan.tile_volume);
-    plan.last_extra_keys = (p.extra.keys - 1) % plan.tile_volume + 1;
-  }
 
   for (int a = 0; a < kAxes; ++a)
     plan.real_axes |= (a == kAxes - 1 || window.axes[a].length + window.axes[a].surplus > 1) << a;

@@ -45,22 +45,12 @@ struct Mapped {
 };
 
 struct TilePlan : Tiling {
-  Mapped own[3], other[2], extra[2];
-  int extra_tiles, last_extra_keys;
+  Mapped own[3], other[2];
   int real_axes;  // a bit for the last, and for each that is longer than 1
   int items, blocks;
   Divisor heads, boxes;
   bool heads_first;  // whether consecutive items differ in their head, and not in their box
 };
-
-// Dense attention of each run of the queries to its copy of the extra keys.
-Window window_of_extra_keys(const Problem& p);
-Problem problem_of_extra_keys(Problem p);
-
-bool can_tile(Pass pass, const Problem& p, const Window& window);
-
-// Whether a forward pass of this cost is faster than on the patch kernels.
-bool beats_patches(double cost, const Problem& p, const Window& window);
 
 // `own_arrays` counts from the front of query, d_output and output, or of key and value.
 TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,

@@ -32,7 +32,6 @@ class RingLoader {
                              first_plane_of(p_, window_, kOther, plan_.other[1], item.entry)};
       const int last_plane =
           window_.axes[0].count_on(kOther, item.in.count[0]) - plan_.axes[0].tile.value();
-      if constexpr (!M::kByKey) send_extra_keys(item);
       int at[kAxes] = {item.halo[0].begin, item.halo[1].begin, item.halo[2].begin};
 #pragma unroll 1
       for (int left = item.tiles[0] * item.tiles[1] * item.tiles[2]; left > 0; --left) {
@@ -68,49 +67,24 @@ class RingLoader {
     for (int a = 0; a < kAxes; ++a) step(a, a == plan_.stacked);
   }
 
-  // `fill(array, slot, full)` starts the copies of one of a tile's two arrays.
-  template <class Fill>
-  __device__ __forceinline__ void send_tile(Fill fill) {
-    auto& barriers = memory_.board().ring;
-#pragma unroll
-    for (int array = 0; array < 2; ++array, cursor_.advance()) {
-      const Shared full = shared_address(&barriers.full[cursor_.slot]);
-      wait_for_phase(shared_address(&barriers.empty[cursor_.slot]), cursor_.parity ^ 1);
-      fill(array, memory_.tile(cursor_.slot), full);
-      arrive(full);
-    }
-  }
-
   __device__ __forceinline__ void send(const Item<kSide>& item, const int (&planes)[2], int head,
                                        const Corner& corner) {
-    send_tile([&](int array, Shared slot, Shared full) {
+    auto& barriers = memory_.board().ring;
+    const int panel_bytes = plan_.tile_volume * M::Tile::kRowBytes;
+#pragma unroll
+    for (int array = 0; array < 2; ++array, cursor_.advance()) {
+      const Shared slot = memory_.tile(cursor_.slot),
+                   full = shared_address(&barriers.full[cursor_.slot]);
+      wait_for_phase(shared_address(&barriers.empty[cursor_.slot]), cursor_.parity ^ 1);
       for_each_panel<typename M::Tile>(
           window_, item.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
-            copy_box(slot + offset, plan_.other[array].map, at, panel_bytes(), full);
+            copy_box(slot + offset, plan_.other[array].map, at, panel_bytes, full);
           });
       if (array == 0 && threadIdx.x % kWarpSize == 0)
         memory_.board().corners[cursor_.slot] = corner;
       if (array == 1 && M::kByKey) send_terms(item, head, corner, full);
-    });
-  }
-
-  __device__ __forceinline__ void send_extra_keys(const Item<kSide>& item) {
-#pragma unroll 1
-    for (int first = 0; first < p_.extra.keys; first += plan_.tile_volume) {
-      send_tile([&](int array, Shared slot, Shared full) {
-        const Mapped& from = plan_.extra[array];
-#pragma unroll
-        for (int panel = 0; panel < M::Tile::kCount; ++panel) {
-          const int at[] = {panel * M::Tile::kColumns, p_.group.quotient(item.head), first, 0,
-                            from.array.stored_entry(p_.batch, item.entry)};
-          copy_box(slot + panel * M::Tile::kPanelBytes, from.map, at, panel_bytes(), full);
-        }
-      });
+      arrive(full);
     }
-  }
-
-  __device__ __forceinline__ int panel_bytes() const {
-    return plan_.tile_volume * M::Tile::kRowBytes;
   }
 
   // They lie too far apart for the copy engine. A column past the tile or the grid gets zeros.

@@ -40,17 +40,16 @@ class Team {
  private:
   using M = Memory<Kernel>;
 
-  // The tiles of extra keys come first, and have negative numbers.
   __device__ __forceinline__ void sweep(Kernel& kernel, Masks<Kernel> masks, int before,
                                         int tiles) {
     typename M::Board& board = memory_.board();
-    int number = M::kByKey ? 0 : -plan_.extra_tiles;
+    int number = 0;
+    skip(before);
     // Two teams in step would leave the tensor cores idle together, so on a long item the second
     // starts late. Only the widest backward kernels gain from that.
     bool staggers = Kernel::kDotsUseSecond && Kernel::kDim == 128 && !plan_.heads_first;
 #pragma unroll 1
     do {
-      if (number == 0) skip(before);
       const typename M::Cursor first = next(), second = next();
       wait(first);
       if (Kernel::kDotsUseSecond) wait(second);
@@ -58,10 +57,7 @@ class Team {
       begin_products();
       kernel.start_dots(memory_.tile(first.slot), memory_.tile(second.slot));
       end_products();
-      const Mask mask =
-          M::kByKey || number >= 0
-              ? masks.at(board.corners[first.slot])
-              : masks.of_first(number < -1 ? plan_.tile_volume : plan_.last_extra_keys);
+      const Mask mask = masks.at(board.corners[first.slot]);
       wait_for_products();
       if (staggers && team_ == 0) release(board.head_start);
       staggers = false;

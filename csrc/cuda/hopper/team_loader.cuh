@@ -38,7 +38,6 @@ __device__ __forceinline__ void load_for_teams(const Problem& p, const Window& w
         brief.after = item.tiles[a] - brief.before - brief.tiles;
       }
       brief.before *= layer, brief.tiles *= layer, brief.after *= layer;
-      if (brief.tiles == 0) brief.after += plan.extra_tiles;
 
       const auto for_each_box = [&](auto body) {
 #pragma unroll 1

@@ -12,10 +12,10 @@
 namespace jaxknn::gpu {
 
 // Each kernel holds its code twice, once for the default metric alone, and has no leaner build.
-template <class Kernel, class L, int kRegisters, int kWideRegisters = L::kWideRegisters>
+template <class Kernel, class L, int kRegisters, int kWideRegisters = 168>
 struct MatchKernel : OneBuild {
   static constexpr int kLeanRegisters =
-      !L::kPacked || L::kIsWide ? kWideRegisters : L::registers(kRegisters);
+      L::kPacked ? L::registers(kRegisters, kWideRegisters) : kWideRegisters;
 
   template <class ForEachJob>
   __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {

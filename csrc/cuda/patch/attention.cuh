@@ -9,12 +9,12 @@ namespace jaxknn::gpu {
 
 // What a build of a kernel provides for. The first two are for plain problems without a mask, and
 // the last has all options too.
-enum class Options { kNone, kBias, kAll, kSlabs };
+enum class Build { kNone, kBias, kAll, kSlabs };
 
 // The problem that a block is at.
-template <class T, Options kOptions>
+template <class T, Build kBuild>
 struct Assignment {
-  static constexpr bool kPlain = kOptions < Options::kAll, kSlabs = kOptions == Options::kSlabs;
+  static constexpr bool kPlain = kBuild < Build::kAll, kSlabs = kBuild == Build::kSlabs;
 
   const Problem& p;
   const Window& window;
@@ -23,9 +23,7 @@ struct Assignment {
   int entry, head, part;
 
   __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
-  __device__ __forceinline__ bool biased() const {
-    return kOptions == Options::kBias || has(p.bias);
-  }
+  __device__ __forceinline__ bool biased() const { return kBuild == Build::kBias || has(p.bias); }
   __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
     HeadRows<T> found(array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim);
     if (!kSlabs) return found;
@@ -96,21 +94,21 @@ struct Assignment {
   }
 };
 
-template <class T, int kDim, Options kOptions>
+template <class T, int kDim, Build kBuild>
 struct PatchForward {
   static constexpr Side kSide = Side::kQueries;
-  static constexpr bool kPlain = kOptions == Options::kNone;
+  static constexpr bool kPlain = kBuild == Build::kNone;
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain                       ? 80
-                                                          : kOptions == Options::kBias ? 96
-                                                                                       : 128)
+  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain                   ? 80
+                                                          : kBuild == Build::kBias ? 96
+                                                                                   : 128)
                                     : kRowBytes <= 128 ? 128
                                     : kRowBytes <= 256 ? 168
                                                        : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
+  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
                                              const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values();
@@ -145,10 +143,10 @@ struct PatchForward {
   }
 };
 
-template <class T, int kDim, Options kOptions>
+template <class T, int kDim, Build kBuild>
 struct PatchBackwardByQuery {
   static constexpr Side kSide = Side::kQueries;
-  static constexpr bool kPlain = kOptions == Options::kNone;
+  static constexpr bool kPlain = kBuild == Build::kNone;
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = !kPlain;
   static constexpr int kRowBytes = kDim * sizeof(T);
@@ -156,7 +154,7 @@ struct PatchBackwardByQuery {
                                     : kRowBytes <= 128 ? (kPlain ? 128 : 168)
                                                        : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
+  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
                                              const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values(at.bias_part());
@@ -239,16 +237,16 @@ struct PatchBackwardByQuery {
   }
 };
 
-template <class T, int kDim, Options kOptions>
+template <class T, int kDim, Build kBuild>
 struct PatchBackwardByKey {
   static constexpr Side kSide = Side::kKeys;
-  static constexpr bool kPlain = kOptions == Options::kNone;
+  static constexpr bool kPlain = kBuild == Build::kNone;
   using Halo = Stages<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kOptions>& at,
+  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
                                              const Site<kSide>& site, Halo& halo) {
     const Problem& p = at.p;
     int visible[2];

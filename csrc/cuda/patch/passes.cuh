@@ -8,12 +8,12 @@
 namespace jaxknn::gpu {
 
 // The bound on threads is what limits the registers.
-template <class Kernel, class T, Options kOptions>
+template <class Kernel, class T, Build kBuild>
 __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
                  const __grid_constant__ PatchPlan plan) {
   constexpr Side kSide = Kernel::kSide;
-  const Slab slab = kOptions == Options::kSlabs ? Slab::one_of(plan) : Slab::whole();
+  const Slab slab = kBuild == Build::kSlabs ? Slab::one_of(plan) : Slab::whole();
   // Crews run fastest, and take turns: adjacent heads share lines of memory.
   int part = blockIdx.x;
   const int crew = plan.crews.divide(part);
@@ -27,42 +27,42 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
       const int head = plan.heads.divide(entry);
-      const Assignment<T, kOptions> at = {p, window, plan, slab, entry, head, part};
+      const Assignment<T, kBuild> at = {p, window, plan, slab, entry, head, part};
       if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
   } while (Kernel::kSumsBias && (box += plan.parts.value()) < plan.boxes);
 }
 
-template <template <class, int, Options> class KernelOf, class T, int kDim, Options kOptions>
+template <template <class, int, Build> class KernelOf, class T, int kDim, Build kBuild>
 void launch_patches(const Problem& p, const Window& window, Stream stream) {
-  using Kernel = KernelOf<T, kDim, kOptions>;
+  using Kernel = KernelOf<T, kDim, kBuild>;
   const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
   const int slabs = ceil_div(larger(p.dim, p.value_dim), kDim);
   const PatchPlan plan = plan_patches(p, window,
                                       {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters,
                                        slabs, sums_bias, this_card()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
-  launch(patch_kernel<Kernel, T, kOptions>,
+  launch(patch_kernel<Kernel, T, kBuild>,
          Grid(blocks, 1, slabs * plan.warps * kWarpSize, slabs * plan.slab_bytes), stream, p,
          window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
 }
 
-template <class T, int kDim, Options kOptions = Options::kAll>
+template <class T, int kDim, Build kBuild = Build::kAll>
 void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream stream) {
   // Where the matrix products take most of the time, a plain build would gain little.
-  if constexpr (kOptions == Options::kAll && sizeof(T) == 2 && kDim <= 64) {
-    if (is_plain(p) && !window.key_mask)
-      return launch_patch_pass<T, kDim, Options::kNone>(pass, p, window, stream);
-    if (is_plain(p, true) && !window.key_mask && pass == Pass::kForward) {
-      return launch_patches<PatchForward, T, kDim, Options::kBias>(p, window, stream);
+  if constexpr (kBuild == Build::kAll && sizeof(T) == 2 && kDim <= 64) {
+    if (p.options == Options::kNone && !window.key_mask)
+      return launch_patch_pass<T, kDim, Build::kNone>(pass, p, window, stream);
+    if (p.options == Options::kPositionBias && !window.key_mask && pass == Pass::kForward) {
+      return launch_patches<PatchForward, T, kDim, Build::kBias>(p, window, stream);
     }
   }
   if (pass == Pass::kForward)
-    return launch_patches<PatchForward, T, kDim, kOptions>(p, window, stream);
-  launch_patches<PatchBackwardByQuery, T, kDim, kOptions>(p, window, stream);
-  launch_patches<PatchBackwardByKey, T, kDim, kOptions>(p, window, stream);
+    return launch_patches<PatchForward, T, kDim, kBuild>(p, window, stream);
+  launch_patches<PatchBackwardByQuery, T, kDim, kBuild>(p, window, stream);
+  launch_patches<PatchBackwardByKey, T, kDim, kBuild>(p, window, stream);
 }
 
 template <class T>
@@ -74,7 +74,7 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   if constexpr (sizeof(T) == 2) {
     if (dim <= 128) return launch_patch_pass<T, 128>(pass, p, window, stream);
   }
-  launch_patch_pass<T, slab_dim(sizeof(T)), Options::kSlabs>(pass, p, window, stream);
+  launch_patch_pass<T, slab_dim(sizeof(T)), Build::kSlabs>(pass, p, window, stream);
 }
 
 }  // namespace jaxknn::gpu

@@ -11,8 +11,6 @@
 
 namespace jaxknn::gpu {
 
-bool suits_patches(Pass pass, const Problem& problem, const Window& window);
-
 // Defined in passes.cuh. Each element type has a .cu file, so that they compile in parallel.
 template <class T>
 void run_patches(Pass pass, const Problem& problem, const Window& window, Stream stream);

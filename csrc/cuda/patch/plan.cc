@@ -227,13 +227,6 @@ class Planner {
 
 }  // namespace
 
-bool suits_patches(Pass pass, const Problem& p, const Window& window) {
-  if (!is_fused(pass)) return false;
-  const int widest = p.dtype == DType::kFloat64 ? 0 : kMaxSlabs * slab_dim(size_of(p.dtype));
-  return larger(p.dim, p.value_dim) <= widest && rows_are_aligned(p) &&
-         int64_t{p.batch.size} * p.heads <= INT32_MAX / 2;
-}
-
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs) {
   PatchPlan plan = Planner(p, window, needs).best();
   const int chunk = 16 / size_of(p.dtype);

@@ -190,13 +190,6 @@ __global__ void __launch_bounds__(128)
                                          shuffle(position, lowest_bit(waiting)));
 }
 
-// A flock takes half the instructions of 32 descents, but so long that only many hide the last.
-inline bool suits_flocks(const Search& s) {
-  const int64_t flocks = int64_t{s.clouds} * s.query_count / kFan;
-  return !s.has_queries && s.clouds == s.batch.size && s.width <= 24 &&
-         flocks >= 128 * this_card().multiprocessors;
-}
-
 template <bool kPlain, class Real>
 void find_in_flocks(const Search& s, const Located<Real, 3>& located, Stream stream) {
   constexpr int kWarps = 4;

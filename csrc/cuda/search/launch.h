@@ -4,6 +4,6 @@
 
 namespace jaxknn::gpu {
 
-void launch_search(const Search& search, Stream stream);
+Choice launch_search(const Search& search, const Arena& arena, Stream stream);
 
 }  // namespace jaxknn::gpu

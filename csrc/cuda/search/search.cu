@@ -1,6 +1,7 @@
 // The search kernels' launches.
 #include "cuda/search/launch.h"
 
+#include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/search/flock.cuh"
 #include "cuda/search/leaf_scan.cuh"
@@ -44,6 +45,7 @@ struct BuildNodes {
 
 struct Device {
   Stream stream;
+  bool in_flocks;
 
   template <class Body>
   void for_each(int clouds, int count, const Body& body) const {
@@ -58,8 +60,8 @@ struct Device {
   }
 
   template <class Item>
-  void sort(Item* items, int clouds, int count, const Workspace& scratch) const {
-    sort_clouds(items, Arena(scratch).take<Item>(clouds * count), clouds, count, stream);
+  void sort(Item* items, Item* spare, int clouds, int count) const {
+    sort_clouds(items, spare, clouds, count, stream);
   }
 
   template <class Real, int kDim>
@@ -79,7 +81,7 @@ struct Device {
   void few_neighbors(const Search& s, const Located<Real, kDim>& located,
                      const Cloud<Real>& queries) const {
     if constexpr (std::is_same_v<Tree<Real, kDim>, Tree<float, 3>>) {
-      if (suits_flocks(s)) return find_in_flocks<kPlain>(s, located, stream);
+      if (in_flocks) return find_in_flocks<kPlain>(s, located, stream);
     }
     find(descent_kernel<Real, kDim, LaneSelection<Real>, kPlain>, 1, 0, s, located, queries);
   }
@@ -129,6 +131,10 @@ struct Device {
 
 }  // namespace
 
-void launch_search(const Search& s, Stream stream) { run_search(s, Device{stream}); }
+Choice launch_search(const Search& s, const Arena& arena, Stream stream) {
+  const Choice choice = choose(s, this_card().multiprocessors);
+  run_search(s, arena, Device{stream, choice.family == Family::kTreePackets});
+  return choice;
+}
 
 }  // namespace jaxknn::gpu

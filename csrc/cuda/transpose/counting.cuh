@@ -1,7 +1,7 @@
 // Transposes small tables in one launch, with a counting sort in shared memory.
 #pragma once
 
-#include "common/problem.h"
+#include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/device/prefix_sum.cuh"
 
@@ -10,8 +10,6 @@ namespace jaxknn::gpu {
 // A block reads a whole table and places the slots of a range of its keys. Each warp takes a run
 // of slots and has counters of its own, which keeps the sort stable.
 struct Counting {
-  static constexpr int kMaxBlockKeys = 704;
-
   int parts;       // blocks for each table
   int block_keys;  // keys for each block
   int warp_pairs;  // slots for each warp, a multiple of its lanes
@@ -88,15 +86,9 @@ __global__ void __launch_bounds__(1024)
   });
 }
 
-// Every block reads its whole table, so this pays only while a table needs few blocks.
-inline bool suits_counting(const Transposition& t) {
-  const int64_t parts = ceil_div(t.buckets(), int64_t{Counting::kMaxBlockKeys});
-  return t.pairs <= (1 << 17) && (parts <= 12 || parts * t.tables <= 128);
-}
-
 inline void transpose_by_counting(const Transposition& t, Stream stream) {
   const int buckets = t.keys + 1;
-  const int parts = larger(ceil_div(buckets, Counting::kMaxBlockKeys),
+  const int parts = larger(ceil_div(buckets, kCountingBlockKeys),
                            smaller(this_card().multiprocessors / t.tables, 32));
   const int warps = smaller(t.pairs / 256 + 1, 32);
   Counting plan;

@@ -4,10 +4,12 @@
 
 namespace jaxknn::gpu {
 
-void Backend::transpose(const Transposition& t) const {
-  if (t.tables == 0) return;
-  if (suits_counting(t)) return transpose_by_counting(t, stream_);
-  transpose_by_radix(t, stream_);
+Choice Backend::transpose(const Transposition& t) const {
+  const Choice choice = choose(t);
+  if (t.tables == 0) return choice;
+  choice.family == Family::kCountingSort ? transpose_by_counting(t, stream_)
+                                         : transpose_by_radix(t, stream_);
+  return choice;
 }
 
 }  // namespace jaxknn::gpu

@@ -1,0 +1,35 @@
+// Which family of kernels runs a call, for `jaxknn.explain`.
+#pragma once
+
+namespace jaxknn {
+
+enum class Family {
+  kGather,
+  kTableSums,
+  kShortScores,
+  kWindowSm80,
+  kWindowSm90,
+  kWindowPatches,
+  kMatch,
+  kCountingSort,
+  kRadixSort,
+  kMergeSort,
+  kBruteForce,
+  kTree,
+  kTreePackets
+};
+
+struct Choice {
+  Family family;
+  const char* reason = "";  // why no faster family runs, if there is one
+
+  const char* name() const {
+    constexpr const char* kNames[] = {"gather",      "table_sums", "short_scores", "window_sm80",
+                                      "window_sm90", "window",     "match",        "counting_sort",
+                                      "radix_sort",  "merge_sort", "brute_force",  "tree",
+                                      "tree_packets"};
+    return kNames[static_cast<int>(family)];
+  }
+};
+
+}  // namespace jaxknn

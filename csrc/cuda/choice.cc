@@ -1,0 +1,95 @@
+#include "cuda/choice.h"
+
+#include "cuda/hopper/plan.h"
+#include "cuda/patch/plan.h"
+
+namespace jaxknn::gpu {
+namespace {
+
+// Both sides are microseconds of one multiprocessor, fitted on an H100. The batch does not enter,
+// so that `vmap` does not change the kernel.
+bool sm90_is_faster(double cost, const Problem& p, const Window& window) {
+  int rank = 0;
+  for (const WindowAxis& axis : window.axes) rank += axis.size > 1;
+  double reach = 1;  // of a patch
+  for (const WindowAxis& axis : window.axes) {
+    const double extent = axis.size > 1 ? std::pow(16, 1.0 / rank) : 1;
+    reach *= smaller<double>(axis.size + larger(extent - axis.stride.value(), 0.0),
+                             axis.count(0) + axis.surplus);
+  }
+  const int dim = larger(p.dim, p.value_dim);
+  const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
+  return 0.0038 * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kTeamTokens;
+}
+
+// Each of these two says what keeps a window from its kernels, or gives null.
+const char* against_sm80(const Problem& p) {
+  if (p.dtype == DType::kFloat64) return "the tensor-core kernels take no float64";
+  if (larger(p.dim, p.value_dim) > kMaxSlabs * slab_dim(size_of(p.dtype)))
+    return "the tensor-core kernels take dim up to 768 in 16 bits, and 512 in float32";
+  if (p.alignment < 16) return "the tensor-core kernels need rows of a multiple of 16 bytes";
+  if (int64_t{p.batch.size} * p.heads > INT32_MAX / 2) return "the batch has 2^30 heads or more";
+  return nullptr;
+}
+
+const char* against_sm90(const Problem& p, const Window& window) {
+  if (size_of(p.dtype) != 2) return "window_sm90 takes only 16-bit features";
+  if (larger(p.dim, p.value_dim) > kSm90MaxDim) return "window_sm90 takes dim up to 256";
+  if (p.bias) return "window_sm90 takes no position bias";
+  if (window.key_mask) return "window_sm90 takes no key mask";
+  for (const WindowAxis& axis : window.axes) {
+    if (axis.periodic) return "window_sm90 takes no periodic axis";
+    if (axis.dilation.value() > MapShape::kMaxStep) return "window_sm90 takes dilation up to 8";
+  }
+  // Items are counted in 32 bits, and a map's strides in 40.
+  const double rows = 1.0 * p.batch.size * larger(p.queries, p.keys) * p.heads;
+  return rows < 1 << 30 ? nullptr : "window_sm90 takes under 2^30 rows";
+}
+
+}  // namespace
+
+Choice choose(const AttentionTask& task, const std::function<std::optional<double>()>& sm90_cost) {
+  const Problem& p = task.problem;
+  if (const Window* window = std::get_if<Window>(&task.geometry); window && is_fused(task.pass)) {
+    if (const char* reason = against_sm80(p)) return {Family::kGather, reason};
+    if (const char* reason = against_sm90(p, *window)) return {Family::kWindowSm80, reason};
+    const std::optional<double> cost = sm90_cost();
+    if (!cost) return {Family::kWindowSm80, "this device or build has no sm_90a kernels"};
+    if (sm90_is_faster(*cost, p, *window)) return {Family::kWindowSm90};
+    return {Family::kWindowSm80, "window_sm90's tiles would be mostly empty in so small a window"};
+  }
+  const bool is_double = p.dtype == DType::kFloat64;
+  if (task.pass == Pass::kAggregate && std::holds_alternative<Table>(task.geometry)) {
+    if (!is_double && (p.alignment == 16 || has_8_byte_chunks(p))) return {Family::kTableSums};
+    return {Family::kGather, "table_sums takes no float64, and needs aligned rows"};
+  }
+  const Edges* edges = std::get_if<Edges>(&task.geometry);
+  if (task.pass == Pass::kScores && edges && !is_double && p.alignment >= 8 &&
+      p.dim * size_of(p.dtype) <= kShortScoreBytes &&
+      int64_t{edges->pairs} * p.heads < INT32_MAX - 1024) {
+    return {Family::kShortScores};
+  }
+  return {Family::kGather};
+}
+
+// Every block of the counting sort reads its whole table, so it pays only while that needs few.
+Choice choose(const Transposition& t) {
+  const int64_t blocks = ceil_div<int64_t>(t.buckets(), kCountingBlockKeys);
+  const bool is_small = t.pairs <= (1 << 17) && (blocks <= 12 || blocks * t.tables <= 128);
+  return {is_small ? Family::kCountingSort : Family::kRadixSort};
+}
+
+Choice choose(const Search& s, int multiprocessors) {
+  if (!s.use_tree() || s.task != Search::Task::kNeighbors) return s.method;
+  if (s.dtype != DType::kFloat32 || s.dim > 3)
+    return {Family::kTree, "tree_packets takes float32 points with up to 3 axes"};
+  if (s.has_queries || s.clouds != s.batch.size)
+    return {Family::kTree, "tree_packets needs the queries to be the points"};
+  if (s.width > 24) return {Family::kTree, "tree_packets takes up to 24 neighbors"};
+  // A packet takes half the instructions of 32 descents, but so long that only many hide the last.
+  if (int64_t{s.clouds} * s.query_count / 32 < 128 * multiprocessors)
+    return {Family::kTree, "tree_packets needs more points to fill the device"};
+  return {Family::kTreePackets};
+}
+
+}  // namespace jaxknn::gpu
