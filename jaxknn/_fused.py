@@ -6,7 +6,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _bilinear, _sharding, _vjp
+from jaxknn import _bilinear, _sharding, _vjp, reference
 from jaxknn._geometry import Pattern
 from jaxknn._operands import batch_shape
 from jaxknn._primitive import Operation
@@ -48,18 +48,11 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outpu
     )
 
 
-def to_logits(scores: jax.Array, scale: jax.Array, bias: Any) -> jax.Array:
-    if bias is None:
-        return scale * scores
-    bias = jnp.asarray(bias, scores.dtype)
-    # Masking the score first keeps a hidden key's NaN out of the scale's gradient.
-    return scale * jnp.where(bias == -jnp.inf, 0, scores) + bias
-
-
 def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Arrays:
     """`scale` broadcasts against the per-pair shape."""
     x = _with_pair_bias(pattern, x)
-    logits = to_logits(_bilinear.scores(pattern, x["query"], x["key"]), scale, x.get("bias"))
+    scores = _bilinear.scores(pattern, x["query"], x["key"])
+    logits = reference.logits(scores, scale, x.get("bias"))
     weights, logsumexp = softmax(pattern, logits, may_fuse)
     return {"output": _bilinear.aggregate(pattern, weights, x["value"]), "logsumexp": logsumexp}
 

@@ -31,7 +31,7 @@ class _Saved:
 
 
 def _with_logsumexp_as(kind: str, results: Arrays) -> Arrays:
-    """It is saved as bits, or `jax_debug_infs` would stop at an empty row's in a `jit`'s results."""
+    """Saved as bits, or `jax_debug_infs` would stop at an empty row's in a `jit`'s results."""
     cast = jax.lax.bitcast_convert_type
     return {
         name: cast(x, f"{kind}{8 * x.dtype.itemsize}") if name == "logsumexp" else x

@@ -3,8 +3,9 @@
 
 #include <cstdint>
 
-#include "common/numeric.h"
+#include "common/hooks.h"
 #include "common/operand.h"
+#include "common/row_statistics.h"
 
 namespace jaxknn {
 
@@ -20,31 +21,6 @@ inline bool is_fused(Pass pass) { return pass == Pass::kForward || pass == Pass:
 
 enum class Metric { kDot, kL1, kL2 };
 
-// What the backward pass by key needs to know about each (query, head).
-template <class Real>
-struct alignas(2 * sizeof(Real)) RowTerms {
-  Real logsumexp;  // in base 2 for the Hopper kernels
-  Real delta;      // d_output . output - d_logsumexp
-};
-
-// The sums that give a row's share of the scale's gradient: see `input_cotangents` in _fused.py.
-// Those of several passes over one softmax add up.
-template <class Real>
-struct ScaleShare {
-  Real sum = {};         // of d_logit * score
-  Real excess = {};      // the sum of d_logit, less d_logsumexp: 0 but for rounding
-  Real mean_score = {};  // under the weights
-
-  JAXKNN_PORTABLE void add(Real weight, Real d_logit, Real score) {
-    sum += d_logit * score, excess += d_logit, mean_score += weight * score;
-  }
-
-  template <class Other>
-  JAXKNN_PORTABLE ScaleShare<Other> as() const {
-    return {Other(sum), Other(excess), Other(mean_score)};
-  }
-};
-
 // What a call has beyond the buffers that every build of a kernel reads. The CUDA kernels have
 // leaner builds for the first two.
 enum class Options { kNone, kPositionBias, kAll };
@@ -56,6 +32,7 @@ struct Problem {
   Divisor group;  // query heads for each key head
   int dim, value_dim;
   Metric metric;  // only a match has any but the dot product
+  ScoreMod score_mod;
   Options options;
   int alignment;  // the largest power of two, up to 16, that every row of features starts at
 
@@ -69,9 +46,7 @@ struct Problem {
 
   // [queries, heads]
   Operand logsumexp, d_logsumexp;
-  // What rounding took from logsumexp, kept when there is a bias: a row masked with -1e9 loses
-  // the whole log of its sum, and its weights could not be recomputed.
-  Operand residue;
+  Operand residue;    // kept when there is a bias
   Operand d_scale;    // of ScaleShare
   Operand row_terms;  // workspace of RowTerms
 

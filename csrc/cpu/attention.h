@@ -20,25 +20,19 @@ struct Attention : AllFeatures<typename M::Element> {
         p(p),
         entry(entry),
         bias(p, p.bias, entry),
-        scale(*p.scale.at<const Real>(p.batch, entry)),
+        hooks{p.score_mod, *p.scale.at<const Real>(p.batch, entry)},
         logsumexp(p.logsumexp.at<Real>(p.batch, entry)),
         residue(p.residue.at<Real>(p.batch, entry)) {}
 
-  // One expression for every pass, so that all of them round alike.
-  void logits(const Links<M>& links, const Real* scores, Real* result) const {
-    for (int i = 0; i < links.count; i += M::kWidth) {
-      store<M::kWidth>(result + i,
-                       scale * load<M::kWidth>(scores + i) + load<M::kWidth>(links.number + i));
-    }
+  typename M::V logits(const Links<M>& links, const Real* scores, int first) const {
+    return hooks.logit(load<M::kWidth>(scores + first), load<M::kWidth>(links.number + first));
   }
 
   int64_t row_of(int token, int head) const { return int64_t{token} * p.heads + head; }
 
-  void save_total(int token, int head, Real peak, Real total) const {
-    const int64_t at = row_of(token, head);
-    const Real log_total = std::log(total);
-    logsumexp[at] = peak + log_total;
-    if (p.residue) residue[at] = total == 0 ? 0 : (peak - logsumexp[at]) + log_total;
+  void save(int token, int head, const RowSoftmax<Math, Real>& row) const {
+    logsumexp[row_of(token, head)] = row.logsumexp();
+    if (p.residue) residue[row_of(token, head)] = row.lse_lo();
   }
 
   struct RowStart {
@@ -50,9 +44,9 @@ struct Attention : AllFeatures<typename M::Element> {
   RowStart start_backward(int token, int head) const {
     const int64_t at = row_of(token, head);
     const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, entry)[at] : 0;
-    const Real delta =
+    const Real dot =
         M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
-    const RowTerms<Real> terms = {logsumexp[at], delta - d_logsumexp};
+    const auto terms = RowTerms<Real>::of(logsumexp[at], dot, d_logsumexp);
     p.row_terms.at<RowTerms<Real>>(entry)[at] = terms;
     return {terms, p.residue ? residue[at] : 0, d_logsumexp};
   }
@@ -60,7 +54,7 @@ struct Attention : AllFeatures<typename M::Element> {
   const Problem& p;
   const int entry;
   const Pairs<T> bias;
-  const Real scale;
+  const Hooks<Math, Real> hooks;
   Real* const logsumexp;
   Real* const residue;
 };
@@ -85,17 +79,20 @@ struct Forward {
           Real weight[kBlock];
           links.point(a.key, key_head, rows);
           M::dots(a.query.row(token, head), rows, links.count, a.p.dim, weight);
-          a.logits(links, weight, weight);
+          for (int i = 0; i < links.count; i += M::kWidth)
+            store<M::kWidth>(weight + i, a.logits(links, weight, i));
           const Real old_peak = peak;
           for (int i = 0; i < links.count; ++i) peak = larger(peak, weight[i]);
-          M::exponentiate(weight, peak, links.count);
+          for (int i = 0; i < links.count; i += M::kWidth)
+            store<M::kWidth>(weight + i, a.hooks.weight(load<M::kWidth>(weight + i), peak));
           const Real decay = total == 0 ? 0 : std::exp(old_peak - peak);
           total = decay * total + std::accumulate(weight, weight + links.count, Real{0});
           links.point(a.value, key_head, rows);
           M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
         });
-    M::flush(a.output.row(token, head), total == 0 ? 0 : 1 / total, sums, a.p.value_dim);
-    a.save_total(token, head, peak, total);
+    const RowSoftmax<Math, Real> softmax = {peak, total};
+    M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
+    a.save(token, head, softmax);
   }
 
   template <class Visit>
@@ -130,31 +127,31 @@ struct BackwardByQuery {
     for_each_links<M, kSide>(
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
           const T* rows[kBlock];
-          Real score[kBlock], weight[kBlock], d_logit[kBlock];
+          Real score[kBlock], weight[kBlock], d_logit[kBlock], d_score[kBlock];
           links.point(a.value, key_head, rows);
           M::dots(d_output, rows, links.count, p.value_dim, d_logit);
           links.point(a.key, key_head, rows);
           M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
-          a.logits(links, score, weight);
           for (int i = 0; i < links.count; i += M::kWidth) {
-            const auto shifted =
-                load<M::kWidth>(weight + i) - start.terms.logsumexp - start.residue;
-            const auto weights = exponential<M::kWidth, Real>(shifted);
-            store<M::kWidth>(weight + i, weights);
-            store<M::kWidth>(d_logit + i,
-                             weights * (load<M::kWidth>(d_logit + i) - start.terms.delta));
+            const auto weights =
+                a.hooks.weight(a.logits(links, score, i), start.terms.logsumexp, start.residue);
+            const auto d_logits =
+                a.hooks.d_logit(weights, load<M::kWidth>(d_logit + i), start.terms.delta);
+            store<M::kWidth>(weight + i, weights), store<M::kWidth>(d_logit + i, d_logits);
+            store<M::kWidth>(d_score + i,
+                             a.hooks.times_slope(load<M::kWidth>(score + i), d_logits));
           }
-          M::accumulate(sums, 1, d_logit, rows, links.count, p.dim);
+          M::accumulate(sums, 1, d_score, rows, links.count, p.dim);
           ScaleShare<Real> part;  // on its own first, which keeps a long row's rounding error small
           for (int i = 0; p.d_scale && i < links.count; ++i)
-            part.add(weight[i], d_logit[i], score[i]);
+            part.add(weight[i], d_logit[i], a.hooks.times_slope(score[i], score[i]));
           d_scale.sum += part.sum, d_scale.excess += part.excess,
               d_scale.mean_score += part.mean_score;
           for (int i = 0; d_bias && i < links.count; ++i) {
             d_bias.store(token, links.slot[i], head, d_logit[i]);
           }
         });
-    M::flush(d_query.row(token, head), a.scale, sums, p.dim);
+    M::flush(d_query.row(token, head), a.hooks.scale, sums, p.dim);
     if (p.d_scale)
       p.d_scale.at<ScaleShare<Real>>(a.entry)[a.row_of(token, head)] = d_scale.as<Real>();
   }
@@ -193,7 +190,6 @@ struct BackwardByKey {
             links.point(a.d_output, head, d_outputs);
             M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
             M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
-            a.logits(links, weight, weight);
             for (int first = 0; first < links.count; first += M::kWidth) {
               typename M::V logsumexp, delta, residue = {};
               for (int i = 0; i < M::kWidth; ++i) {
@@ -202,17 +198,19 @@ struct BackwardByKey {
                 delta[i] = row_terms[at].delta;
                 if (p.residue) residue[i] = a.residue[at];
               }
-              const auto weights = exponential<M::kWidth, Real>(load<M::kWidth>(weight + first) -
-                                                                logsumexp - residue);
+              const auto scores = load<M::kWidth>(weight + first);
+              const auto weights =
+                  a.hooks.weight(a.logits(links, weight, first), logsumexp, residue);
+              const auto d_logits =
+                  a.hooks.d_logit(weights, load<M::kWidth>(d_logit + first), delta);
               store<M::kWidth>(weight + first, weights);
-              store<M::kWidth>(d_logit + first,
-                               weights * (load<M::kWidth>(d_logit + first) - delta));
+              store<M::kWidth>(d_logit + first, a.hooks.times_slope(scores, d_logits));
             }
             M::accumulate(sums, 1, d_logit, queries, links.count, p.dim);
             M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
           });
     }
-    M::flush(d_key.row(token, key_head), a.scale, sums, p.dim);
+    M::flush(d_key.row(token, key_head), a.hooks.scale, sums, p.dim);
     M::flush(d_value.row(token, key_head), 1, sums + p.dim, p.value_dim);
   }
 

@@ -35,7 +35,7 @@ struct MatchKernel : AllFeatures<typename M::Element> {
         p(p),
         entry(entry),
         weights(p, p.pairs, entry),
-        scale(*p.scale.at<const Real>(p.batch, entry)) {}
+        hooks{p.score_mod, *p.scale.at<const Real>(p.batch, entry)} {}
 
   template <Side kSide, class Row, class Body>
   void for_each_block(const Row& row, Body body) const {
@@ -75,7 +75,7 @@ struct MatchKernel : AllFeatures<typename M::Element> {
   Four logits(const Match& match, int slot, Real score) const {
     using Ints = decltype(Four{} < Four{});
     const Ints bits = Ints{1, 2, 4, 8} & match.corners_of(slot);
-    return bits != 0 ? Four{} + scale * score : Four{} + kMinusInfinity<Real>;
+    return hooks.masked(bits != 0, Four{} + hooks.logit(score));
   }
 
   Real d_weight(const Match& match, int token, int slot) const {
@@ -88,7 +88,7 @@ struct MatchKernel : AllFeatures<typename M::Element> {
   const Problem& p;
   const int entry;
   const Pairs<T> weights;
-  const Real scale;
+  const Hooks<Math, Real> hooks;
 };
 
 // One query's four softmaxes.
@@ -126,10 +126,10 @@ struct MatchByQuery : MatchKernel<M> {
       }
     });
     for (Slot& slot : slots) {
-      const Four terms = exponential<kCorners, Real>(load<kCorners>(slot.terms) - peak);
+      const Four terms = this->hooks.weight(load<kCorners>(slot.terms), peak);
       store<kCorners>(slot.terms, terms), total += terms;
     }
-    const Four inverse = total == 0 ? total : 1 / total;
+    const Four inverse = RowSoftmax<Math, Four>{peak, total}.normalizer();
     const auto& spot = row.spot;
     return {peak, inverse,
             inverse * Four{spot.share(0), spot.share(1), spot.share(2), spot.share(3)}};
@@ -193,18 +193,20 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
 
     ScaleShare<double> d_scale;
     k.template for_each_block<Side::kQueries>(row, [&](const auto& links) {
-      Real score[kBlock], d_logit[kBlock];
+      Real score[kBlock], d_score[kBlock];
       for (int i = 0; i < links.count; ++i) {
         const auto& slot = k.slots[links.slot[i]];
         const Four weights = softmaxes.factor * load<kCorners>(slot.terms);
-        d_logit[i] = k.sum(weights * (slot.d_weight - delta)), score[i] = slot.score;
-        if (p.d_scale) d_scale.add(k.sum(weights), d_logit[i], score[i]);
+        const Real d_logit = k.sum(k.hooks.d_logit(weights, slot.d_weight, delta));
+        score[i] = slot.score, d_score[i] = k.hooks.times_slope(score[i], d_logit);
+        if (p.d_scale)
+          d_scale.add(k.sum(weights), d_logit, k.hooks.times_slope(score[i], score[i]));
       }
       links.point(k.key, 0, rows);
-      k.add_slopes(k.query.row(token, 0), rows, links.count, score, d_logit, sums);
+      k.add_slopes(k.query.row(token, 0), rows, links.count, score, d_score, sums);
     });
-    M::flush(Features<T>(p, p.d_query, k.entry, Side::kQueries, p.dim).row(token, 0), k.scale, sums,
-             p.dim);
+    M::flush(Features<T>(p, p.d_query, k.entry, Side::kQueries, p.dim).row(token, 0), k.hooks.scale,
+             sums, p.dim);
 
     auto& terms = p.row_terms.at<CornerTerms<Real>>(k.entry)[token];
     for (int c = 0; c < kCorners; ++c) {
@@ -239,18 +241,19 @@ struct MatchBackwardByKey : MatchKernel<M> {
       M::dots(k.value.row(token, 0), d_outputs, links.count, p.value_dim, d_logit);
       for (int i = 0; i < links.count; ++i) {
         const CornerTerms<Real>& terms = all_terms[links.token[i]];
-        const auto weights = exponential<kCorners, Real>(k.logits(match, links.slot[i], score[i]) -
-                                                         load<kCorners>(terms.offset));
+        const auto weights =
+            k.hooks.weight(k.logits(match, links.slot[i], score[i]), load<kCorners>(terms.offset));
         const Real d_weight = d_logit[i] + k.d_weight(match, links.token[i], links.slot[i]);
         weight[i] = k.sum(weights);
-        d_logit[i] = k.sum(weights * (d_weight - load<kCorners>(terms.delta)));
+        d_logit[i] = k.hooks.times_slope(
+            score[i], k.sum(k.hooks.d_logit(weights, d_weight, load<kCorners>(terms.delta))));
       }
       k.add_slopes(k.key.row(token, 0), queries, links.count, score, d_logit, sums);
       M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
     });
     const Features<T> d_key(p, p.d_key, k.entry, kSide, p.dim);
     const Features<T> d_value(p, p.d_value, k.entry, kSide, p.value_dim);
-    M::flush(d_key.row(token, 0), k.scale, sums, p.dim);
+    M::flush(d_key.row(token, 0), k.hooks.scale, sums, p.dim);
     M::flush(d_value.row(token, 0), 1, sums + p.dim, p.value_dim);
   }
 };

@@ -21,7 +21,7 @@ struct PatchKernel : Attention<M> {
   PatchKernel(const Problem& p, const Window& window, int entry)
       : Attention<M>(p, entry),
         offsets(window.offsets),
-        mask(window.key_mask.at<const uint8_t>(p.batch, entry)),
+        mask{window.key_mask.at<const uint8_t>(p.batch, entry)},
         first(kByQuery ? this->key : this->query),
         second(kByQuery ? this->value : this->d_output),
         own_first(p.dim * M::kWidth),
@@ -33,22 +33,22 @@ struct PatchKernel : Attention<M> {
     const Problem& p = this->p;
     return p.bias ? p.bias.at<const Real>(p.batch, this->entry) + int64_t{head} * offsets : nullptr;
   }
-  bool is_visible(int key) const { return !mask || mask[key]; }
 
-  // One expression for every pass, so that all of them round alike.
+  // GCC would take a 64-byte comparison lane by lane if it were passed on, or met another.
   V logits(V scores, V bias) const {
-    return bias == kMinusInfinity<Real> ? bias : this->scale * scores + bias;
+    return bias == kMinusInfinity<Real> ? bias : this->hooks.logit(scores, bias);
   }
-  static V exp(V x) { return exponential<M::kWidth, Real>(x); }
   V weights(V scores, V bias, V logsumexp, V residue) const {
-    return exp(bias == kMinusInfinity<Real> ? bias
-                                            : this->scale * scores + bias - logsumexp - residue);
+    const V shifted = this->hooks.logit(scores, bias) - logsumexp - residue;
+    return this->hooks.weight(bias == kMinusInfinity<Real> ? bias : shifted, Real{0});
   }
   // A weight of 0 hides a NaN.
-  static V times(V weight, V x) { return weight == 0 ? weight : weight * x; }
+  V d_logits(V weights, V d_weights, V delta) const {
+    return weights == 0 ? weights : this->hooks.d_logit(weights, d_weights, delta);
+  }
 
   const int offsets;
-  const uint8_t* const mask;
+  const MaskMod mask;
   // The first are as wide as the key, and the second as the value.
   MetRows<M> first, second;
   std::vector<Real> own_first, own_second, first_sums, second_sums;
@@ -66,7 +66,7 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
     patch.read(k.query, head, k.own_first.data());
     V peak = kLowest<Real> + V{}, total = {};
     patch.for_each_met(
-        k.bias_of(head), [&](int key) { return k.is_visible(key); },
+        k.bias_of(head), [&](int key) { return k.mask.shows(key); },
         [&](const Met<M>& met) {
           V x[kBlock], top = peak, sum = {};
           k.first.point(met, k.p.group.quotient(head));
@@ -74,14 +74,15 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
           k.first.dots(k.own_first.data(), x);
           for (int i = 0; i < met.count; ++i)
             x[i] = k.logits(x[i], met.bias[i]), top = x[i] > top ? x[i] : top;
-          for (int i = 0; i < met.count; ++i) sum += x[i] = k.exp(x[i] - top);
-          const V decay = k.exp(peak - top);
+          for (int i = 0; i < met.count; ++i) sum += x[i] = k.hooks.weight(x[i], top);
+          const V decay = Math::exp(peak - top);
           total = decay * total + sum, peak = top;
           k.second.accumulate(k.second_sums.data(), decay, x);
         });
-    patch.flush(k.output, head, total == 0 ? V{} : 1 / total, k.second_sums.data());
+    patch.flush(k.output, head, RowSoftmax<Math, V>{peak, total}.normalizer(),
+                k.second_sums.data());
     for (int lane = 0; lane < M::kWidth; ++lane) {
-      if (patch.token[lane] >= 0) k.save_total(patch.token[lane], head, peak[lane], total[lane]);
+      if (patch.token[lane] >= 0) k.save(patch.token[lane], head, {peak[lane], total[lane]});
     }
   }
 };
@@ -107,27 +108,30 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
       residue[lane] = row.residue, d_scale.excess[lane] = -row.d_logsumexp;
     }
     patch.for_each_met(
-        k.bias_of(head), [&](int key) { return k.is_visible(key); },
+        k.bias_of(head), [&](int key) { return k.mask.shows(key); },
         [&](const Met<M>& met) {
-          V score[kBlock], d_logit[kBlock];
+          V score[kBlock], d_score[kBlock];
           k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
           k.first.dots(k.own_first.data(), score);
-          k.second.dots(k.own_second.data(), d_logit);
+          k.second.dots(k.own_second.data(), d_score);
           for (int i = 0; i < met.count; ++i) {
             const V weight = k.weights(score[i], met.bias[i], logsumexp, residue);
-            d_logit[i] = k.times(weight, d_logit[i] - delta);
-            if (p.d_scale) d_scale.add(weight, d_logit[i], weight > 0 ? score[i] : V{});
+            const V d_logit = k.d_logits(weight, d_score[i], delta);
+            d_score[i] = k.hooks.times_slope(score[i], d_logit);
+            if (p.d_scale)
+              d_scale.add(weight, d_logit,
+                          k.hooks.times_slope(score[i], weight > 0 ? score[i] : V{}));
             if (!k.bias_sums) continue;
             Real* const sums = k.bias_sums + int64_t{head} * k.offsets;
             JAXKNN_UNROLL_ALL
             for (int lane = 0; lane < M::kWidth; ++lane) {
               if (met.bias[i][lane] != kMinusInfinity<Real>)
-                sums[met.entry[i][lane]] += d_logit[i][lane];
+                sums[met.entry[i][lane]] += d_logit[lane];
             }
           }
-          k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
+          k.first.accumulate(k.first_sums.data(), 1 + V{}, d_score);
         });
-    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.scale + V{},
+    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.hooks.scale + V{},
                 k.first_sums.data());
     for (int lane = 0; p.d_scale && lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
@@ -148,7 +152,7 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
     const Problem& p = k.p;
     const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(k.entry);
     for (int lane = 0; lane < M::kWidth; ++lane) {
-      if (patch.token[lane] >= 0 && !k.is_visible(patch.token[lane])) patch.hide(lane);
+      if (patch.token[lane] >= 0 && !k.mask.shows(patch.token[lane])) patch.hide(lane);
     }
     patch.read(k.key, key_head, k.own_first.data());
     patch.read(k.value, key_head, k.own_second.data());
@@ -165,14 +169,16 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
         for (int i = 0; i < met.count; ++i) {
           const int64_t row = k.row_of(met.token[i], head);
           const V residue = V{} + (p.residue ? k.residue[row] : 0);
-          weight[i] = k.weights(weight[i], met.bias[i], V{} + row_terms[row].logsumexp, residue);
-          d_logit[i] = k.times(weight[i], d_logit[i] - row_terms[row].delta);
+          const V score = weight[i];
+          weight[i] = k.weights(score, met.bias[i], V{} + row_terms[row].logsumexp, residue);
+          d_logit[i] = k.hooks.times_slope(
+              score, k.d_logits(weight[i], d_logit[i], V{} + row_terms[row].delta));
         }
         k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
         k.second.accumulate(k.second_sums.data(), 1 + V{}, weight);
       });
     }
-    patch.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, key_head, k.scale + V{},
+    patch.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, key_head, k.hooks.scale + V{},
                 k.first_sums.data());
     patch.flush({p, p.d_value, k.entry, Side::kKeys, p.value_dim}, key_head, 1 + V{},
                 k.second_sums.data());

@@ -95,13 +95,6 @@ struct RowMath {
     for (; column < dim; ++column) row[column] = narrow<T>(factor * std::exchange(sum[column], 0));
   }
 
-  // values[i] = exp(values[i] - offset), padded to whole vectors.
-  static void exponentiate(Real* values, Real offset, int count) {
-    for (int i = 0; i < count; i += kWidth) {
-      store<kWidth>(values + i, exponential<kWidth, Real>(load<kWidth>(values + i) - offset));
-    }
-  }
-
  private:
   template <int kValue>
   using Constant = std::integral_constant<int, kValue>;

@@ -156,4 +156,23 @@ inline Vector<Real, kCount> exponential(Vector<Real, kCount> x) {
   }
 }
 
+// The arithmetic of the hooks, on numbers and on vectors.
+struct Math {
+  // clang-format off
+  template <class Real, class X> static X times(Real a, X b) { return a * b; }
+  template <class Real, class X> static X times_plus(Real a, X b, X c) { return a * b + c; }
+  template <class X> static X inverse(X x) { return 1 / x; }
+  template <class Real> static Real log(Real x) { return std::log(x); }
+  // clang-format on
+
+  template <class X>
+  static X exp(X x) {
+    if constexpr (std::is_floating_point_v<X>) {
+      return std::exp(x);
+    } else {
+      return exponential<sizeof x / sizeof x[0], std::decay_t<decltype(x[0])>>(x);
+    }
+  }
+};
+
 }  // namespace jaxknn::cpu

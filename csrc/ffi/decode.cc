@@ -118,6 +118,7 @@ Problem decode_features(const Reader& in) {
   p.d_output = in["d_output"], p.scale = in["scale"], p.d_scale = in["d_scale"];
   p.logsumexp = in["logsumexp"], p.d_logsumexp = in["d_logsumexp"];
   if (in.has("bias") || in.has("position_bias")) p.residue = in.needed("residue");
+  if (p.score_mod.applies()) p.options = Options::kAll;
   return p;
 }
 

@@ -1,6 +1,7 @@
 // A sliding window on a grid: the product of three axes, the leading ones perhaps of length 1.
 #pragma once
 
+#include "common/hooks.h"
 #include "common/operand.h"
 #include "geometry/window_axis.h"
 
@@ -88,13 +89,13 @@ struct Window {
     static constexpr bool kByQuery = kSide == Side::kQueries;
 
     const Window* window;
-    const uint8_t* mask;
+    MaskMod mask;
     Located own;
     Interval reach[kAxes];
     int corner;  // the token at the start of the reach
     int size;
 
-    JAXKNN_PORTABLE Row(const Window* window, const uint8_t* mask, int token)
+    JAXKNN_PORTABLE Row(const Window* window, MaskMod mask, int token)
         : window(window), mask(mask), own(window->locate(kSide, token)), corner(0), size(1) {
       JAXKNN_UNROLL
       for (int a = 0; a < kAxes; ++a) {
@@ -105,7 +106,7 @@ struct Window {
         corner += window->token_part(opposite(kSide), own.in, a, reach[a].begin);
       }
       if (kByQuery) size = window->slots;
-      if (!kByQuery && mask && !mask[token]) size = 0;
+      if (!kByQuery && !mask.shows(token)) size = 0;
     }
 
     JAXKNN_PORTABLE int fetch(int) const { return 0; }
@@ -141,7 +142,7 @@ struct Window {
           slot = slot * axis.size + own.place[a] - axis.first_slot(place[a], own.in.count[a]);
         }
       }
-      if (kByQuery && mask) seen &= mask[token] != 0;
+      if (kByQuery) seen &= mask.shows(token);
       return {seen ? token : -1, slot};
     }
 
@@ -168,7 +169,7 @@ struct Window {
 
   template <Side kSide>
   JAXKNN_PORTABLE auto rows(const Batch& batch, int entry) const {
-    const uint8_t* mask = key_mask.at<const uint8_t>(batch, entry);
+    const MaskMod mask = {key_mask.at<const uint8_t>(batch, entry)};
     return [this, mask](int token) { return Row<kSide>(this, mask, token); };
   }
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _checks, _fused, _steps, reference
+from jaxknn import _checks, _steps, reference
 from jaxknn._debugging import checks_only_results
 from jaxknn._types import real_dtype
 from jaxknn._window import Window
@@ -30,7 +30,7 @@ class Dropout:
 
     def _logits(self, query: jax.Array, key: jax.Array, neighborhood: Any, bias: Any) -> jax.Array:
         scores = _steps.scores(query, key, neighborhood, **self._steps_options)
-        return _fused.to_logits(scores, _checks.scale(self.scale, query), bias)
+        return reference.logits(scores, _checks.scale(self.scale, query), bias)
 
     def over_pairs(
         self, query: jax.Array, key: jax.Array, value: jax.Array, neighborhood: Any, bias: Any
@@ -68,7 +68,7 @@ class Dropout:
                 for x in (extra_key, extra_value)
             )
             scores = _product("...hd,...khd->...kh", query, extra_key)
-            parts = logits, _checks.scale(self.scale, query) * scores
+            parts = logits, reference.logits(scores, _checks.scale(self.scale, query))
             rows = jnp.broadcast_shapes(*(x.shape[:-2] for x in parts))
             logits = jnp.concatenate([jnp.broadcast_to(x, rows + x.shape[-2:]) for x in parts], -2)
         weights = self.drop(reference.softmax(logits, -2)[0])

@@ -5,6 +5,7 @@ with `implementation="reference"`.
 """
 
 from jaxknn.reference.edges import EdgeNeighbors
+from jaxknn.reference.hooks import logits
 from jaxknn.reference.match import Match
 from jaxknn.reference.neighbors import Neighbors, softmax
 from jaxknn.reference.table import TableNeighbors
@@ -17,5 +18,6 @@ __all__ = [
     "Neighbors",
     "TableNeighbors",
     "WindowNeighbors",
+    "logits",
     "softmax",
 ]

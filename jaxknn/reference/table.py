@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxknn.reference import hooks
 from jaxknn.reference.neighbors import softmax
 
 
@@ -97,9 +98,7 @@ class TableNeighbors:
         seen = (self.filled if bias is None else self.filled & (bias != -jnp.inf))[..., None]
         queries = keep(seen, self.from_queries(query))
         keys, values = (keep(seen, self.from_keys(x, heads)) for x in (key, value))
-        logits = scale[..., None, None, None] * (queries * keys).sum(-1)
-        if bias is not None:
-            logits += bias.astype(logits.dtype)
+        logits = hooks.logits((queries * keys).sum(-1), scale[..., None, None, None], bias)
         weights, logsumexp = self.softmax(logits)
         return self.to_queries(weights[..., None] * values).astype(value.dtype), logsumexp
 

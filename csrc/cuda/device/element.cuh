@@ -1,4 +1,4 @@
-// Conversions between one stored element and the type that sums run in.
+// Conversions between one stored element and the type that sums run in, and arithmetic in that.
 #pragma once
 
 #include "cuda/device/ptx.cuh"
@@ -22,5 +22,17 @@ __device__ __forceinline__ T narrow(RealOf<T> value) {
     return value;
   }
 }
+
+// For the hooks.
+struct Math {
+  // clang-format off
+  template <class X> __device__ static X times(X a, X b) { return product(a, b); }
+  template <class X> __device__ static X times_plus(X a, X b, X c) { return fma(a, b, c); }
+  template <class X> __device__ static X inverse(X x) { return reciprocal(x); }
+  template <class X> __device__ static X log(X x) { return logarithm(x); }
+  template <class X> __device__ static X exp(X x) { return exponential(x); }
+  template <class X> __device__ static X exp2(X x) { return power_of_two(x); }
+  // clang-format on
+};
 
 }  // namespace jaxknn::gpu

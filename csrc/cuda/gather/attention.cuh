@@ -34,7 +34,7 @@ struct Forward {
     const auto biases = at.bias(p.bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto residues = at.column(p.residue, at.head);
-    const Real scale = at.scale();
+    const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
@@ -46,7 +46,7 @@ struct Forward {
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes);
-        const Real logit = link.token < 0 ? kMinusInfinity<Real> : fma(scale, score, bias);
+        const Real logit = hooks.masked(link.token >= 0, hooks.logit(score, bias));
         if (warp_any(logit - peak > kSlack)) {
           const Real top = over_links<L>(logit, [](Real a, Real b) { return fmax(a, b); });
           const Real new_peak = top - peak > kSlack ? top : peak;
@@ -55,7 +55,7 @@ struct Forward {
           output.scale(decay);
           peak = new_peak;
         }
-        const Real weight = exponential(logit - peak);
+        const Real weight = hooks.weight(logit, peak);
         total += weight;
         value.add_to(output, weight);
       });
@@ -63,26 +63,29 @@ struct Forward {
       total = sum_over_links<L>(total);
       if (!job.active) return;
       if (job.record) return job.write(output, p.value_dim, {total, peak});
-      output.scale(total == 0 ? 0 : reciprocal(total));
+      const RowSoftmax<Math, Real> softmax = {peak, total};
+      output.scale(softmax.normalizer());
       outputs.store(token, output);
       if (!at.lanes.leads()) return;
-      const Real log_total = logarithm(total), logsumexp = peak + log_total;
-      logsumexps[token] = logsumexp;
-      if (at.has(p.residue)) residues[token] = total == 0 ? 0 : (peak - logsumexp) + log_total;
+      logsumexps[token] = softmax.logsumexp();
+      if (at.has(p.residue)) residues[token] = softmax.lse_lo();
     });
   }
 };
 
-// One pair's softmax weight, and the gradient of its logit. Both are 0 in an empty slot.
+// One pair's weight, and the gradients of its logit and scaled score. All are 0 in an empty slot.
 template <class Real>
 struct PairGradient {
-  Real weight, d_logit;
+  Real weight, d_logit, d_score;
 
-  __device__ __forceinline__ PairGradient(const Link& link, Real logit, Real d_weight,
-                                          const RowTerms<Real>& terms, Real residue) {
-    const Real softmax = exponential(logit - terms.logsumexp - residue);
+  template <class H>
+  __device__ __forceinline__ PairGradient(const H& hooks, const Link& link, Real score, Real bias,
+                                          Real d_weight, const RowTerms<Real>& terms,
+                                          Real residue) {
+    const Real softmax = hooks.weight(hooks.logit(score, bias), terms.logsumexp, residue);
     weight = link.token < 0 ? 0 : softmax;
-    d_logit = link.token < 0 ? 0 : softmax * (d_weight - terms.delta);
+    d_logit = link.token < 0 ? 0 : hooks.d_logit(softmax, d_weight, terms.delta);
+    d_score = hooks.times_slope(score, d_logit);
   }
 };
 
@@ -107,14 +110,14 @@ struct BackwardByQuery {
     const auto biases = at.bias(p.bias, at.head), d_biases = at.bias(p.d_bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto row_terms = at.template column<RowTerms<Real>>(p.row_terms, at.head);
-    const Real scale = at.scale();
+    const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
       const Real residue = at.has(p.residue) ? at.column(p.residue, at.head)[token] : 0;
-      RowTerms<Real> terms = {logsumexps[token], dot(d_output, output, at.lanes)};
+      const Real logsumexp = logsumexps[token], along = dot(d_output, output, at.lanes);
       const Real d_logsumexp = p.d_logsumexp ? at.column(p.d_logsumexp, at.head)[token] : 0;
-      terms.delta -= d_logsumexp;
+      const auto terms = RowTerms<Real>::of(logsumexp, along, d_logsumexp);
 
       Sum<L> d_query;
       ScaleShare<Real> d_scale;
@@ -125,13 +128,14 @@ struct BackwardByQuery {
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes), d_weight = dot(d_output, value, at.lanes);
-        const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, terms, residue);
-        key.add_to(d_query, pair.d_logit);
-        if (link.token >= 0) d_scale.add(pair.weight, pair.d_logit, score);
+        const PairGradient<Real> pair(hooks, link, score, bias, d_weight, terms, residue);
+        key.add_to(d_query, pair.d_score);
+        if (link.token >= 0)
+          d_scale.add(pair.weight, pair.d_logit, hooks.times_slope(score, score));
         if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
       });
 
-      d_query.scale(scale);
+      d_query.scale(hooks.scale);
       if (at.has(p.d_scale)) d_scale = sum_over_links<L>(d_scale);
       if (!job.active) return;
       if (job.record)
@@ -169,7 +173,7 @@ struct BackwardByKey {
     const auto first_queries = at.rows(p.query, p.dim, first_head);
     const auto first_d_outputs = at.rows(p.d_output, p.value_dim, first_head);
     const auto first_terms = at.template column<RowTerms<Real>>(p.row_terms, first_head);
-    const Real scale = at.scale();
+    const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> key(keys, token), value(values, token);
@@ -193,14 +197,14 @@ struct BackwardByKey {
           Gathered<L> query(queries), d_output(d_outputs);
           gather<L>(link.token, at.lanes, query, d_output);
           const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
-          const PairGradient<Real> pair(link, fma(scale, score, bias), d_weight, numbers.terms,
+          const PairGradient<Real> pair(hooks, link, score, bias, d_weight, numbers.terms,
                                         numbers.residue);
-          query.add_to(d_key, pair.d_logit);
+          query.add_to(d_key, pair.d_score);
           d_output.add_to(d_value, pair.weight);
         });
       }
 
-      d_key.scale(scale);
+      d_key.scale(hooks.scale);
       job.finish_key(p, token, d_keys, d_key, d_values, d_value);
     });
   }

@@ -51,12 +51,10 @@ __device__ void merge_row(const Pieces& pieces, const RowSums& sums, int entry, 
 
   Real factor = 1;
   if (sums.is_softmax) {
-    const Real total = sum_of(0, 1), log_total = logarithm(total), logsumexp = peak + log_total;
-    factor = total == 0 ? 0 : reciprocal(total);
-    if (threadIdx.x == 0) sums.number.at<Real>(entry)[row] = logsumexp;
-    if (sums.residue && threadIdx.x == 0) {
-      sums.residue.at<Real>(entry)[row] = total == 0 ? 0 : (peak - logsumexp) + log_total;
-    }
+    const RowSoftmax<Math, Real> softmax = {peak, sum_of(0, 1)};
+    factor = softmax.normalizer();
+    if (threadIdx.x == 0) sums.number.at<Real>(entry)[row] = softmax.logsumexp();
+    if (sums.residue && threadIdx.x == 0) sums.residue.at<Real>(entry)[row] = softmax.lse_lo();
   } else if (sums.number) {
     const ScaleShare<Real> share = {sum_of(0, 1), sum_of(1, 1), sum_of(2, 1)};
     if (threadIdx.x == 0) sums.number.at<ScaleShare<Real>>(entry)[row] = share;

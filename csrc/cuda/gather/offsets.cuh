@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kOffsetThreads)
     const Real d_weight = dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);
     const auto terms = at.template column<RowTerms<Real>>(p.row_terms, head)[query];
     const Real residue = at.column(p.residue, head)[query];
-    sum += PairGradient<Real>(link, fma(at.scale(), score, bias), d_weight, terms, residue).d_logit;
+    sum += PairGradient<Real>(at.hooks(), link, score, bias, d_weight, terms, residue).d_logit;
   }
 
   Real* const sums = shared_memory<Real>();

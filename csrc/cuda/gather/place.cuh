@@ -108,8 +108,8 @@ struct Place {
     return Column<Stored>(kept(first), 0, p.pairs.slot_stride * sizeof(Stored));
   }
 
-  __device__ __forceinline__ typename L::Real scale() const {
-    return *data<typename L::Real>(p.scale);
+  __device__ __forceinline__ Hooks<Math, typename L::Real, kPlain> hooks() const {
+    return {p.score_mod, *data<typename L::Real>(p.scale)};
   }
 
   template <class T>

@@ -87,8 +87,9 @@ class TileForward : public Shape {
   __device__ __forceinline__ void store(const Task& task) {
     softmaxes_.normalize(output_);
     output_.store(task.rows<T>(task.p.output, task.p.value_dim), task.token);
-    softmaxes_.for_own_row(task.token, [&](int query, float peak, float total) {
-      task.number(task.p.logsumexp, query) = product(magnitude(), peak) + logarithm(total);
+    softmaxes_.for_own_row(task.token, [&](int query, auto softmax) {
+      softmax.row_max = product(magnitude(), softmax.row_max);
+      task.number(task.p.logsumexp, query) = softmax.logsumexp();
     });
   }
 
@@ -104,6 +105,10 @@ class TileForward : public Shape {
   PatchSums<T, Shape::kDim> output_;
 };
 
+__device__ __forceinline__ float in_base_2(float scale, float score) {
+  return product(BareHooks{{}, scale}.logit(score), kLog2E);
+}
+
 // The backward pass keeps a log-sum-exp in base 2, and a weight is 2^(score * factor - that). This
 // gives the factor. It rounds huge logits as their log-sum-exp was, so a lone key's weight is 1.
 template <int kWidth>
@@ -112,7 +117,7 @@ __device__ __forceinline__ float factor_for(PairNumbers<kWidth>& scores, float s
   float factor = scale * kLog2E;
   seldom(warp_ballot(largest > kHugeLogit), [&] {
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = product(product(scale, scores[i]), kLog2E);
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = in_base_2(scale, scores[i]);
     factor = 1;
   });
   return factor;
@@ -151,7 +156,8 @@ class TileBackwardByQuery : public Shape {
     dot_outputs(task, dots);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      terms_[h] = {product(given[8 * h].logsumexp, kLog2E), dots[h] - given[8 * h].delta};
+      terms_[h] =
+          RowTerms<float>::of(product(given[8 * h].logsumexp, kLog2E), dots[h], given[8 * h].delta);
       if (threadIdx.x % 4 == 0) d_scale_[h].excess = -given[8 * h].delta;
     }
   }
@@ -169,17 +175,18 @@ class TileBackwardByQuery : public Shape {
       for (int i = 0; i < score_.kSize; ++i) {
         const RowTerms<float>& terms = terms_[Tile::row(i)];
         const float weight =
-            power_of_two(product(product(scale_, score_[i]), kLog2E) - terms.logsumexp);
+            BareHooks::folded_weight(in_base_2(scale_, score_[i]), 1, terms.logsumexp);
         if (mask.sees(i))
-          d_scale_[Tile::row(i)].add(weight, weight * (d_logit_[i] - terms.delta), score_[i]);
+          d_scale_[Tile::row(i)].add(weight, BareHooks::d_logit(weight, d_logit_[i], terms.delta),
+                                     score_[i]);
       }
     });
     const float factor = factor_for(score_, scale_, largest);
 #pragma unroll
     for (int i = 0; i < score_.kSize; ++i) {
       const RowTerms<float>& terms = terms_[Tile::row(i)];
-      d_logit_[i] =
-          power_of_two(fma(score_[i], factor, -terms.logsumexp)) * (d_logit_[i] - terms.delta);
+      const float weight = BareHooks::folded_weight(score_[i], factor, terms.logsumexp);
+      d_logit_[i] = BareHooks::d_logit(weight, d_logit_[i], terms.delta);
     }
     if (mask.hides) mask.hide(d_logit_, 0);
     d_logits_.take(d_logit_);
@@ -303,9 +310,10 @@ class TileBackwardByKey : public Shape {
       const Two two = reinterpret_cast<const Two*>(terms)[4 * n + threadIdx.x % 4];
 #pragma unroll
       for (int i = 4 * n; i < 4 * n + 4; ++i) {
-        const float weight = power_of_two(fma(weight_[i], factor, -two.at[i % 2].logsumexp));
+        const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].logsumexp);
         weight_[i] = !kMasks || mask.sees(i) ? weight : 0;
-        if constexpr (kKeys) d_logit_[i] = weight_[i] * (d_logit_[i] - two.at[i % 2].delta);
+        if constexpr (kKeys)
+          d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
       }
     }
   }

@@ -11,7 +11,8 @@ struct Features {
 Mapped map(const Problem& p, const Window& window, Side side, const Features& features,
            const int (&box)[kAxes]) {
   const Operand& array = features.array;
-  MapShape shape = {array.data};
+  MapShape shape = {};
+  shape.data = array.data;
   const auto set = [&](int axis, int64_t length, int extent, int step) {
     shape.lengths[axis] = length, shape.spans[axis] = extent * step, shape.steps[axis] = step;
     shape.byte_strides[axis] = axis ? shape.byte_strides[axis - 1] * shape.lengths[axis - 1] : 2;
@@ -30,7 +31,8 @@ Mapped map(const Problem& p, const Window& window, Side side, const Features& fe
 
 TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
                     const Card& card) {
-  TilePlan plan{find_tiling(window, needs)};
+  TilePlan plan = {};
+  static_cast<Tiling&>(plan) = find_tiling(window, needs);
   const Features of_queries[] = {{p.query, p.heads, p.dim},
                                  {p.d_output, p.heads, p.value_dim},
                                  {p.output, p.heads, p.value_dim}};

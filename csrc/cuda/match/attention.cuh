@@ -40,7 +40,7 @@ struct Corners {
   __device__ __forceinline__ void add(int corners, Real logit, Real number = 0) {
 #pragma unroll
     for (int c = 0; c < kCorners; ++c) {
-      const Real own = corners >> c & 1 ? logit : kMinusInfinity<Real>;
+      const Real own = Hooks<Math, Real>::masked(corners >> c & 1, logit);
       const Real ratio = exponential(-fabs(own - peak[c]));
       const bool rises = own > peak[c];
       total[c] = rises ? fma(total[c], ratio, Real{1}) : total[c] + ratio;
@@ -56,7 +56,7 @@ struct Corners {
     for (int c = 0; c < kCorners; ++c) {
       const Real top = over_links<L>(peak[c], [](Real a, Real b) { return fmax(a, b); });
       const Real decay = exponential(peak[c] - top), sum = sum_over_links<L>(decay * total[c]);
-      const Real inverse = sum == 0 ? 0 : reciprocal(sum);
+      const Real inverse = RowSoftmax<Math, Real>{top, sum}.normalizer();
       if (kMeans) mean[c] = inverse * sum_over_links<L>(decay * mean[c]);
       peak[c] = top, factor[c] = spot.share(c) * inverse;
     }
@@ -86,13 +86,13 @@ struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
     const auto queries = at.rows(p.query, p.dim, 0), outputs = at.rows(p.output, p.value_dim, 0);
     const auto keys = at.rows(p.key, p.dim, 0).hot();
     const auto values = at.rows(p.value, p.value_dim, 0).hot();
-    const Real scale = at.scale();
+    const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
       const OwnRow<L> query(queries, token);
       const auto logit_of = [&](const SlotBlock<L>& block) {
-        return product(scale, score_of(metric, query, block.gather(keys), at.lanes));
+        return hooks.logit(score_of(metric, query, block.gather(keys), at.lanes));
       };
 
       Corners<L> corners;
@@ -113,7 +113,7 @@ struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
         Real weight = 0;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          if (block.is_in(c)) weight += factor[c] * exponential(logit - corners.peak[c]);
+          if (block.is_in(c)) weight += factor[c] * hooks.weight(logit, corners.peak[c]);
         }
         if (job.writes_pairs()) weights.write(true_query, {0, block.slot}, weight);
         value.add_to(output, weight);
@@ -142,7 +142,7 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
     const auto d_outputs = at.rows(p.d_output, p.value_dim, 0);
     const auto keys = at.rows(p.key, p.dim, 0).hot();
     const auto values = at.rows(p.value, p.value_dim, 0).hot();
-    const Real scale = at.scale();
+    const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
@@ -160,7 +160,7 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
       sweep<L>(links.row, [&](const SlotBlock<L>& block) {
         const Numbers numbers = numbers_of(block);
         if (Kept::has(block.number)) Kept::at(block.number) = numbers;
-        corners.add(block.corners, product(scale, numbers.score), numbers.d_weight);
+        corners.add(block.corners, hooks.logit(numbers.score), numbers.d_weight);
       });
       Real factor[kCorners];
       corners.template finish<true>(links.row.spot, factor);
@@ -174,17 +174,17 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
         Real weight = 0, d_logit = 0;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          const Real term =
-              factor[c] * exponential(product(scale, numbers.score) - corners.peak[c]);
+          const Real term = factor[c] * hooks.weight(hooks.logit(numbers.score), corners.peak[c]);
           if (block.is_in(c))
-            weight += term, d_logit += term * (numbers.d_weight - corners.mean[c]);
+            weight += term, d_logit += hooks.d_logit(term, numbers.d_weight, corners.mean[c]);
         }
-        d_scale.add(weight, d_logit, numbers.score);
-        add_slopes(metric, query, key, numbers.score, d_logit, d_query);
+        d_scale.add(weight, d_logit, hooks.times_slope(numbers.score, numbers.score));
+        add_slopes(metric, query, key, numbers.score, hooks.times_slope(numbers.score, d_logit),
+                   d_query);
       });
       if (p.d_scale) d_scale = sum_over_links<L>(d_scale);
       if (!job.active) return;
-      d_query.scale(scale);
+      d_query.scale(hooks.scale);
       d_queries.store(token, d_query);
       if (!at.lanes.leads()) return;
 
@@ -218,7 +218,7 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
     const auto queries = at.rows(p.query, p.dim, 0).hot();
     const auto d_outputs = at.rows(p.d_output, p.value_dim, 0).hot();
     const auto* all_terms = p.row_terms.at<const CornerTerms<Real>>(at.entry);
-    const Real scale = at.scale();
+    const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
@@ -241,14 +241,15 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
             Real weight = 0, d_logit = 0;
 #pragma unroll
             for (int c = 0; c < kCorners; ++c) {
-              const Real term = exponential(product(scale, score) - terms.offset[c]);
-              if (members >> c & 1) weight += term, d_logit += term * (d_weight - terms.delta[c]);
+              const Real term = hooks.weight(hooks.logit(score), terms.offset[c]);
+              if (members >> c & 1)
+                weight += term, d_logit += hooks.d_logit(term, d_weight, terms.delta[c]);
             }
-            add_slopes(metric, key, query, score, d_logit, d_key);
+            add_slopes(metric, key, query, score, hooks.times_slope(score, d_logit), d_key);
             d_output.add_to(d_value, weight);
           });
 
-      d_key.scale(scale);
+      d_key.scale(hooks.scale);
       job.finish_key(p, token, d_keys, d_key, d_values, d_value);
     });
   }

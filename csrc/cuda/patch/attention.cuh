@@ -41,15 +41,16 @@ struct Assignment {
   __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
     return Column(array.at<Number, kPlain>(p.batch, entry), at, array.token_bytes)[query];
   }
-  __device__ __forceinline__ float scale() const {
-    return *p.scale.at<const float, kPlain>(p.batch, entry);
+  __device__ __forceinline__ Hooks<Math, float, kPlain> hooks() const {
+    return {p.score_mod, *p.scale.at<const float, kPlain>(p.batch, entry)};
   }
   __device__ __forceinline__ const float* bias(int at) const {
     return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets
                     : nullptr;
   }
   __device__ __forceinline__ bool key_is_visible(int key) const {
-    return !has(window.key_mask) || window.key_mask.at<const uint8_t, kPlain>(p.batch, entry)[key];
+    return !has(window.key_mask) ||
+           MaskMod{window.key_mask.at<const uint8_t>(p.batch, entry)}.shows(key);
   }
 
   __device__ __forceinline__ float* bias_part() const {
@@ -113,7 +114,7 @@ struct PatchForward {
     const Problem& p = at.p;
     const auto source = at.keys_and_values();
     halo.start(source);
-    const float scale = at.scale();
+    const auto hooks = at.hooks();
     OwnRows<T, kDim> queries;
     queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
@@ -124,7 +125,7 @@ struct PatchForward {
       at.complete_dots(x);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i)
-        x[i] = step.sees(i) ? fma(scale, x[i], step.bias[i]) : kMinusInfinity<float>;
+        x[i] = hooks.masked(step.sees(i), hooks.logit(x[i], step.bias[i]));
       softmaxes.follow(x, output);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) softmaxes.weigh(x, i);
@@ -134,11 +135,9 @@ struct PatchForward {
     softmaxes.normalize(output);
     output.store(at.rows(p.output, p.value_dim, at.head), site.token);
     if (at.slab.index > 0) return;
-    softmaxes.for_own_row(site.token, [&](int query, float peak, float total) {
-      const float log_total = logarithm(total), logsumexp = peak + log_total;
-      at.number(p.logsumexp, query, at.head) = logsumexp;
-      if (at.biased())
-        at.number(p.residue, query, at.head) = total == 0 ? 0 : (peak - logsumexp) + log_total;
+    softmaxes.for_own_row(site.token, [&](int query, const auto& softmax) {
+      at.number(p.logsumexp, query, at.head) = softmax.logsumexp();
+      if (at.biased()) at.number(p.residue, query, at.head) = softmax.lse_lo();
     });
   }
 };
@@ -162,17 +161,17 @@ struct PatchBackwardByQuery {
     const LoadedRows<T, kDim> query_rows(at.rows(p.query, p.dim, at.head), site.token);
     const LoadedRows<T, kDim> d_output_rows(at.rows(p.d_output, p.value_dim, at.head), site.token);
     const LoadedRows<T, kDim> output_rows(at.rows(p.output, p.value_dim, at.head), site.token);
-    const float scale = at.scale();
+    const auto hooks = at.hooks();
     RowTerms<float> terms[2] = {{kMinusInfinity<float>, 0}, {kMinusInfinity<float>, 0}};
-    float residue[2] = {};
+    float residue[2] = {}, d_logsumexp[2] = {};
     ScaleShare<float> d_scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (site.token[h] < 0) continue;
       terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
       if (at.biased()) residue[h] = at.number(p.residue, site.token[h], at.head);
-      if (p.d_logsumexp) terms[h].delta = -at.number(p.d_logsumexp, site.token[h], at.head);
-      if (threadIdx.x % 4 == 0) d_scale[h].excess = terms[h].delta;
+      if (p.d_logsumexp) d_logsumexp[h] = at.number(p.d_logsumexp, site.token[h], at.head);
+      if (threadIdx.x % 4 == 0) d_scale[h].excess = -d_logsumexp[h];
     }
     OwnRows<T, kDim> queries, d_outputs;
     queries.take(query_rows), d_outputs.take(d_output_rows);
@@ -181,7 +180,7 @@ struct PatchBackwardByQuery {
     bool has_keys[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      terms[h].delta += dots[h];
+      terms[h] = RowTerms<float>::of(terms[h].logsumexp, dots[h], d_logsumexp[h]);
       has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
     }
     PatchSums<T, kDim> d_query;
@@ -190,21 +189,24 @@ struct PatchBackwardByQuery {
         StagedBias<kSide>::sums_start(at.plan, at.slab, at.slab.warp()) + threadIdx.x % 4 * 4;
     halo.finish(source, has_keys, [&](const Step& step) {
       Tile score = queries.template times<false>(step.rows, at.columns(p.dim));
-      Tile weight, d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes),
-                                                             at.columns(p.value_dim));
+      Tile weight, d_score,
+          d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes),
+                                                    at.columns(p.value_dim));
       at.complete_dots(score, d_logit);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
         const int h = Tile::row(i);
         weight[i] =
-            exponential(fma(scale, score[i], step.bias[i]) - terms[h].logsumexp - residue[h]);
-        d_logit[i] = step.sees(i) ? weight[i] * (d_logit[i] - terms[h].delta) : 0;
+            hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, residue[h]);
+        d_logit[i] = step.sees(i) ? hooks.d_logit(weight[i], d_logit[i], terms[h].delta) : 0;
+        d_score[i] = hooks.times_slope(score[i], d_logit[i]);
       }
-      d_query.add(d_logit, step.rows);
+      d_query.add(d_score, step.rows);
       if (at.has(p.d_scale)) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
-          if (step.sees(i)) d_scale[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
+          if (step.sees(i))
+            d_scale[Tile::row(i)].add(weight[i], d_logit[i], hooks.times_slope(score[i], score[i]));
         }
       }
       if (source.bias_part && at.slab.index == 0) {
@@ -224,7 +226,7 @@ struct PatchBackwardByQuery {
       }
     });
 
-    d_query.scale(0, scale), d_query.scale(1, scale);
+    d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
     d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -255,7 +257,7 @@ struct PatchBackwardByKey {
       visible[h] = site.token[h] >= 0 && at.key_is_visible(site.token[h]) ? site.token[h] : -1;
     }
     OwnRows<T, kDim> keys, values;
-    const float scale = at.scale();
+    const auto hooks = at.hooks();
     PatchSums<T, kDim> d_key, d_value;
     const int first_head = at.head * p.group.value();
 
@@ -282,17 +284,19 @@ struct PatchBackwardByKey {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           const RowTail& tail = tails[Tile::column(i)];
-          const float shifted = fma(scale, weight[i], step.bias[i]) - tail.terms.logsumexp -
-                                (kPlain ? 0 : tail.residue);
-          weight[i] = step.sees(i) ? exponential(shifted) : 0;
-          d_logit[i] = weight[i] * (d_logit[i] - tail.terms.delta);
+          const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
+          const float softmax =
+              hooks.weight(logit, tail.terms.logsumexp, kPlain ? 0 : tail.residue);
+          weight[i] = step.sees(i) ? softmax : 0;
+          d_logit[i] =
+              hooks.times_slope(score, hooks.d_logit(weight[i], d_logit[i], tail.terms.delta));
         }
         d_key.add(d_logit, step.rows);
         d_value.add(weight, step.rows.shifted(kRowBytes));
       });
     }
 
-    d_key.scale(0, scale), d_key.scale(1, scale);
+    d_key.scale(0, hooks.scale), d_key.scale(1, hooks.scale);
     d_key.store(at.rows(p.d_key, p.dim, at.head), site.token);
     d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token);
   }

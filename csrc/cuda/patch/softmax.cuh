@@ -5,6 +5,8 @@
 
 namespace jaxknn::gpu {
 
+using BareHooks = Hooks<Math, float, true>;
+
 // Beyond this, a fused multiplication and subtraction would not cancel.
 inline constexpr float kHugeLogit = 1024;
 
@@ -38,7 +40,7 @@ class RowSoftmaxes {
       top[h] = fmax(fmax(top[h], peak_[h]), shuffle_xor(top[h], 2));
       const float decay = power_of_two((peak_[h] - fmax(top[h], kLowest<float>)) * factor_);
       total_[h] *= decay, sums.scale(h, decay), peak_[h] = top[h];
-      offset_[h] = peak_[h] == kMinusInfinity<float> ? 0 : -peak_[h] * factor_;
+      offset_[h] = peak_[h] == kMinusInfinity<float> ? 0 : peak_[h] * factor_;
     }
     // The rounding error of a huge offset would show in the weights. Every later call comes here.
     seldom(warp_ballot(fmax(fabs(offset_[0]), fabs(offset_[1])) > kHugeLogit), [&] {
@@ -51,7 +53,7 @@ class RowSoftmaxes {
   // Turns a number into its weight.
   template <class Numbers>
   __device__ __forceinline__ void weigh(Numbers& x, int i) {
-    x[i] = power_of_two(fma(x[i], factor_, offset_[Tile::row(i)]));
+    x[i] = BareHooks::folded_weight(x[i], factor_, offset_[Tile::row(i)]);
     total_[Tile::row(i)] += x[i];
   }
 
@@ -60,17 +62,18 @@ class RowSoftmaxes {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       total_[h] = sum_in_quad(total_[h]);
-      sums.scale(h, total_[h] == 0 ? 0 : reciprocal(total_[h]));
+      sums.scale(h, RowSoftmax<Math, float>{peak_[h], total_[h]}.normalizer());
     }
   }
 
-  // After `normalize`, calls `write(token, peak, total)` once in each quad for each real row.
+  // After `normalize`, calls `write(token, softmax)` once in each quad for each real row.
   template <class Write>
   __device__ __forceinline__ void for_own_row(const int (&tokens)[2], Write write) const {
     const bool second = threadIdx.x % 4 == 1;
     const int token = second ? tokens[1] : tokens[0];
     if (threadIdx.x % 4 >= 2 || token < 0) return;
-    write(token, second ? peak_[1] : peak_[0], second ? total_[1] : total_[0]);
+    write(token,
+          RowSoftmax<Math, float>{second ? peak_[1] : peak_[0], second ? total_[1] : total_[0]});
   }
 
  private:
