@@ -62,7 +62,7 @@ test-newest: install
 	$(NEWEST)/bin/pip install -q --upgrade jax flax flatbuffers hypothesis pytest pytest-xdist
 	$(NEWEST)/bin/pip install -q --force-reinstall --no-deps -Cbuild-dir=build/native .
 	cd $(NEWEST) && bin/python -m jaxknn; case $$? in \
-	  0) layers=$(CURDIR)/tests/test_flax.py;; 3) layers=;; *) exit 1;; esac; \
+	  0) layers=$(CURDIR)/tests/layers;; 3) layers=;; *) exit 1;; esac; \
 	bin/python $(PYTEST) -o pythonpath=tests $(CURDIR)/tests/transformations $$layers
 
 # The last line fails if the newest Flax and JAX do not import together: exclude one in constraints.in.
@@ -87,6 +87,7 @@ lint: install
 	ruff format --check .
 	clang-format --dry-run --Werror $(NATIVE)
 	mypy
+	lint-imports --no-cache
 
 format: install
 	ruff format .

@@ -1,7 +1,7 @@
 # Chooses the CUDA sources, for the build and for the emulator.
 #
-# JAXKNN_KERNELS: unset builds all. Else a list such as "patch/bfloat16;search", of families (gather,
-# patch, hopper, match and search) with or without a dtype.
+# JAXKNN_KERNELS: unset builds all. Else a list such as "window_sm80/bfloat16;search", of families
+# (gather, window_sm80, window_sm90, match and search) with or without a dtype.
 
 get_filename_component(CUDA_FOLDER "${CMAKE_CURRENT_LIST_DIR}/../csrc/cuda" ABSOLUTE)
 
@@ -13,7 +13,7 @@ function(choose_kernels sources definition)
   set(chosen "")
   set(names "\"\"")
   foreach(source IN LISTS all)
-    if(source MATCHES "/(([a-z]+)/(b?float[0-9]+|search))\\.cu$")
+    if(source MATCHES "/(([a-z_0-9]+)/(b?float[0-9]+|search))\\.cu$")
       set(file "${CMAKE_MATCH_1}")
       set(family "${CMAKE_MATCH_2}")
       list(REMOVE_ITEM unknown "${file}" "${family}")
@@ -25,8 +25,8 @@ function(choose_kernels sources definition)
     list(APPEND chosen "${source}")
   endforeach()
   if(unknown)
-    message(FATAL_ERROR "JAXKNN_KERNELS has '${unknown}'; expected gather, patch, hopper, match or "
-                        "search, perhaps with a dtype that the family has, as in 'patch/bfloat16'.")
+    message(FATAL_ERROR "JAXKNN_KERNELS has '${unknown}'; expected gather, window_sm80, window_sm90, "
+                        "match or search, perhaps with a dtype that it has, as in 'match/float32'.")
   endif()
   set(${sources} "${chosen}" PARENT_SCOPE)
   set(${definition} "JAXKNN_KERNEL_FILES=${names}" PARENT_SCOPE)

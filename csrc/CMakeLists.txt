@@ -29,7 +29,7 @@ if(CMAKE_CUDA_COMPILER)
                                                 CUDA_ARCHITECTURES OFF)
   target_compile_options(cuda_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
   foreach(source IN LISTS CUDA_SOURCES)
-    if(source MATCHES "/hopper/[^/]*\\.cu$")
+    if(source MATCHES "/window_sm90/[^/]*\\.cu$")
       set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS
                                   "-gencode=arch=compute_90a,code=sm_90a")
     elseif(source MATCHES "\\.cu$")

@@ -5,15 +5,13 @@ from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jaxknn import compat
-from jaxknn._edge_attention import edge_attention
-from jaxknn._edges import Edges
-from jaxknn._explain import explain
-from jaxknn._knn_attention import knn_attention
-from jaxknn._match_attention import match_attention
-from jaxknn._merge import merge_attention
-from jaxknn._native import backend, export_checks
-from jaxknn._neighborhood_attention import neighborhood_attention
-from jaxknn._search import (
+from jaxknn._api.edge_attention import edge_attention
+from jaxknn._api.explain import explain
+from jaxknn._api.knn_attention import knn_attention
+from jaxknn._api.match_attention import match_attention
+from jaxknn._api.merge import merge_attention
+from jaxknn._api.neighborhood_attention import neighborhood_attention
+from jaxknn._api.search import (
     Neighbors,
     RadiusNeighbors,
     farthest_point_sample,
@@ -21,9 +19,11 @@ from jaxknn._search import (
     morton_order,
     radius_neighbors,
 )
-from jaxknn._steps import aggregate, scores, softmax
-from jaxknn._table import Table
-from jaxknn._window import Window
+from jaxknn._api.steps import aggregate, scores, softmax
+from jaxknn._neighborhoods.edge_lists import Edges
+from jaxknn._neighborhoods.tables import Table
+from jaxknn._neighborhoods.windows import Window
+from jaxknn._runtime.native import backend, export_checks
 
 __version__ = _version("jaxknn")
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxknn
-from jaxknn import _native
+from jaxknn._runtime import native
 
 
 def _version(package: str) -> str:
@@ -71,7 +71,7 @@ def main() -> int:
     print(f"Python {platform.python_version()}")
     for package in ("jaxknn", "jax", "jaxlib", "flax"):
         print(package, _version(package))
-    cpu, cuda = _native.cpu, _native.cuda
+    cpu, cuda = native.cpu, native.cuda
     print(
         f"CPU kernels: {8 * cpu.vector_bytes()}-bit vectors, built on jaxlib {cpu.jaxlib_version}"
     )
@@ -82,7 +82,7 @@ def main() -> int:
         outcome = f"FAILED: {fault}" if fault else "passed"
         print(f"{device} ({device.device_kind}) uses {backend}; the check {outcome}")
         if backend == "reference":
-            print(" ", _native.obstacle(_native.platform_of(device)))
+            print(" ", native.obstacle(native.platform_of(device)))
         failed |= fault is not None
     layers_work = _layers_work()
     return 1 if failed else 0 if layers_work else 3

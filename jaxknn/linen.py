@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxknn._checks import FusedImplementation
-from jaxknn._edges import Edges
+from jaxknn._api.match_attention import Metric
+from jaxknn._base.checks import FusedImplementation
 from jaxknn._layers import core, needs_flax
-from jaxknn._match_attention import Metric
-from jaxknn._table import Table
-from jaxknn._window import Window
+from jaxknn._neighborhoods.edge_lists import Edges
+from jaxknn._neighborhoods.tables import Table
+from jaxknn._neighborhoods.windows import Window
 
 with needs_flax("jaxknn.linen"):
     from flax import linen

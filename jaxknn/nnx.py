@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxknn import _grid
-from jaxknn._checks import FusedImplementation
-from jaxknn._edges import Edges
+from jaxknn._api.match_attention import Metric, checked_radius
+from jaxknn._base.checks import FusedImplementation
 from jaxknn._layers import core, needs_flax
-from jaxknn._match_attention import Metric, checked_radius
-from jaxknn._table import Table
-from jaxknn._window import Window
+from jaxknn._neighborhoods import grids
+from jaxknn._neighborhoods.edge_lists import Edges
+from jaxknn._neighborhoods.tables import Table
+from jaxknn._neighborhoods.windows import Window
 
 with needs_flax("jaxknn.nnx"):
     from flax import nnx
@@ -175,7 +175,7 @@ class NeighborhoodAttention(_Attention):
         **options: Any,
     ) -> None:
         super().__init__(num_heads, in_features, qkv_features, out_features, rngs=rngs, **options)
-        self.window, self.use_position_bias = _grid.as_window(window), use_position_bias
+        self.window, self.use_position_bias = grids.as_window(window), use_position_bias
         if use_position_bias:
             shape = core.position_bias_shape(self)
             self.position_bias = nnx.Param(

@@ -10,19 +10,19 @@ import jax
 import numpy as np
 
 import jaxknn
-from jaxknn import _native
+from jaxknn._runtime import native
 
 ON_GPU = jax.default_backend() == "gpu"
 
 
 @contextlib.contextmanager
 def narrow_vectors(size=16):
-    widest = _native.cpu.vector_bytes()
-    _native.cpu.limit_vector_bytes(size)
+    widest = native.cpu.vector_bytes()
+    native.cpu.limit_vector_bytes(size)
     try:
         yield
     finally:
-        _native.cpu.limit_vector_bytes(widest)
+        native.cpu.limit_vector_bytes(widest)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,8 @@ jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would roun
 import backends
 import emulator
 
-from jaxknn import _operands, _search_primitives
+from jaxknn._ops import searches
+from jaxknn._runtime import schema
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -82,22 +83,22 @@ def fused_backend(request):
 
 @pytest.fixture(params=["tree", "brute_force"])
 def either_method(request):
-    with _search_primitives.forced_method(request.param):
+    with searches.forced_method(request.param):
         yield
 
 
 @pytest.fixture(autouse=True)
 def workspaces_are_within_their_bounds(monkeypatch):
     """Only exports with symbolic shapes rely on the bounds, so every other test checks them."""
-    exact = _operands.workspace
+    exact = schema.workspace
 
     def checked(operation, geometry, buffers, on_gpu):
         found = exact(operation, geometry, buffers, on_gpu)
         if isinstance(words := found["workspace"].shape[0], int):
-            assert words <= _operands.workspace_bound(operation, buffers)
+            assert words <= schema.workspace_bound(operation, buffers)
         return found
 
-    monkeypatch.setattr(_operands, "workspace", checked)
+    monkeypatch.setattr(schema, "workspace", checked)
 
 
 @pytest.fixture

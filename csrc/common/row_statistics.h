@@ -33,7 +33,7 @@ struct alignas(2 * sizeof(Real)) RowTerms {
   }
 };
 
-// The sums that give a row's share of the scale's gradient: see `input_cotangents` in _vjp.py.
+// The sums that give a row's share of the scale's gradient: see `input_cotangents` in _ops/vjp.py.
 // Those of several passes over one softmax add up.
 template <class Real>
 struct ScaleShare {

@@ -3,9 +3,9 @@
 #include "cuda/built.h"
 #include "cuda/choice.h"
 #include "cuda/gather/gather.h"
-#include "cuda/hopper/hopper.h"
+#include "cuda/window_sm90/launch.h"
 #include "cuda/match/match.h"
-#include "cuda/patch/patch.h"
+#include "cuda/window_sm80/launch.h"
 #include "cuda/search/launch.h"
 
 namespace jaxknn::gpu {
@@ -18,12 +18,12 @@ void run(Family family, const AttentionTask& task, Stream stream) {
   const Edges* edges = std::get_if<Edges>(&task.geometry);
   // It reads the caller's own list and no sorted order, so it needs no seal.
   if (family == Family::kShortScores) return run_short_scores(p, *edges, stream);
-  if constexpr (is_built<T>("hopper")) {
+  if constexpr (is_built<T>("window_sm90")) {
     if (family == Family::kWindowSm90) return Sm90<T>::run(task.pass, p, *window, stream);
   }
   if (family == Family::kWindowSm80) {
-    if constexpr (is_built<T>("patch")) return run_patches<T>(task.pass, p, *window, stream);
-    throw left_out<T>("patch");
+    if constexpr (is_built<T>("window_sm80")) return run_patches<T>(task.pass, p, *window, stream);
+    throw left_out<T>("window_sm80");
   }
   if constexpr (is_built<T>("gather")) {
     if (edges) clear_empty_edges(task.pass, p, *edges, stream);
@@ -40,7 +40,7 @@ Choice Backend::attend(const AttentionTask& task) const {
   with_float_type(task.problem.dtype, [&](auto element) {
     using T = decltype(element);
     choice = choose(task, [&]() -> std::optional<double> {
-      if constexpr (is_built<T>("hopper"))
+      if constexpr (is_built<T>("window_sm90"))
         return Sm90<T>::cost(task.problem, std::get<Window>(task.geometry));
       return std::nullopt;
     });

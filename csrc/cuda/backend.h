@@ -4,15 +4,12 @@
 #include "common/arena.h"
 #include "common/choice.h"
 #include "common/problem.h"
+#include "cuda/device/stream.h"
 #include "geometry/geometry.h"
 #include "geometry/match.h"
 #include "search/search.h"
 
-struct CUstream_st;
-
 namespace jaxknn::gpu {
-
-using Stream = CUstream_st*;
 
 class Backend {
  public:

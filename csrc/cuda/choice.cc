@@ -1,7 +1,7 @@
 #include "cuda/choice.h"
 
-#include "cuda/hopper/plan.h"
-#include "cuda/patch/plan.h"
+#include "cuda/window_sm90/plan.h"
+#include "cuda/window_sm80/plan.h"
 
 namespace jaxknn::gpu {
 namespace {

@@ -3,12 +3,12 @@
 #include <sstream>
 
 #include "cuda/device/sort.h"
-#include "cuda/gather/turns.h"
+#include "cuda/gather/reordering.h"
 
 namespace jaxknn {
 namespace {
 
-// As in jaxknn/_checks.py.
+// As in jaxknn/_base/checks.py.
 constexpr int64_t kMaxFeatures = 1 << 22, kMaxAxis = 1 << 30, kMaxSlots = 1 << 24;
 
 Table decode_table(const Reader& in, const Problem& p, bool by_key) {
@@ -59,7 +59,7 @@ Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
   return window;
 }
 
-// The arrays under each seal, in the order of its rows: as in jaxknn/_table.py and _edges.py.
+// The arrays under each seal, in the order of its rows: as in jaxknn/_neighborhoods/.
 using Sealed = std::map<std::string, std::vector<std::string>>;
 const Sealed kSealedInTable = {{"key_seal", {"indices", "key_offsets", "key_order"}}};
 const Sealed kSealedInEdges = {

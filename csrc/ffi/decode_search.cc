@@ -4,7 +4,7 @@ namespace jaxknn {
 
 // The call's `geometry` lists the options that are on. Tests name a method there too.
 Search decode_search(const Reader& in) {
-  constexpr int kMaxPoints = 1 << 30;  // as in jaxknn/_search_checks.py
+  constexpr int kMaxPoints = 1 << 30;  // as in jaxknn/_ops/searches.py
   const auto is_on = [&](const char* option) {
     return in.call.geometry.find(option) != std::string::npos;
   };

@@ -9,7 +9,7 @@ namespace jaxknn {
 
 struct Search {
   enum class Task { kNeighbors, kSample, kOrder };
-  static constexpr int kMaxNeighbors = 2048;  // as in jaxknn/_search_checks.py
+  static constexpr int kMaxNeighbors = 2048;  // as in jaxknn/_api/search_checks.py
 
   Task task;
   DType dtype;    // float32 or float64

@@ -10,14 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _checks, _grid, _match_attention
-from jaxknn._debugging import checks_only_results
-from jaxknn._edge_attention import edge_attention
-from jaxknn._knn_attention import knn_attention
+from jaxknn._api import match_attention
+from jaxknn._api.edge_attention import edge_attention
+from jaxknn._api.knn_attention import knn_attention
+from jaxknn._api.neighborhood_attention import neighborhood_attention
+from jaxknn._base import checks
+from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.types import Shape
 from jaxknn._layers.dropout import Dropout
-from jaxknn._neighborhood_attention import neighborhood_attention
-from jaxknn._table import Table
-from jaxknn._types import Shape
+from jaxknn._neighborhoods import grids
+from jaxknn._neighborhoods.tables import Table
 
 POSITION_BIAS_INIT = jax.nn.initializers.truncated_normal(0.02)
 
@@ -47,7 +49,7 @@ def check_rate(name: str, rate: Any) -> None:
 def projections(layer: Any, in_features: int, in_kv_features: int | None) -> dict[str, Projection]:
     """Checks a module's sizes, and gives the projections of Flax's `MultiHeadAttention`."""
     check_rate("dropout_rate", layer.dropout_rate)
-    _checks.implementation(layer.implementation, "steps")
+    checks.implementation(layer.implementation, "steps")
 
     def size(name: str, value: Any, default: int) -> int:
         return default if value is None else positive(name, value)
@@ -69,9 +71,9 @@ def projections(layer: Any, in_features: int, in_kv_features: int | None) -> dic
 
 
 def match_projections(layer: Any, common: dict[str, Projection]) -> dict[str, Projection]:
-    _match_attention.check_metric(layer.metric)
-    _checks.implementation(layer.implementation)
-    slots = math.prod(2 * x + 2 for x in _match_attention.checked_radius(layer.radius))
+    match_attention.check_metric(layer.metric)
+    checks.implementation(layer.implementation)
+    slots = math.prod(2 * x + 2 for x in match_attention.checked_radius(layer.radius))
     gated = {"gate": common["query"], "weights_out": ((slots, layer.num_heads), common["out"][1])}
     return common | (gated if layer.gated else {})
 
@@ -101,7 +103,7 @@ def refuse_unused(layer: Any, given: Iterable[str], used: Iterable[str]) -> None
 
 
 def position_bias_shape(layer: Any) -> Shape:
-    return layer.num_heads, *(2 * size - 1 for size in _grid.as_window(layer.window).size)
+    return layer.num_heads, *(2 * size - 1 for size in grids.as_window(layer.window).size)
 
 
 def drops(layer: Any, deterministic: bool | None) -> bool:
@@ -115,7 +117,7 @@ def drops(layer: Any, deterministic: bool | None) -> bool:
 
 
 def features(name: str, value: Any, expected: int | None = None) -> jax.Array:
-    x = jnp.asarray(_checks.array(name, value))
+    x = jnp.asarray(checks.array(name, value))
     if x.ndim == 0 or expected not in (None, x.shape[-1]):
         raise ValueError(f"{name} has shape {x.shape}; expected [..., {expected or 'features'}].")
     return x
@@ -179,7 +181,7 @@ class Attention:
     @checks_only_results
     def over_window(self, position_bias: Any, key_mask: Any, inputs_extra: Any) -> jax.Array:
         query, key, value = self._project()
-        arguments = query, key, value, _grid.as_window(self.layer.window)
+        arguments = query, key, value, grids.as_window(self.layer.window)
         options = {"position_bias": position_bias, "key_mask": key_mask}
         if inputs_extra is not None:
             extras = self._keys_and_values("inputs_extra", inputs_extra)
@@ -192,11 +194,11 @@ class Attention:
     @checks_only_results
     def over_match(self, centers: Any) -> jax.Array:
         layer, (query, key, value) = self.layer, self._project()
-        radius = _match_attention.checked_radius(layer.radius)
+        radius = match_attention.checked_radius(layer.radius)
         wants_weights = layer.gated or self.random_key is not None
         options = {"metric": layer.metric, "return_weights": wants_weights}
         fused = self._bind(
-            _match_attention.match_attention, query, key, value, centers, radius, **options
+            match_attention.match_attention, query, key, value, centers, radius, **options
         )
         if not wants_weights:
             return self.linear["out"](fused())

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxknn import _checks, _steps, reference
-from jaxknn._debugging import checks_only_results
-from jaxknn._types import real_dtype
-from jaxknn._window import Window
+from jaxknn import reference
+from jaxknn._api import steps
+from jaxknn._base import checks
+from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.types import real_dtype
+from jaxknn._neighborhoods.windows import Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +31,15 @@ class Dropout:
         return {"implementation": None if self.implementation == "steps" else self.implementation}
 
     def _logits(self, query: jax.Array, key: jax.Array, neighborhood: Any, bias: Any) -> jax.Array:
-        scores = _steps.scores(query, key, neighborhood, **self._steps_options)
-        return reference.logits(scores, _checks.scale(self.scale, query), bias)
+        scores = steps.scores(query, key, neighborhood, **self._steps_options)
+        return reference.logits(scores, checks.scale(self.scale, query), bias)
 
     def over_pairs(
         self, query: jax.Array, key: jax.Array, value: jax.Array, neighborhood: Any, bias: Any
     ) -> jax.Array:
         logits = self._logits(query, key, neighborhood, bias)
-        weights = self.drop(_steps.softmax(logits, neighborhood, **self._steps_options))
-        return _steps.aggregate(weights, value, neighborhood, **self._steps_options)
+        weights = self.drop(steps.softmax(logits, neighborhood, **self._steps_options))
+        return steps.aggregate(weights, value, neighborhood, **self._steps_options)
 
     @checks_only_results
     def over_window(
@@ -68,11 +70,11 @@ class Dropout:
                 for x in (extra_key, extra_value)
             )
             scores = _product("...hd,...khd->...kh", query, extra_key)
-            parts = logits, reference.logits(scores, _checks.scale(self.scale, query))
+            parts = logits, reference.logits(scores, checks.scale(self.scale, query))
             rows = jnp.broadcast_shapes(*(x.shape[:-2] for x in parts))
             logits = jnp.concatenate([jnp.broadcast_to(x, rows + x.shape[-2:]) for x in parts], -2)
         weights = self.drop(reference.softmax(logits, -2)[0])
-        output = _steps.aggregate(weights[..., :slots, :], value, window, **self._steps_options)
+        output = steps.aggregate(weights[..., :slots, :], value, window, **self._steps_options)
         if extra_key is None:
             return output
         extras = _product("...kh,...khd->...hd", weights[..., slots:, :], extra_value)
@@ -94,7 +96,7 @@ class Dropout:
 
         value = value.reshape(*batch, rows * columns, key_heads, dim)
         value = jnp.repeat(value, weights.shape[-1] // key_heads, -2).swapaxes(-2, -3)
-        output = _steps.aggregate(
+        output = steps.aggregate(
             heads_first(weights)[..., None],
             value[..., None, :],
             heads_first(pixels),

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxknn import _checks
+from jaxknn._base import checks
 
 
 def shaped(**given: tuple[Any, str]) -> list[jax.Array]:
@@ -15,7 +15,7 @@ def shaped(**given: tuple[Any, str]) -> list[jax.Array]:
     arrays: list[jax.Array] = []
     seen: dict[str, tuple[str, jax.Array, int]] = {}
     for name, (value, layout) in given.items():
-        array = (_checks.indices if layout.startswith("int ") else _checks.floats)(name, value)
+        array = (checks.indices if layout.startswith("int ") else checks.floats)(name, value)
         layout = layout.removeprefix("int ")
         axes = layout.split(", ")
         if array.ndim != len(axes) or any(
@@ -26,6 +26,6 @@ def shaped(**given: tuple[Any, str]) -> list[jax.Array]:
             other, first, expected = seen.setdefault(axis, (name, array, length))
             if length != expected:
                 rule = f"in the layout [{layout}] of {name}, {axis} must be {expected}."
-                raise _checks.mismatch((other, first.shape), (name, array.shape), rule)
+                raise checks.mismatch((other, first.shape), (name, array.shape), rule)
         arrays.append(array)
     return arrays

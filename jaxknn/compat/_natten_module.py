@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxknn import _checks
+from jaxknn._api.neighborhood_attention import neighborhood_attention
+from jaxknn._base import checks
 from jaxknn._layers import core, needs_flax
 from jaxknn._layers.dropout import Dropout
-from jaxknn._neighborhood_attention import neighborhood_attention
-from jaxknn._window import Window
+from jaxknn._neighborhoods.windows import Window
 
 with needs_flax("jaxknn.compat.natten.NeighborhoodAttention"):
     from flax import nnx
@@ -54,7 +54,7 @@ class NeighborhoodAttention(nnx.Module):
         self.proj_drop = nnx.Dropout(proj_drop, rngs=rngs if proj_drop else None)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = _checks.floats("x", x)
+        x = checks.floats("x", x)
         if x.ndim != 4 or x.shape[-1] != self.dim:
             raise ValueError(f"x has shape {x.shape}; expected [B, H, W, {self.dim}].")
         grid = x.shape[1:3]

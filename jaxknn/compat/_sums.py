@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn import _checks, _steps
-from jaxknn._checks import Implementation
-from jaxknn._edges import Edges
+from jaxknn._api import steps
+from jaxknn._base import checks
+from jaxknn._base.checks import Implementation
+from jaxknn._neighborhoods.edge_lists import Edges
 
 
 def sum_into_rows(
@@ -23,9 +24,9 @@ def sum_into_rows(
 
     The ends are the caller's own arrays, which stay concrete inside a `jit` that closes over them.
     """
-    rows = len(value) if num_rows is None else _checks.count("num_rows", num_rows)
-    ends = _checks.integers("senders", senders), _checks.integers(*receivers)
-    xp: Any = jnp if _checks.is_traced(ends) else np
+    rows = len(value) if num_rows is None else checks.count("num_rows", num_rows)
+    ends = checks.integers("senders", senders), checks.integers(*receivers)
+    xp: Any = jnp if checks.is_traced(ends) else np
     senders, targets = (xp.asarray(x) for x in ends)
     # A Python int that the dtype cannot hold would wrap.
     last_row, last_value = (
@@ -38,5 +39,5 @@ def sum_into_rows(
             "default as many as the values. Pass num_rows, or mark padding with -1."
         )
     edges = Edges(*ends, (len(value), rows))
-    output = _steps.aggregate(weights, value, edges, implementation=implementation)
+    output = steps.aggregate(weights, value, edges, implementation=implementation)
     return output if xp is np else output * jnp.where(is_lost, jnp.nan, 1)

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn._checks import FusedImplementation
-from jaxknn._knn_attention import knn_attention
-from jaxknn._table import Table
+from jaxknn._api.knn_attention import knn_attention
+from jaxknn._base.checks import FusedImplementation
+from jaxknn._neighborhoods.tables import Table
 from jaxknn.compat._arguments import shaped
 
 __all__ = ["fused_knn_attention"]

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _match_attention
-from jaxknn._checks import Implementation
+from jaxknn._api import match_attention
+from jaxknn._base import checks
+from jaxknn._base.checks import Implementation
 from jaxknn.compat._arguments import shaped
 
 __all__ = ["fused_forward"]
 
-_METRICS: dict[str, _match_attention.Metric] = {
+_METRICS: dict[str, match_attention.Metric] = {
     "l1_norm": "l1",
     "l2_norm": "l2",
     "dot_product": "dot",
@@ -70,9 +71,9 @@ def fused_forward(
     """
     if not (isinstance(attn_type, str) and attn_type in _METRICS):
         raise ValueError(f"attn_type is {attn_type!r}; expected one of {tuple(_METRICS)}.")
-    r_x, r_y = _match_attention.checked_radius(win_r, "win_r")
+    r_x, r_y = match_attention.checked_radius(win_r, "win_r")
     slots = (2 * r_x + 2) * (2 * r_y + 2)
-    if _checks.count("attn_num", attn_num) != slots:
+    if checks.count("attn_num", attn_num) != slots:
         raise ValueError(
             f"attn_num is {attn_num}; expected {slots}, the slot count (2 * r_x + 2) * "
             f"(2 * r_y + 2) for win_r={win_r}."
@@ -81,17 +82,17 @@ def fused_forward(
     positions, query, key, value = shaped(
         max_offset=(max_offset, "B, N, heads, 2"), q=(q, layout), k=(k, layout), v=(v, layout)
     )
-    _match_attention.checked_positions("max_offset", positions)
+    match_attention.checked_positions("max_offset", positions)
     batch, tokens, channels = query.shape
     heads = positions.shape[2]
-    if tokens != _checks.count("H", H) * _checks.count("W", W):
+    if tokens != checks.count("H", H) * checks.count("W", W):
         raise ValueError(f"q has shape {query.shape}; expected N = H * W = {H} * {W} = {H * W}.")
     if heads == 0 or channels % heads != 0:
         rule = f"C must be a multiple of the {heads} heads."
-        raise _checks.mismatch(("q", query.shape), ("max_offset", positions.shape), rule)
+        raise checks.mismatch(("q", query.shape), ("max_offset", positions.shape), rule)
     _check_inside(max_offset, (r_x, r_y), (W, H))
     row = heads, channels // heads
-    output, weights = _match_attention.match_attention(
+    output, weights = match_attention.match_attention(
         query.reshape(batch, tokens, *row),
         key.reshape(batch, H, W, *row),
         value.reshape(batch, H, W, *row),

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _steps
-from jaxknn._checks import FusedImplementation, Implementation
-from jaxknn._neighborhood_attention import neighborhood_attention
-from jaxknn._window import Window, axes_on
+from jaxknn._api import steps
+from jaxknn._api.neighborhood_attention import neighborhood_attention
+from jaxknn._base import checks
+from jaxknn._base.checks import FusedImplementation, Implementation
+from jaxknn._neighborhoods.windows import Window, axes_on
 
 __all__ = ["na1d", "na2d", "na3d", "natten_av", "natten_qkrpb"]
 
@@ -70,14 +71,14 @@ na1d, na2d, na3d = _with_rank(1), _with_rank(2), _with_rank(3)
 
 
 def _heads_first(last: str, **given: Any) -> list[jax.Array]:
-    arrays = {name: _checks.floats(name, x) for name, x in given.items()}
+    arrays = {name: checks.floats(name, x) for name, x in given.items()}
     for (name, x), axis in zip(arrays.items(), (last, "dim"), strict=True):
         if x.ndim != 5:
             raise ValueError(f"{name} has shape {x.shape}; expected [B, heads, H, W, {axis}].")
     first, second = ((name, x.shape) for name, x in arrays.items())
     compared = 5 if last == "dim" else 4
     if first[1][:compared] != second[1][:compared]:
-        raise _checks.mismatch(first, second, f"their first {compared} axes must be equal.")
+        raise checks.mismatch(first, second, f"their first {compared} axes must be equal.")
     return list(arrays.values())
 
 
@@ -96,15 +97,15 @@ def natten_qkrpb(
       `[B, heads, H, W, k * k]` in the features' dtype.
     """
     query, key = _heads_first("dim", query=query, key=key)
-    rpb = _checks.floats("rpb", rpb)
+    rpb = checks.floats("rpb", rpb)
     size = (rpb.shape[-1] + 1) // 2 if rpb.ndim else 0
     if rpb.shape != (query.shape[1], 2 * size - 1, 2 * size - 1):
         rule = f"rpb must be [{query.shape[1]}, 2 * k - 1, 2 * k - 1] for a kernel size k."
-        raise _checks.mismatch(("query", query.shape), ("rpb", rpb.shape), rule)
+        raise checks.mismatch(("query", query.shape), ("rpb", rpb.shape), rule)
     window = Window((size, size))
     axes = axes_on(window, query.shape[2:4], f" of query {query.shape}")
     # Heads pass for a batch axis, which saves transposing.
-    products = _steps.scores(
+    products = steps.scores(
         query[..., None, :], key[..., None, :], window, implementation=implementation
     )
     # Selecting and summing has a gradient without the atomic additions that indexing has.
@@ -138,6 +139,6 @@ def natten_av(
         raise ValueError(f"attn has shape {attn.shape}; its last axis must be a square, k * k.")
     window = Window((size, size))
     axes_on(window, value.shape[2:4], f" of value {value.shape}")
-    return _steps.aggregate(
+    return steps.aggregate(
         attn[..., None], value[..., None, :], window, implementation=implementation
     )[..., 0, :]

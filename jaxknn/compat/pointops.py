@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _edges, _search, _search_checks, _steps
-from jaxknn._checks import Implementation
-from jaxknn._edges import Edges
-from jaxknn._types import real_dtype
+from jaxknn._api import search, search_checks, steps
+from jaxknn._base import checks
+from jaxknn._base.checks import Implementation
+from jaxknn._base.types import real_dtype
+from jaxknn._neighborhoods import edge_lists
+from jaxknn._neighborhoods.edge_lists import Edges
 from jaxknn.compat._arguments import shaped
 from jaxknn.compat._sums import sum_into_rows
 
@@ -46,7 +48,7 @@ def attention_relation_step(
     )
     real = real_dtype(query.dtype)
     weighted = (query.astype(real) * weight.astype(real)[None, None]).astype(query.dtype)
-    return _steps.scores(
+    return steps.scores(
         weighted,
         key,
         Edges(senders, receivers, (len(key), len(query))),
@@ -104,7 +106,7 @@ def aggregation(
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -channels % heads)])
         return x.reshape(*x.shape[:-1], x.shape[-1] // heads, heads)
 
-    gathered = _steps.aggregate(weight, by_head(rows).mT, idx, implementation=implementation).mT
+    gathered = steps.aggregate(weight, by_head(rows).mT, idx, implementation=implementation).mT
     filled = ((idx >= 0) & (idx < len(rows)))[..., None]
     real = real_dtype(rows.dtype)
     terms = (
@@ -117,16 +119,16 @@ def aggregation(
 
 def _segments(name: str, offset: Any, count: int, what: str) -> jax.Array:
     """Each point's cloud; -1 past the last."""
-    ends = _edges.checked_offsets(name, offset, count, what)
+    ends = edge_lists.checked_offsets(name, offset, count, what)
     if ends.ndim != 1:
         raise ValueError(f"{name} has shape {ends.shape}; expected [clouds].")
-    clouds = _edges.owners(ends, count)
+    clouds = edge_lists.owners(ends, count)
     return jnp.where(clouds < len(ends), clouds, -1)
 
 
 def _clouds(name: str, offset: Any, points_name: str, points: Any) -> jax.Array:
     """The same for points, which concrete offsets must cover."""
-    shape = _checks.array(points_name, points).shape
+    shape = checks.array(points_name, points).shape
     if len(shape) != 2:
         raise ValueError(f"{points_name} has shape {shape}; expected [n, 3].")
     clouds = _segments(name, offset, shape[0], "points")
@@ -144,7 +146,7 @@ def _clouds(name: str, offset: Any, points_name: str, points: Any) -> jax.Array:
 def _same_clouds(offset: Any, new_offset: Any) -> None:
     if np.shape(offset) != np.shape(new_offset):
         rule = "their numbers of clouds must be equal."
-        raise _checks.mismatch(
+        raise checks.mismatch(
             ("offset", np.shape(offset)), ("new_offset", np.shape(new_offset)), rule
         )
 
@@ -166,8 +168,8 @@ def knn_query(
         ids = _clouds("new_offset", new_offset, "new_xyz", new_xyz)
         _same_clouds(offset, new_offset)
         options |= {"queries": new_xyz, "query_segment_ids": ids}
-    k = _checks.count("nsample", nsample, _search_checks.MAX_NEIGHBORS)
-    found = _search.knn(xyz, k, **options, implementation=implementation)
+    k = checks.count("nsample", nsample, search_checks.MAX_NEIGHBORS)
+    found = search.knn(xyz, k, **options, implementation=implementation)
     return found.indices, jnp.where(found.indices < 0, 1e5, found.distances)
 
 
@@ -189,10 +191,10 @@ def farthest_point_sampling(
                 "new_offset is traced, so the result's length is unknown. Pass num_samples."
             )
         num_samples = int(np.max(np.asarray(new_offset), initial=0))
-    count = _checks.count("num_samples", num_samples)
+    count = checks.count("num_samples", num_samples)
     ids = _clouds("offset", offset, "xyz", xyz)
     sample_ids = _segments("new_offset", new_offset, count, "samples")
     _same_clouds(offset, new_offset)
-    return _search.farthest_point_sample(
+    return search.farthest_point_sample(
         xyz, count, segment_ids=ids, sample_segment_ids=sample_ids, implementation=implementation
     )

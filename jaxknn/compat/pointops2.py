@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxknn import _checks, _steps
-from jaxknn._checks import Implementation
-from jaxknn._edges import Edges, are_filled
+from jaxknn._api import steps
+from jaxknn._base import checks
+from jaxknn._base.checks import Implementation
+from jaxknn._neighborhoods.edge_lists import Edges, are_filled
 from jaxknn.compat._arguments import shaped
 from jaxknn.compat._sums import sum_into_rows
 
@@ -29,7 +30,7 @@ __all__ = [
 def _rows(
     name: str, offsets: Any, senders: jax.Array, count: int, receivers: int | None = None
 ) -> Edges:
-    shape = _checks.array(name, offsets).shape
+    shape = checks.array(name, offsets).shape
     if len(shape) != 1 or (receivers is not None and shape[0] != receivers + 1):
         raise ValueError(
             f"{name} has shape {shape}; expected [{'n' if receivers is None else receivers} + 1]."
@@ -66,7 +67,7 @@ def attention_step1(
         index0=(index0, "int m"),
         index1=(index1, "int m"),
     )
-    return _steps.scores(
+    return steps.scores(
         q, k, Edges(index1, index0, (len(k), len(q))), implementation=implementation
     )
 
@@ -84,7 +85,7 @@ def attention_step1_v2(
     q, k, index1 = shaped(
         q=(q, "n, heads, dim"), k=(k, "keys, heads, dim"), index1=(index1, "int m")
     )
-    return _steps.scores(
+    return steps.scores(
         q,
         k,
         _rows("index0_offsets", index0_offsets, index1, len(k), len(q)),
@@ -139,7 +140,7 @@ def dot_prod_with_idx_v3(
 
     def term(x: jax.Array, side: int, table: jax.Array) -> jax.Array:
         tripled, rows = _to_table(edges, side, rel_idx, table)
-        products = _steps.scores(x, rows, tripled, implementation=implementation)
+        products = steps.scores(x, rows, tripled, implementation=implementation)
         return products.reshape(len(rel_idx), 3, x.shape[1]).sum(1)
 
     return term(q, 1, table_q) + term(k, 0, table_k)
@@ -166,7 +167,7 @@ def attention_step2_with_rel_pos_value_v2(
     )
     edges = _rows("index0_offsets", index0_offsets, index1, len(v))
     tripled, rows = _to_table(edges, 1, rel_idx, table)
-    values = _steps.aggregate(attn, v, edges, implementation=implementation)
-    return values + _steps.aggregate(
+    values = steps.aggregate(attn, v, edges, implementation=implementation)
+    return values + steps.aggregate(
         jnp.repeat(attn, 3, 0), rows, tripled, implementation=implementation
     )

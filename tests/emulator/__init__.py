@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn import _explain, _native
-from jaxknn._primitive import Operation
+from jaxknn._api import explain
+from jaxknn._runtime import native
+from jaxknn._runtime.primitive import Operation
 
 SOURCE = Path(__file__).parent
 BUILD = SOURCE.parents[1] / "build" / "emulator"
@@ -41,7 +42,7 @@ def program():
 
 
 def run(operation, geometry, batch_rank, operands, results, records=False):
-    """Like `_native.call`, on NumPy arrays."""
+    """Like `native.call`, on NumPy arrays."""
     buffers = [
         " ".join([direction, name, x.dtype.name, *map(str, x.shape)])
         for direction, arrays in {"in": operands, "out": results}.items()
@@ -56,7 +57,7 @@ def run(operation, geometry, batch_rank, operands, results, records=False):
     if done.returncode != 0:
         raise Fault(done.stderr.decode()[:3000])
     if records:
-        _explain.records.append((operation, *done.stderr.decode().splitlines()[-1].split(":", 1)))
+        explain.records.append((operation, *done.stderr.decode().splitlines()[-1].split(":", 1)))
     found, offset = {}, 0
     for name, x in results.items():
         found[name] = np.frombuffer(done.stdout, x.dtype, x.size, offset).reshape(x.shape)
@@ -89,7 +90,7 @@ def active():
     program()
     launch = Operation._launch
     with (
-        mock.patch.object(_native, "call", _call),
+        mock.patch.object(native, "call", _call),
         mock.patch.object(Operation, "_launch", lambda self, _, *rest: launch(self, "cuda", *rest)),
     ):
         yield

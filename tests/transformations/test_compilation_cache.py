@@ -17,7 +17,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxknn
-from jaxknn import Window, _native
+from jaxknn import Window
+from jaxknn._runtime import native
 
 X = normal(0, (2, 8, 8, 1, 4))
 
@@ -106,7 +107,7 @@ def test_whatever_reaches_a_kernel_is_hashed(monkeypatch, novelty):
             scratch = jax.ShapeDtypeStruct((number,), np.int32)
             return lambda *x, **k: ffi_call(target, [*results, scratch])(*x, **k)[:-1]
 
-        monkeypatch.setattr(_native.jax.ffi, "ffi_call", changed)
+        monkeypatch.setattr(native.jax.ffi, "ffi_call", changed)
         return hashed(function, X)
 
     assert program(1) == program(1) != program(2)

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/backend.h"
+#include "cuda/device/stream.h"
 #include "cuda/device/grid.h"
 
 // Limits a kernel's registers. The newer attribute gives the better code.

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cuda/backend.h"
+#include "cuda/device/stream.h"
 
 namespace jaxknn::gpu {
 

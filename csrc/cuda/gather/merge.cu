@@ -1,6 +1,6 @@
 // Adds up the records of each long row's pieces, and writes the row's results.
 #include "cuda/device/launch.cuh"
-#include "cuda/gather/pieces.cuh"
+#include "cuda/gather/splits.cuh"
 
 namespace jaxknn::gpu {
 namespace {

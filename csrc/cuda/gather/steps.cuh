@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/gather/dots.cuh"
-#include "cuda/gather/pieces.cuh"
+#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
 
 namespace jaxknn::gpu {

@@ -4,7 +4,7 @@
 
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/place.cuh"
-#include "cuda/gather/turns.cuh"
+#include "cuda/gather/reordering.cuh"
 
 namespace jaxknn::gpu {
 

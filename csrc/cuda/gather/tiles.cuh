@@ -5,9 +5,9 @@
 
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/links.cuh"
-#include "cuda/gather/pieces.cuh"
+#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
-#include "cuda/gather/turns.cuh"
+#include "cuda/gather/reordering.cuh"
 #include "geometry/geometry.h"
 
 namespace jaxknn::gpu {

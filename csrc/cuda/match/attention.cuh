@@ -4,7 +4,7 @@
 // weigh. The backward pass starts from the inputs alone.
 #pragma once
 
-#include "cuda/gather/pieces.cuh"
+#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
 #include "cuda/match/metric.cuh"
 #include "cuda/match/sweep.cuh"

@@ -3,7 +3,7 @@
 
 #include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
-#include "cuda/search/flock.cuh"
+#include "cuda/search/packets.cuh"
 #include "cuda/search/leaf_scan.cuh"
 #include "cuda/search/merge_sort.cuh"
 #include "cuda/search/sample.cuh"

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "cuda/backend.h"
+#include "cuda/device/stream.h"
 #include "fibers.h"
 
 #define JAXKNN_REGISTERS(count)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "cuda/device/ptx.cuh"
+#include "cuda/gather/reordering.h"
+
+namespace jaxknn::gpu {
+
+// What a kernel reads of one batch entry's order. `is_planned` comes from `plan_turns`.
+class TokenOrder {
+ public:
+  __device__ __forceinline__ TokenOrder(const Problem& p, int entry, int tokens, bool is_planned)
+      : p_(p),
+        entry_(entry),
+        tokens_(tokens),
+        applies_(is_planned && load_lasting(&own().are_grouped())) {}
+
+  __device__ __forceinline__ int operator[](int index) const {
+    return applies_ ? own().order()[index] : index;
+  }
+
+ private:
+  __device__ __forceinline__ Turns own() const { return {p_.turns.at<int>(entry_), tokens_}; }
+
+  const Problem& p_;
+  const int entry_, tokens_;
+  const bool applies_;
+};
+
+}  // namespace jaxknn::gpu

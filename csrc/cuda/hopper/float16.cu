@@ -1,5 +1,0 @@
-#include "cuda/hopper/passes.cuh"
-
-namespace jaxknn::gpu {
-template struct Sm90<Float16>;
-}

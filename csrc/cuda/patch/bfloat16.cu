@@ -1,5 +1,0 @@
-#include "cuda/patch/passes.cuh"
-
-namespace jaxknn::gpu {
-template void run_patches<BFloat16>(Pass, const Problem&, const Window&, Stream);
-}

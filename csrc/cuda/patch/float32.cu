@@ -1,5 +1,0 @@
-#include "cuda/patch/passes.cuh"
-
-namespace jaxknn::gpu {
-template void run_patches<float>(Pass, const Problem&, const Window&, Stream);
-}

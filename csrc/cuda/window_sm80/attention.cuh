@@ -1,0 +1,305 @@
+// Fused attention on patches: the forward pass, and the backward pass by query and by key.
+#pragma once
+
+#include "cuda/device/column.cuh"
+#include "cuda/mma/softmax.cuh"
+#include "cuda/window_sm80/kv_tiles.cuh"
+
+namespace jaxknn::gpu {
+
+// What a build of a kernel provides for. The first two are for plain problems without a mask, and
+// the last has all options too.
+enum class Build { kNone, kBias, kAll, kSlabs };
+
+// The problem that a block is at.
+template <class T, Build kBuild>
+struct Assignment {
+  static constexpr bool kPlain = kBuild < Build::kAll, kSlabs = kBuild == Build::kSlabs;
+
+  const Problem& p;
+  const Window& window;
+  const PatchPlan& plan;
+  const Slab& slab;
+  int entry, head, part;
+
+  __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
+  __device__ __forceinline__ bool biased() const { return kBuild == Build::kBias || has(p.bias); }
+  __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
+    HeadRows<T> found(array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim);
+    if (!kSlabs) return found;
+    const int most = plan.slab_columns * sizeof(T), before = slab.index * most;
+    found.first += before, found.bytes = smaller(found.bytes - before, most);
+    return found;
+  }
+  // No row of this slab is wider.
+  __device__ __forceinline__ int columns(int dim) const { return kSlabs ? plan.slab_columns : dim; }
+  template <class... Tiles>
+  __device__ __forceinline__ void complete_dots(Tiles&... tiles) const {
+    if constexpr (kSlabs) slab.add_up(plan, tiles...);
+  }
+  template <class Number = float>
+  __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
+    return Column(array.at<Number, kPlain>(p.batch, entry), at, array.token_bytes)[query];
+  }
+  __device__ __forceinline__ Hooks<Math, float, kPlain> hooks() const {
+    return {p.score_mod, *p.scale.at<const float, kPlain>(p.batch, entry)};
+  }
+  __device__ __forceinline__ const float* bias(int at) const {
+    return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets
+                    : nullptr;
+  }
+  __device__ __forceinline__ bool key_is_visible(int key) const {
+    return !has(window.key_mask) ||
+           MaskMod{window.key_mask.at<const uint8_t>(p.batch, entry)}.shows(key);
+  }
+
+  __device__ __forceinline__ float* bias_part() const {
+    return has(p.d_position_bias) ? plan.bias_parts.at<float>(entry, head, part) : nullptr;
+  }
+  __device__ __forceinline__ void clear_bias_part() const {
+    for (int i = threadIdx.x; i < window.offsets; i += blockDim.x) bias_part()[i] = 0;
+  }
+
+  __device__ __forceinline__ auto keys_and_values(float* sums = nullptr) const {
+    const int key_head = p.group.quotient(head);
+    const auto fill_tail = [this](int key, Shared tail) {
+      shared_at<RowTail>(tail).terms.logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
+    };
+    return HaloSource<T, decltype(fill_tail)>{rows(p.key, p.dim, key_head),
+                                              rows(p.value, p.value_dim, key_head),
+                                              biased(),
+                                              bias(head),
+                                              sums,
+                                              has(window.key_mask),
+                                              fill_tail};
+  }
+
+  __device__ __forceinline__ auto queries_and_d_outputs(int at) const {
+    const auto fill_tail = [this, at](int query, Shared tail) {
+      using Terms = RowTerms<float>;
+      copy_async<sizeof(Terms)>(tail, &number<Terms>(p.row_terms, query, at));
+      if (biased()) {
+        copy_async<4>(tail + sizeof(Terms), &number(p.residue, query, at));
+      } else if (!kPlain) {
+        shared_at<RowTail>(tail).residue = 0;
+      }
+    };
+    // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
+    return HaloSource<T, decltype(fill_tail)>{rows(p.query, p.dim, at),
+                                              rows(p.d_output, p.value_dim, at),
+                                              biased(),
+                                              bias(at),
+                                              nullptr,
+                                              biased() || has(window.key_mask),
+                                              fill_tail};
+  }
+};
+
+template <class T, int kDim, Build kBuild>
+struct PatchForward {
+  static constexpr Side kSide = Side::kQueries;
+  static constexpr bool kPlain = kBuild == Build::kNone;
+  using Halo = Stages<T, kDim, kSide>;
+  static constexpr bool kSumsBias = false;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain                   ? 80
+                                                          : kBuild == Build::kBias ? 96
+                                                                                   : 128)
+                                    : kRowBytes <= 128 ? 128
+                                    : kRowBytes <= 256 ? 168
+                                                       : 255;
+
+  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
+                                             const Site<kSide>& site, Halo& halo) {
+    const Problem& p = at.p;
+    const auto source = at.keys_and_values();
+    halo.start(source);
+    const auto hooks = at.hooks();
+    OwnRows<T, kDim> queries;
+    queries.take({at.rows(p.query, p.dim, at.head), site.token});
+    PatchSums<T, kDim> output;
+    RowSoftmaxes softmaxes(kLog2E);
+
+    halo.finish(source, {true, true}, [&](const Step& step) {
+      Tile x = queries.template times<false>(step.rows, at.columns(p.dim));
+      at.complete_dots(x);
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i)
+        x[i] = hooks.masked(step.sees(i), hooks.logit(x[i], step.bias[i]));
+      softmaxes.follow(x, output);
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) softmaxes.weigh(x, i);
+      output.add(x, step.rows.shifted(kRowBytes));
+    });
+
+    softmaxes.normalize(output);
+    output.store(at.rows(p.output, p.value_dim, at.head), site.token);
+    if (at.slab.index > 0) return;
+    softmaxes.for_own_row(site.token, [&](int query, const auto& softmax) {
+      at.number(p.logsumexp, query, at.head) = softmax.logsumexp();
+      if (at.biased()) at.number(p.residue, query, at.head) = softmax.lse_lo();
+    });
+  }
+};
+
+template <class T, int kDim, Build kBuild>
+struct PatchBackwardByQuery {
+  static constexpr Side kSide = Side::kQueries;
+  static constexpr bool kPlain = kBuild == Build::kNone;
+  using Halo = Stages<T, kDim, kSide>;
+  static constexpr bool kSumsBias = !kPlain;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain ? 96 : 168)
+                                    : kRowBytes <= 128 ? (kPlain ? 128 : 168)
+                                                       : 255;
+
+  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
+                                             const Site<kSide>& site, Halo& halo) {
+    const Problem& p = at.p;
+    const auto source = at.keys_and_values(at.bias_part());
+    halo.start(source);
+    const LoadedRows<T, kDim> query_rows(at.rows(p.query, p.dim, at.head), site.token);
+    const LoadedRows<T, kDim> d_output_rows(at.rows(p.d_output, p.value_dim, at.head), site.token);
+    const LoadedRows<T, kDim> output_rows(at.rows(p.output, p.value_dim, at.head), site.token);
+    const auto hooks = at.hooks();
+    RowTerms<float> terms[2] = {{kMinusInfinity<float>, 0}, {kMinusInfinity<float>, 0}};
+    float residue[2] = {}, d_logsumexp[2] = {};
+    ScaleShare<float> d_scale[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (site.token[h] < 0) continue;
+      terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
+      if (at.biased()) residue[h] = at.number(p.residue, site.token[h], at.head);
+      if (p.d_logsumexp) d_logsumexp[h] = at.number(p.d_logsumexp, site.token[h], at.head);
+      if (threadIdx.x % 4 == 0) d_scale[h].excess = -d_logsumexp[h];
+    }
+    OwnRows<T, kDim> queries, d_outputs;
+    queries.take(query_rows), d_outputs.take(d_output_rows);
+    Tile dots = {{{d_output_rows.dot(output_rows, 0), d_output_rows.dot(output_rows, 1)}}};
+    at.complete_dots(dots);
+    bool has_keys[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      terms[h] = RowTerms<float>::of(terms[h].logsumexp, dots[h], d_logsumexp[h]);
+      has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
+    }
+    PatchSums<T, kDim> d_query;
+
+    const Shared sums =
+        StagedBias<kSide>::sums_start(at.plan, at.slab, at.slab.warp()) + threadIdx.x % 4 * 4;
+    halo.finish(source, has_keys, [&](const Step& step) {
+      Tile score = queries.template times<false>(step.rows, at.columns(p.dim));
+      Tile weight, d_score,
+          d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes),
+                                                    at.columns(p.value_dim));
+      at.complete_dots(score, d_logit);
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) {
+        const int h = Tile::row(i);
+        weight[i] =
+            hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, residue[h]);
+        d_logit[i] = step.sees(i) ? hooks.d_logit(weight[i], d_logit[i], terms[h].delta) : 0;
+        d_score[i] = hooks.times_slope(score[i], d_logit[i]);
+      }
+      d_query.add(d_score, step.rows);
+      if (at.has(p.d_scale)) {
+#pragma unroll
+        for (int i = 0; i < Tile::kSize; ++i) {
+          if (step.sees(i))
+            d_scale[Tile::row(i)].add(weight[i], d_logit[i], hooks.times_slope(score[i], score[i]));
+        }
+      }
+      if (source.bias_part && at.slab.index == 0) {
+        // The lanes that share a copy have one key and different queries, so different cells.
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          const int upper = c / 2 * 4 + c % 2, lower = upper + 2;
+          const auto sum = [&](int i) -> float& {
+            return shared_at<float>(sums + kBiasCopies * step.cell(i));
+          };
+          const float first = step.sees(upper) ? sum(upper) : 0,
+                      second = step.sees(lower) ? sum(lower) : 0;
+          if (step.sees(upper)) sum(upper) = first + d_logit[upper];
+          if (step.sees(lower)) sum(lower) = second + d_logit[lower];
+          sync_warp();
+        }
+      }
+    });
+
+    d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
+    d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (at.has(p.d_scale)) d_scale[h] = sum_in_quad(d_scale[h]);
+      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || at.slab.index > 0) continue;
+      at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
+      if (at.has(p.d_scale))
+        at.template number<ScaleShare<float>>(p.d_scale, site.token[h], at.head) = d_scale[h];
+    }
+  }
+};
+
+template <class T, int kDim, Build kBuild>
+struct PatchBackwardByKey {
+  static constexpr Side kSide = Side::kKeys;
+  static constexpr bool kPlain = kBuild == Build::kNone;
+  using Halo = Stages<T, kDim, kSide>;
+  static constexpr bool kSumsBias = false;
+  static constexpr int kRowBytes = kDim * sizeof(T);
+  static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
+
+  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
+                                             const Site<kSide>& site, Halo& halo) {
+    const Problem& p = at.p;
+    int visible[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      visible[h] = site.token[h] >= 0 && at.key_is_visible(site.token[h]) ? site.token[h] : -1;
+    }
+    OwnRows<T, kDim> keys, values;
+    const auto hooks = at.hooks();
+    PatchSums<T, kDim> d_key, d_value;
+    const int first_head = at.head * p.group.value();
+
+#pragma unroll 1
+    for (int head = first_head; head < first_head + p.group.value(); ++head) {
+      const auto source = at.queries_and_d_outputs(head);
+      halo.start(source);
+      if (head == first_head) {
+        keys.take({at.rows(p.key, p.dim, at.head), visible});
+        values.take({at.rows(p.value, p.value_dim, at.head), visible});
+      }
+      halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const Step& step) {
+        Tile weight = keys.template times<true>(step.rows, at.columns(p.dim));
+        Tile d_logit =
+            values.template times<true>(step.rows.shifted(kRowBytes), at.columns(p.value_dim));
+        at.complete_dots(weight, d_logit);
+        RowTail tails[4];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
+          if (kPlain) tails[c].terms = shared_at<RowTerms<float>>(tail);
+          if (!kPlain) tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
+        }
+#pragma unroll
+        for (int i = 0; i < Tile::kSize; ++i) {
+          const RowTail& tail = tails[Tile::column(i)];
+          const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
+          const float softmax =
+              hooks.weight(logit, tail.terms.logsumexp, kPlain ? 0 : tail.residue);
+          weight[i] = step.sees(i) ? softmax : 0;
+          d_logit[i] =
+              hooks.times_slope(score, hooks.d_logit(weight[i], d_logit[i], tail.terms.delta));
+        }
+        d_key.add(d_logit, step.rows);
+        d_value.add(weight, step.rows.shifted(kRowBytes));
+      });
+    }
+
+    d_key.scale(0, hooks.scale), d_key.scale(1, hooks.scale);
+    d_key.store(at.rows(p.d_key, p.dim, at.head), site.token);
+    d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token);
+  }
+};
+
+}  // namespace jaxknn::gpu

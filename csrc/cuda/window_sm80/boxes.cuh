@@ -1,0 +1,107 @@
+// Where a block, its warps and a stage lie on the grid. All of it counts in places.
+#pragma once
+
+#include "cuda/window_sm80/dim_splits.cuh"
+
+namespace jaxknn::gpu {
+
+struct Box {
+  Interval along[kAxes];
+
+  __device__ __forceinline__ int volume() const {
+    return along[0].size() * along[1].size() * along[2].size();
+  }
+
+  __device__ __forceinline__ Box within(const Box& other) const {
+    return {{along[0].within(other.along[0]), along[1].within(other.along[1]),
+             along[2].within(other.along[2])}};
+  }
+};
+
+// A Divisor that is cheap to make on the device. It is exact for numbers under 2^20.
+class SmallDivisor {
+ public:
+  __device__ __forceinline__ explicit SmallDivisor(int value)
+      : value_(value), inverse_(reciprocal(static_cast<float>(value))) {}
+
+  __device__ __forceinline__ int divide(int& n) const {
+    const int whole = n;
+    n = static_cast<int>((whole + 0.5f) * inverse_);
+    return whole - n * value_;
+  }
+
+ private:
+  int value_;
+  float inverse_;
+};
+
+// One box of tokens on `kSide`, as one warp of its block sees it.
+template <Side kSide>
+struct Site {
+  const Slab slab;
+  Window::Sublattice in;
+  Box block, halo;      // the block's tokens, and what they meet
+  Box patch, reach;     // the same for this warp; either may be empty
+  int place[2][kAxes];  // of this lane's two rows
+  int token[2];         // the same as tokens; negative past the grid's end
+
+  __device__ __forceinline__ Site(const Window& window, const PatchPlan& plan, const Slab& slab,
+                                  int box)
+      : slab(slab) {
+    const int warp = shuffle(slab.warp(), 0);
+    bool inside[2] = {true, true};
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; --a) {
+      const WindowAxis& axis = window.axes[a];
+      const PatchPlan::Axis& cut = plan.axes[a];
+      in.group[a] = place[0][a] = place[1][a] = 0, in.count[a] = 1;
+      block.along[a] = halo.along[a] = patch.along[a] = reach.along[a] = {0, 1};
+      if (a < kAxes - 1 && axis.length == 1 && cut.block == 1) continue;
+
+      int run = cut.boxes.divide(box);
+      in.group[a] = axis.dilation.divide(run);
+      in.count[a] = axis.count(in.group[a]);
+      const Interval all = {0, axis.count_on(kSide, in.count[a])};
+      const auto meets = [&](const Interval& own) {
+        return own.size() > 0 ? axis.reach(kSide, own, in.count[a]) : Interval{0, 0};
+      };
+      const int begin = run * cut.block;
+      block.along[a] = Interval{begin, begin + cut.block}.within(all);
+      halo.along[a] = meets(block.along[a]);
+      const int own = begin + (bit_field(warp, cut.warp_shift, cut.warp_bits) << cut.patch_bits);
+      patch.along[a] = Interval{own, own + (1 << cut.patch_bits)}.within(all);
+      reach.along[a] = meets(patch.along[a]);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int row = threadIdx.x % kWarpSize / 4 + 8 * h;
+        place[h][a] = own + bit_field(row, cut.inner_bits, cut.patch_bits);
+        inside[h] &= place[h][a] < all.end;
+      }
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) token[h] = inside[h] ? window.token_at(kSide, in, place[h]) : -1;
+  }
+
+  // A block lies past the end of a dilation group that is shorter than the first.
+  __device__ __forceinline__ bool empty() const { return block.volume() == 0; }
+
+  // A bit for each of the patch's rows that, along one axis, meets a place in its reach.
+  __device__ __forceinline__ uint32_t rows_meeting(const Window& window, const PatchPlan& plan,
+                                                   int a, int other) const {
+    const PatchPlan::Axis& cut = plan.axes[a];
+    if (cut.patch_bits == 0) return 0xffff;
+    const Interval rows =
+        window.axes[a].reach(opposite(kSide), other, in.count[a]).within(patch.along[a]);
+    const auto below = [&](int end) {
+      return 1u << ((end - patch.along[a].begin) << cut.inner_bits);
+    };
+    return rows.size() > 0 ? (below(rows.end) - below(rows.begin)) * cut.repeat : 0;
+  }
+
+ private:
+  __device__ __forceinline__ static int bit_field(int value, int first, int count) {
+    return value >> first & ((1 << count) - 1);
+  }
+};
+
+}  // namespace jaxknn::gpu

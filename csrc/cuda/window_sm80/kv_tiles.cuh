@@ -1,0 +1,231 @@
+// Brings a block's halo through shared memory, and hands each warp its part in steps.
+#pragma once
+
+#include "cuda/window_sm80/bias.cuh"
+#include "cuda/window_sm80/shared_tiles.cuh"
+
+namespace jaxknn::gpu {
+
+// A token's row in a stage: its row of two arrays, then these 16 bytes, which also keep
+// consecutive rows in different banks. A log-sum-exp of -inf hides the token.
+struct alignas(16) RowTail {
+  RowTerms<float> terms;
+  float residue;
+};
+
+template <class T, int kDim>
+struct StageRow {
+  static constexpr int kSecond = kDim * sizeof(T), kTail = 2 * kSecond;
+  static constexpr int kBytes = kTail + sizeof(RowTail);
+};
+
+// What the stages are filled from.
+template <class T, class FillTail>
+struct HaloSource {
+  HeadRows<T> first, second;
+  bool biased;
+  const float* bias;   // one head's
+  float* bias_part;    // where the block sums the bias's gradient, or null
+  bool hides;          // whether a token may be hidden
+  FillTail fill_tail;  // (token, the tail's address); by query, only if tokens may be hidden
+};
+
+// 16 tokens of a warp's list.
+struct Step {
+  StepRows rows;
+  uint32_t row_bits[2];
+  uint32_t entries[4];  // for this lane's four tokens
+  int row_cells[2], column_cells[4];
+  Tile bias;  // of the pairs that meet
+
+  __device__ __forceinline__ bool sees(int i) const {
+    return entries[Tile::column(i)] & row_bits[Tile::row(i)];
+  }
+  __device__ __forceinline__ int cell(int i) const {
+    return row_cells[Tile::row(i)] + column_cells[Tile::column(i)];
+  }
+};
+
+template <class T, int kDim, Side kSide>
+class Stages {
+ public:
+  using Row = StageRow<T, kDim>;
+
+  __device__ __forceinline__ Stages(const Window& window, const PatchPlan& plan,
+                                    const Site<kSide>& site)
+      : window_(window), plan_(plan), site_(site), sheet_(window, plan, site) {
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) stage_.along[a] = stage_from(a, site.halo.along[a].begin);
+  }
+
+  // Sends for the first stage. `finish` must follow, and then another pass may start.
+  template <class Source>
+  __device__ __forceinline__ void start(const Source& source) {
+    // Sheets past the last slot share it.
+    const int slot = smaller(number_, plan_.sheets - 1);
+    if (number_ != selected_) sheet_.select(slot, stage_);
+    if (slot == listed_ || (slot == plan_.sheets - 1 && number_ != in_last_slot_)) {
+      sheet_.list(stage_, bias(), source.biased);
+      listed_ = larger(listed_, slot + 1);
+      if (slot == plan_.sheets - 1) in_last_slot_ = number_;
+    }
+    selected_ = number_;
+    sync_block();
+    for_each_plane([&](int first_token, Shared plane) { load(source, first_token, plane); });
+    if (source.biased && source.bias != staged_bias_) bias().load(source.bias);
+    staged_bias_ = source.bias;
+    // Without it, the assembler stops using uniform registers.
+    sync_warp();
+  }
+
+  // Calls `body` on every step of the halo. This lane's row h meets nothing unless `wanted[h]`.
+  template <class Source, class Body>
+  __device__ __forceinline__ void finish(const Source& source, const bool (&wanted)[2], Body body) {
+#pragma unroll 1
+    for (;;) {
+      wait_for_copies();
+      const bool some_hidden = source.hides ? clear_hidden() : (sync_block(), false);
+      walk(wanted, source.biased, some_hidden, body);
+      if (source.bias_part) {
+        sync_block();
+        if (site_.slab.index == 0) bias().flush(source.bias_part);
+      }
+      if (!move_on()) return;
+      start(source);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ StagedBias<kSide> bias() const {
+    return {window_, plan_, site_, stage_};
+  }
+
+  __device__ __forceinline__ Interval stage_from(int a, int begin) const {
+    return {begin, smaller(begin + plan_.axes[a].stage, site_.halo.along[a].end)};
+  }
+
+  // The first axis runs fastest, since its planes share their lists.
+  __device__ __forceinline__ bool move_on() {
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      const Interval &all = site_.halo.along[a], old = stage_.along[a];
+      if (old.size() == all.size()) continue;
+      staged_bias_ = nullptr;
+      stage_.along[a] = stage_from(a, old.end < all.end ? old.end : all.begin);
+      if (old.end < all.end) return number_ += a > 0, true;
+    }
+    return number_ = 0, false;
+  }
+
+  __device__ __forceinline__ Shared plane_at(int place) const {
+    return site_.slab.memory + (place - stage_.along[0].begin) * plan_.axes[0].pitch;
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_plane(Body body) const {
+#pragma unroll 1
+    for (int place = stage_.along[0].begin; place < stage_.along[0].end; ++place) {
+      body(window_.flat ? 0 : window_.token_part(opposite(kSide), site_.in, 0, place),
+           plane_at(place));
+    }
+  }
+
+  template <class Source>
+  __device__ __forceinline__ void load(const Source& source, int first_token, Shared plane) const {
+    constexpr int kRowLanes = Row::kSecond % 128 == 0 ? 8 : 4,
+                  kRuns = Row::kSecond / kRowLanes / 16;
+    const int column = threadIdx.x % kRowLanes * 16;
+    char* const first = kept(source.first.row(first_token) + column);
+    char* const second = kept(source.second.row(first_token) + column);
+    const int first_left = kept(source.first.bytes - column),
+              second_left = kept(source.second.bytes - column);
+    const Shared rows = kept(plane + column);
+    sheet_.template for_each_row<kRowLanes>([&](const SheetRow& row) {
+      const char* const from_first = advance(first, row.token, source.first.stride);
+      const char* const from_second = advance(second, row.token, source.second.stride);
+#pragma unroll
+      for (int at = 0; at < kRuns * kRowLanes * 16; at += kRowLanes * 16) {
+        copy_or_clear(rows + row.offset + at, from_first + at, at < first_left);
+        copy_or_clear(rows + row.offset + Row::kSecond + at, from_second + at, at < second_left);
+      }
+    });
+    if (kSide == Side::kQueries && !source.hides) return;
+    sheet_.template for_each_row<1>([&](const SheetRow& row) {
+      source.fill_tail(first_token + row.token, plane + row.offset + Row::kTail);
+    });
+  }
+
+  __device__ __forceinline__ static bool is_hidden(Shared row) {
+    return shared_at<RowTail>(row + Row::kTail).terms.logsumexp == kMinusInfinity<float>;
+  }
+
+  // Waits for the whole stage. A hidden token's rows may hold NaN, which a weight of 0 would pass
+  // on.
+  __device__ __forceinline__ bool clear_hidden() const {
+    const auto for_each_hidden = [&](auto body) {
+      for_each_plane([&](int, Shared plane) {
+        sheet_.template for_each_row<1>([&](const SheetRow& row) {
+          if (is_hidden(plane + row.offset)) body(plane + row.offset);
+        });
+      });
+    };
+    bool found = false;
+    for_each_hidden([&](Shared) { found = true; });
+    if (!block_any(found)) return false;
+    for_each_hidden([&](Shared row) {
+#pragma unroll 4
+      for (int at = 0; at < Row::kTail; at += 16) shared_at<Words>(row + at) = {};
+      shared_at<RowTail>(row + Row::kTail).terms.delta = 0;
+    });
+    sync_block();
+    return true;
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void walk(const bool (&wanted)[2], bool biased, bool some_hidden,
+                                       Body body) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const Interval planes = site_.reach.along[0].within(stage_.along[0]);
+#pragma unroll 1
+    for (int place = planes.begin; place < planes.end; ++place) {
+      const uint32_t meeting = site_.rows_meeting(window_, plan_, 0, place);
+      Step step = {};
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        step.row_bits[h] = kept(wanted[h] ? meeting & 1u << (lane / 4 + 8 * h) : 0);
+        if (!biased) continue;
+        step.row_cells[h] =
+            sheet_.row_cell(lane / 4 + 8 * h) + bias().plane_part(place - stage_.along[0].begin);
+        if (!window_.flat) step.row_cells[h] += bias().row_part(h, 0);
+      }
+      const Shared plane = kept(plane_at(place));
+      sheet_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
+        if (some_hidden) {
+#pragma unroll
+          for (int c = 0; c < 4; ++c)
+            step.entries[c] = is_hidden(step.rows.columns[c]) ? 0 : step.entries[c];
+        }
+        if (biased) {
+          sheet_.read_for_columns(cells, step.column_cells);
+#pragma unroll
+          for (int i = 0; i < Tile::kSize; ++i) {
+            if (step.sees(i)) step.bias[i] = shared_at<float>(step.cell(i));
+          }
+        }
+        body(step);
+      });
+    }
+  }
+
+  const Window& window_;
+  const PatchPlan& plan_;
+  const Site<kSide>& site_;
+  Sheet<kSide> sheet_;
+  Box stage_;
+  int number_ = 0;  // of the stage's sheet
+  int selected_ = -1, in_last_slot_ = -1;
+  int listed_ = 0;  // slots that hold lists
+  const float* staged_bias_ = nullptr;
+};
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,80 @@
+// Chooses the width of the patch kernels for a problem, and launches those of a pass.
+#pragma once
+
+#include "cuda/bias_sum.h"
+#include "cuda/device/launch.cuh"
+#include "cuda/window_sm80/attention.cuh"
+
+namespace jaxknn::gpu {
+
+// The bound on threads is what limits the registers.
+template <class Kernel, class T, Build kBuild>
+__global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
+    patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
+                 const __grid_constant__ PatchPlan plan) {
+  constexpr Side kSide = Kernel::kSide;
+  const Slab slab = kBuild == Build::kSlabs ? Slab::one_of(plan) : Slab::whole();
+  // Crews run fastest, and take turns: adjacent heads share lines of memory.
+  int part = blockIdx.x;
+  const int crew = plan.crews.divide(part);
+  if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan, slab);
+  int64_t box = part;
+#pragma unroll 1
+  do {
+    const Site<kSide> site(window, plan, slab, static_cast<int>(box));
+    typename Kernel::Halo halo(window, plan, site);
+#pragma unroll 1
+    for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
+      int entry = problem;
+      const int head = plan.heads.divide(entry);
+      const Assignment<T, kBuild> at = {p, window, plan, slab, entry, head, part};
+      if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
+      if (!site.empty()) Kernel::run(at, site, halo);
+    }
+  } while (Kernel::kSumsBias && (box += plan.parts.value()) < plan.boxes);
+}
+
+template <template <class, int, Build> class KernelOf, class T, int kDim, Build kBuild>
+void launch_patches(const Problem& p, const Window& window, Stream stream) {
+  using Kernel = KernelOf<T, kDim, kBuild>;
+  const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
+  const int slabs = ceil_div(larger(p.dim, p.value_dim), kDim);
+  const PatchPlan plan = plan_patches(p, window,
+                                      {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters,
+                                       slabs, sums_bias, this_card()});
+  const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
+  launch(patch_kernel<Kernel, T, kBuild>,
+         Grid(blocks, 1, slabs * plan.warps * kWarpSize, slabs * plan.slab_bytes), stream, p,
+         window, plan);
+  if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
+}
+
+template <class T, int kDim, Build kBuild = Build::kAll>
+void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream stream) {
+  // Where the matrix products take most of the time, a plain build would gain little.
+  if constexpr (kBuild == Build::kAll && sizeof(T) == 2 && kDim <= 64) {
+    if (p.options == Options::kNone && !window.key_mask)
+      return launch_patch_pass<T, kDim, Build::kNone>(pass, p, window, stream);
+    if (p.options == Options::kPositionBias && !window.key_mask && pass == Pass::kForward) {
+      return launch_patches<PatchForward, T, kDim, Build::kBias>(p, window, stream);
+    }
+  }
+  if (pass == Pass::kForward)
+    return launch_patches<PatchForward, T, kDim, kBuild>(p, window, stream);
+  launch_patches<PatchBackwardByQuery, T, kDim, kBuild>(p, window, stream);
+  launch_patches<PatchBackwardByKey, T, kDim, kBuild>(p, window, stream);
+}
+
+template <class T>
+void run_patches(Pass pass, const Problem& p, const Window& window, Stream stream) {
+  const int dim = larger(p.dim, p.value_dim);
+  if (dim <= 32) return launch_patch_pass<T, 32>(pass, p, window, stream);
+  if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
+  if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
+  if constexpr (sizeof(T) == 2) {
+    if (dim <= 128) return launch_patch_pass<T, 128>(pass, p, window, stream);
+  }
+  launch_patch_pass<T, slab_dim(sizeof(T)), Build::kSlabs>(pass, p, window, stream);
+}
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,68 @@
+// The shapes of patches, blocks and stages for one launch, and its layout of shared memory.
+#pragma once
+
+#include "common/bias_parts.h"
+#include "cuda/device/grid.h"
+#include "cuda/window_sm80/launch.h"
+
+namespace jaxknn::gpu {
+
+inline constexpr int kPatchTokens = 16;
+inline constexpr int kStepTokens = 16;
+inline constexpr int kMaxPatchWarps = 8;
+// A bias's gradient is summed in a copy for each lane of a quad, whose keys differ.
+inline constexpr int kBiasCopies = 4;
+
+inline constexpr int kMaxSlabs = 8;
+inline constexpr int kExchangeBytes =
+    2048 + 16;  // for each warp: two tiles of dot products, and a barrier
+
+// The most columns in a slab.
+constexpr int slab_dim(int element_bytes) { return element_bytes == 2 ? 96 : 64; }
+
+// What a kernel needs from its plan.
+struct PatchNeeds {
+  Side side;
+  int row_bytes;  // of one token in a stage: an odd multiple of 16
+  int registers;
+  int slabs;
+  bool sums_bias;
+  Card card;
+};
+
+struct PatchPlan {
+  struct Axis {
+    int patch_bits;   // log2 of a patch's extent
+    int inner_bits;   // the same for the later axes together
+    uint32_t repeat;  // a bit for the first row of each of the patch's runs along this axis
+    int warp_bits, warp_shift;  // the bits of a warp's number that place it along this axis
+    int block;                  // a block's extent
+    Divisor boxes;              // blocks along the axis, with those of every dilation group
+    int stage;                  // a stage's largest extent
+    int pitch;                  // bytes from one of a stage's places to the next
+    int masks;                  // where a warp's masks for this axis start
+    int cell_pitch;             // the same as `pitch` for the entries of the staged bias
+  };
+
+  Axis axes[kAxes];
+  int warps, warp_bits;  // of a slab
+  int slabs, slab_columns;
+  int boxes;
+  Divisor parts;  // blocks that share the boxes
+  int problems;
+  Divisor crews;  // blocks that share the problems
+  Divisor heads;
+  BiasParts bias_parts;
+
+  // The stage comes first, then room for some sheets: the list of rows, and for each warp its list,
+  // its cells and masks.
+  int sheets, sheet_bytes;
+  int rows_start, warp_start, warp_bytes, cells_start, row_cells_start;
+  int bias_start, bias_sums_start, bias_cells;
+  int exchange_start;
+  int slab_bytes;  // all of the above
+};
+
+PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs);
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,171 @@
+// The lists that describe a stage's *sheet*: its extent along the last two axes.
+//
+// They hold for every plane along the first axis, for every head and for every batch entry, so a
+// block makes them once if it has room for all its sheets.
+#pragma once
+
+#include "cuda/window_sm80/bias.cuh"
+
+namespace jaxknn::gpu {
+
+// Both count from the start of a plane.
+struct alignas(8) SheetRow {
+  int token;
+  int offset;
+};
+
+template <Side kSide>
+class Sheet {
+ public:
+  __device__ __forceinline__ Sheet(const Window& window, const PatchPlan& plan,
+                                   const Site<kSide>& site)
+      : window_(window), plan_(plan), site_(site) {}
+
+  // Turns to the lists in a slot of shared memory.
+  __device__ __forceinline__ void select(int slot, const Box& stage) {
+    const Box box = site_.reach.within(stage);
+    start_ = site_.slab.memory + slot * plan_.sheet_bytes;
+    rows_ = stage.along[1].size() * stage.along[2].size();
+    const uint32_t count = box.along[1].size() * box.along[2].size();
+    steps_ = shuffle(ceil_div<uint32_t>(count, kStepTokens), 0);  // shows that all lanes agree
+  }
+
+  __device__ __forceinline__ int row_cell(int row) const {
+    return shared_at<int>(own_list() + plan_.row_cells_start + 4 * row);
+  }
+
+  // Fills the selected slot. A barrier must follow.
+  __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias,
+                                       bool biased) const {
+    sync_warp();  // other lanes may still be reading the slot's old lists
+    if (biased && threadIdx.x % 4 == 0) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        shared_at<int>(own_list() + plan_.row_cells_start + threadIdx.x % kWarpSize + 32 * h) =
+            bias.row_part(h, 1) + bias.row_part(h, 2);
+      }
+    }
+    list_rows(stage);
+    list_steps(stage, bias, biased);
+  }
+
+  // Shares the sheet's rows out among the slab, kLanes threads to each.
+  template <int kLanes, class Body>
+  __device__ __forceinline__ void for_each_row(Body body) const {
+    constexpr int kUnroll = kLanes == 1 ? 1 : 4;
+    const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SheetRow);
+    const int stride = site_.slab.threads / kLanes * sizeof(SheetRow);
+#pragma unroll 1
+    for (Shared at = first + site_.slab.thread / kLanes * sizeof(SheetRow); at < end;
+         at += kUnroll * stride) {
+      SheetRow rows[kUnroll];
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i)
+        rows[i] = shared_at<SheetRow>(smaller(at + i * stride, end - 8));
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) {
+        if (at + i * stride < end) body(rows[i]);
+      }
+    }
+  }
+
+  // Fills `rows` and `entries` for each of this warp's steps, and calls `body` with the address of
+  // the step's cells. An entry has a bit for each of the patch's rows that meets its token.
+  template <class Body>
+  __device__ __forceinline__ void for_each_step(Shared plane, StepRows& rows,
+                                                uint32_t (&entries)[4], Body body) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const Shared dots_half = kept(plane + lane / 8 % 2 * 16),
+                 sums_half = kept(plane + lane / 16 * 16);
+    const Shared dots = kept(own_list() + (lane / 16 * 8 + lane % 8) * 4 + 2);
+    const Shared sums = kept(own_list() + lane % 16 * 4 + 2),
+                 first = kept(own_list() + lane % 4 * 8);
+    const int end = steps_ * 4 * kStepTokens;
+#pragma unroll 1
+    for (int at = 0; at < end; at += 4 * kStepTokens) {
+      const Shared columns = first + at;
+      rows.for_dots = dots_half + shared_at<uint16_t>(dots + at) * 16;
+      rows.for_sums = sums_half + shared_at<uint16_t>(sums + at) * 16;
+      read_for_columns(columns, entries);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) rows.columns[c] = plane + (entries[c] >> kRowBits) * 16;
+      body(columns + plan_.cells_start);
+    }
+  }
+
+  template <class Number>
+  __device__ __forceinline__ static void read_for_columns(Shared address, Number (&numbers)[4]) {
+    struct alignas(8) Two {
+      Number first, second;
+    };
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const Two two = shared_at<Two>(address + 32 * n);
+      numbers[2 * n] = two.first, numbers[2 * n + 1] = two.second;
+    }
+  }
+
+ private:
+  // Above them, an entry has its row's offset in units of 16 bytes.
+  static constexpr int kRowBits = kPatchTokens;
+
+  __device__ __forceinline__ Shared own_list() const {
+    return start_ + plan_.warp_start + site_.slab.warp() * plan_.warp_bytes;
+  }
+
+  __device__ __forceinline__ int offset_of(int line, int column) const {
+    return line * plan_.axes[1].pitch + column * plan_.axes[2].pitch;
+  }
+
+  __device__ __forceinline__ void list_rows(const Box& stage) const {
+    const SmallDivisor width(stage.along[2].size());
+#pragma unroll 1
+    for (int i = site_.slab.thread; i < rows_; i += site_.slab.threads) {
+      int line = i;
+      const int column = width.divide(line);
+      const auto part = [&](int a, int at) {
+        return window_.token_part(opposite(kSide), site_.in, a, stage.along[a].begin + at);
+      };
+      shared_at<SheetRow>(start_ + plan_.rows_start + i * sizeof(SheetRow)) = {
+          part(1, line) + part(2, column), offset_of(line, column)};
+    }
+  }
+
+  // Lists the tokens that this warp meets, and pads the last step with repeats that meet no row.
+  __device__ __forceinline__ void list_steps(const Box& stage, const StagedBias<kSide>& bias,
+                                             bool biased) const {
+    const Box box = site_.reach.within(stage);
+    const int lane = threadIdx.x % kWarpSize, count = box.along[1].size() * box.along[2].size();
+    const auto mask_at = [&](int a, int i) -> uint16_t& {
+      return shared_at<uint16_t>(own_list() + plan_.axes[a].masks + 2 * i);
+    };
+#pragma unroll
+    for (int a = 1; a < kAxes; ++a) {
+#pragma unroll 1
+      for (int i = lane; i < box.along[a].size(); i += kWarpSize) {
+        mask_at(a, i) = site_.rows_meeting(window_, plan_, a, box.along[a].begin + i);
+      }
+    }
+    sync_warp();
+    const SmallDivisor width(box.along[2].size());
+#pragma unroll 1
+    for (int i = lane; i < steps_ * kStepTokens; i += kWarpSize) {
+      int line = smaller(i, count - 1), column = width.divide(line);
+      const uint32_t mask = i < count ? mask_at(1, line) & mask_at(2, column) : 0;
+      line += box.along[1].begin - stage.along[1].begin;
+      column += box.along[2].begin - stage.along[2].begin;
+      shared_at<uint32_t>(own_list() + 4 * i) =
+          static_cast<uint32_t>(offset_of(line, column)) << (kRowBits - 4) | mask;
+      if (biased)
+        shared_at<int>(own_list() + plan_.cells_start + 4 * i) = bias.column_part(line, column);
+    }
+  }
+
+  const Window& window_;
+  const PatchPlan& plan_;
+  const Site<kSide>& site_;
+  Shared start_;
+  int rows_, steps_;
+};
+
+}  // namespace jaxknn::gpu

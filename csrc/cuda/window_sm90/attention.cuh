@@ -1,0 +1,328 @@
+// What a team does with a tile: in the forward pass, and in the backward pass by query and by key.
+//
+// `start_dots` and `start_sums` start the products before and after `weigh`. A team waits for each:
+// the other teams fill the gaps better than overlapping its own steps did.
+#pragma once
+
+#include "cuda/device/column.cuh"
+#include "cuda/window_sm90/masks.cuh"
+#include "cuda/mma/softmax.cuh"
+
+namespace jaxknn::gpu {
+
+// Where this lane's two rows lie in global memory.
+struct Task {
+  const Problem& p;
+  int entry, head;
+  int token[2];
+
+  template <class T>
+  __device__ __forceinline__ HeadRows<T> rows(const Operand& result, int dim) const {
+    return {result.at<T>(entry), head, result.token_bytes, dim};
+  }
+  template <class Number = float>
+  __device__ __forceinline__ Number& number(const Operand& result, int query) const {
+    return Column(result.at<Number>(entry), head, result.token_bytes)[query];
+  }
+};
+
+template <class T, int kDimension, int kTileTokens, int kTeamCount>
+struct TileShape {
+  using Element = T;
+  static constexpr int kDim = kDimension, kWidth = kTileTokens, kTeams = kTeamCount;
+
+  __device__ __forceinline__ static void send_own_terms(const Problem&, const Brief&, int, Shared) {
+  }
+};
+
+template <class Shape>
+class TileForward : public Shape {
+  using T = typename Shape::Element;
+
+ public:
+  static constexpr Side kSide = Side::kQueries;
+  static constexpr int kOwnArrays = 1;
+  static constexpr bool kDotsUseSecond = false, kSumsUseFirst = false, kSumsUseSecond = true;
+
+  __device__ __forceinline__ TileForward(const Task&, float scale, Shared own,
+                                         const RowTerms<float>*)
+      : queries_(own),
+        scale_(scale),
+        // The shuffle keeps the assembler from deriving it afresh for every pair.
+        softmaxes_(shuffle_xor(magnitude() * kLog2E, 1)),
+        flips_(warp_ballot(scale <= 0)) {}
+
+  __device__ __forceinline__ void start_dots(Shared keys, Shared) {
+    x_.template start_dots<T, Shape::kDim>(queries_, keys);
+  }
+
+  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>*) {
+    pin(x_.at);
+    // The scale's sign goes into the scores, so that the largest has the largest logit.
+    seldom(flips_, [&] {
+#pragma unroll
+      for (int i = 0; i < x_.kSize; ++i) x_[i] *= scale_ == 0 ? 0 : -1;
+    });
+    if (mask.hides) mask.hide(x_, kMinusInfinity<float>);
+    softmaxes_.follow(x_, output_);
+    // In a wide tile of a small window, a warp meets only some of the lines.
+    constexpr bool kSkips = Shape::kWidth == 112;
+    const uint32_t met = kSkips ? warp_or(mask.bits[0] | mask.bits[1]) : ~0u;
+#pragma unroll
+    for (int step = 0; step < Shape::kWidth / 16; ++step) {
+      uint32_t (&words)[4] = weights_.words[step];
+      words[0] = words[1] = words[2] = words[3] = 0;
+      if (!(met >> 4 * step & 15)) continue;
+#pragma unroll
+      for (int i = 8 * step; i < 8 * step + 8; ++i) softmaxes_.weigh(x_, i);
+      weights_.take(x_, step);
+    }
+  }
+
+  __device__ __forceinline__ void start_sums(Shared, Shared values) {
+    weights_.start_adding(output_, values);
+  }
+  __device__ __forceinline__ void pin_sums() { pin(output_.sum), pin(weights_.words); }
+
+  __device__ __forceinline__ void store(const Task& task) {
+    softmaxes_.normalize(output_);
+    output_.store(task.rows<T>(task.p.output, task.p.value_dim), task.token);
+    softmaxes_.for_own_row(task.token, [&](int query, auto softmax) {
+      softmax.row_max = product(magnitude(), softmax.row_max);
+      task.number(task.p.logsumexp, query) = softmax.logsumexp();
+    });
+  }
+
+ private:
+  __device__ __forceinline__ float magnitude() const { return scale_ == 0 ? 1 : fabs(scale_); }
+
+  const Shared queries_;
+  const float scale_;
+  RowSoftmaxes softmaxes_;  // of the scores
+  const uint32_t flips_;
+  PairNumbers<Shape::kWidth> x_;
+  PairWeights<T, Shape::kWidth> weights_;
+  PatchSums<T, Shape::kDim> output_;
+};
+
+__device__ __forceinline__ float in_base_2(float scale, float score) {
+  return product(BareHooks{{}, scale}.logit(score), kLog2E);
+}
+
+// The backward pass keeps a log-sum-exp in base 2, and a weight is 2^(score * factor - that). This
+// gives the factor. It rounds huge logits as their log-sum-exp was, so a lone key's weight is 1.
+template <int kWidth>
+__device__ __forceinline__ float factor_for(PairNumbers<kWidth>& scores, float scale,
+                                            float largest) {
+  float factor = scale * kLog2E;
+  seldom(warp_ballot(largest > kHugeLogit), [&] {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = in_base_2(scale, scores[i]);
+    factor = 1;
+  });
+  return factor;
+}
+
+template <class Shape>
+class TileBackwardByQuery : public Shape {
+  using T = typename Shape::Element;
+  using Own = Panels<Shape::kDim, kTeamTokens>;
+
+ public:
+  static constexpr Side kSide = Side::kQueries;
+  // Wide rows leave no room for the output in shared memory.
+  static constexpr int kOwnArrays = Shape::kDim <= 128 ? 3 : 2;
+  static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
+
+  // In place of delta comes the log-sum-exp's cotangent.
+  __device__ __forceinline__ static void send_own_terms(const Problem& p, const Brief& brief,
+                                                        int query, Shared to) {
+    const auto send = [&](Shared into, const Operand& from) {
+      const Column numbers(from.at<float>(p.batch, brief.entry), brief.head, from.token_bytes);
+      copy_async<sizeof(float)>(into, &numbers[query]);
+    };
+    send(to, p.logsumexp);
+    if (p.d_logsumexp) return send(to + sizeof(float), p.d_logsumexp);
+    shared_at<float>(to + sizeof(float)) = 0;
+  }
+
+  __device__ __forceinline__ TileBackwardByQuery(const Task& task, float scale, Shared own,
+                                                 const RowTerms<float>* given)
+      : queries_(own),
+        d_outputs_(own + Own::kBytes),
+        scale_(scale),
+        wants_scale_(static_cast<bool>(task.p.d_scale)) {
+    float dots[2] = {};
+    dot_outputs(task, dots);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      terms_[h] =
+          RowTerms<float>::of(product(given[8 * h].logsumexp, kLog2E), dots[h], given[8 * h].delta);
+      if (threadIdx.x % 4 == 0) d_scale_[h].excess = -given[8 * h].delta;
+    }
+  }
+
+  __device__ __forceinline__ void start_dots(Shared keys, Shared values) {
+    score_.template start_dots<T, Shape::kDim>(queries_, keys),
+        d_logit_.template start_dots<T, Shape::kDim>(d_outputs_, values);
+  }
+
+  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>*) {
+    pin(score_.at), pin(d_logit_.at);
+    const float largest = fmax(fabs(terms_[0].logsumexp), fabs(terms_[1].logsumexp));
+    seldom(wants_scale_, [&] {
+#pragma unroll
+      for (int i = 0; i < score_.kSize; ++i) {
+        const RowTerms<float>& terms = terms_[Tile::row(i)];
+        const float weight =
+            BareHooks::folded_weight(in_base_2(scale_, score_[i]), 1, terms.logsumexp);
+        if (mask.sees(i))
+          d_scale_[Tile::row(i)].add(weight, BareHooks::d_logit(weight, d_logit_[i], terms.delta),
+                                     score_[i]);
+      }
+    });
+    const float factor = factor_for(score_, scale_, largest);
+#pragma unroll
+    for (int i = 0; i < score_.kSize; ++i) {
+      const RowTerms<float>& terms = terms_[Tile::row(i)];
+      const float weight = BareHooks::folded_weight(score_[i], factor, terms.logsumexp);
+      d_logit_[i] = BareHooks::d_logit(weight, d_logit_[i], terms.delta);
+    }
+    if (mask.hides) mask.hide(d_logit_, 0);
+    d_logits_.take(d_logit_);
+  }
+
+  __device__ __forceinline__ void start_sums(Shared keys, Shared) {
+    d_logits_.start_adding(d_query_, keys);
+  }
+  __device__ __forceinline__ void pin_sums() { pin(d_query_.sum), pin(d_logits_.words); }
+
+  __device__ __forceinline__ void store(const Task& task) {
+    const Problem& p = task.p;
+    d_query_.scale(0, scale_), d_query_.scale(1, scale_);
+    d_query_.store(task.rows<T>(p.d_query, p.dim), task.token);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (p.d_scale) d_scale_[h] = sum_in_quad(d_scale_[h]);
+      if (threadIdx.x % 4 != 0 || task.token[h] < 0) continue;
+      task.number<RowTerms<float>>(p.row_terms, task.token[h]) = terms_[h];
+      if (p.d_scale) task.number<ScaleShare<float>>(p.d_scale, task.token[h]) = d_scale_[h];
+    }
+  }
+
+ private:
+  // d_output . output, for each of the lane's rows.
+  __device__ __forceinline__ void dot_outputs(const Task& task, float (&dots)[2]) const {
+    if constexpr (kOwnArrays == 2) {
+      const auto load = [&](const Operand& array) {
+        return LoadedRows<T, Shape::kDim>(
+            {array.at<T>(task.p.batch, task.entry), task.head, array.token_bytes, task.p.value_dim},
+            task.token);
+      };
+      const auto d_outputs = load(task.p.d_output), outputs = load(task.p.output);
+      dots[0] = d_outputs.dot(outputs, 0), dots[1] = d_outputs.dot(outputs, 1);
+    } else {
+      const TeamRows<Shape::kDim> d_outputs(d_outputs_), outputs(d_outputs_ + Own::kBytes);
+#pragma unroll
+      for (int i = 0; i < Shape::kDim / 2; ++i) {
+        const int step = i / 8, word = i / 2 % 4;
+        dots[word % 2] += unpack(T{}, d_outputs.words[step][word], i % 2) *
+                          unpack(T{}, outputs.words[step][word], i % 2);
+      }
+      dots[0] = sum_in_quad(dots[0]), dots[1] = sum_in_quad(dots[1]);
+    }
+  }
+
+  const Shared queries_, d_outputs_;
+  const float scale_;
+  const uint32_t wants_scale_;
+  RowTerms<float> terms_[2];
+  ScaleShare<float> d_scale_[2];
+  PairNumbers<Shape::kWidth> score_, d_logit_;
+  PairWeights<T, Shape::kWidth> d_logits_;
+  PatchSums<T, Shape::kDim> d_query_;
+};
+
+// Wide rows leave registers for the sums of only one gradient.
+enum class Gradients { kBoth, kKeys, kValues };
+
+template <class Shape, Gradients kGradients = Gradients::kBoth>
+class TileBackwardByKey : public Shape {
+  using T = typename Shape::Element;
+  static constexpr bool kKeys = kGradients != Gradients::kValues,
+                        kValues = kGradients != Gradients::kKeys;
+
+ public:
+  static constexpr Side kSide = Side::kKeys;
+  static constexpr int kOwnArrays = kKeys ? 2 : 1;
+  // The queries' terms come and go with the second array.
+  static constexpr bool kDotsUseSecond = true, kSumsUseFirst = kKeys, kSumsUseSecond = true;
+
+  __device__ __forceinline__ TileBackwardByKey(const Task&, float scale, Shared own,
+                                               const RowTerms<float>*)
+      : keys_(own), values_(own + Panels<Shape::kDim, kTeamTokens>::kBytes), scale_(scale) {}
+
+  __device__ __forceinline__ void start_dots(Shared queries, Shared d_outputs) {
+    weight_.template start_dots<T, Shape::kDim>(keys_, queries);
+    if constexpr (kKeys) d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
+  }
+
+  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>* terms) {
+    pin(weight_.at);
+    if constexpr (kKeys) pin(d_logit_.at);
+    float largest = 0;
+#pragma unroll
+    for (int run = 0; run < Shape::kWidth; run += kWarpSize)
+      largest = fmax(
+          largest,
+          fabs(terms[smaller(run, Shape::kWidth - kWarpSize) + threadIdx.x % kWarpSize].logsumexp));
+    const float factor = factor_for(weight_, scale_, largest);
+    mask.hides ? weigh<true>(mask, terms, factor) : weigh<false>(mask, terms, factor);
+    if constexpr (kValues) weights_.take(weight_);
+    if constexpr (kKeys) d_logits_.take(d_logit_);
+  }
+
+  __device__ __forceinline__ void start_sums(Shared queries, Shared d_outputs) {
+    if constexpr (kKeys) d_logits_.start_adding(d_key_, queries);
+    if constexpr (kValues) weights_.start_adding(d_value_, d_outputs);
+  }
+  __device__ __forceinline__ void pin_sums() {
+    if constexpr (kKeys) pin(d_key_.sum), pin(d_logits_.words);
+    if constexpr (kValues) pin(d_value_.sum), pin(weights_.words);
+  }
+
+  __device__ __forceinline__ void store(const Task& task) {
+    d_key_.scale(0, scale_), d_key_.scale(1, scale_);
+    if constexpr (kKeys) d_key_.store(task.rows<T>(task.p.d_key, task.p.dim), task.token);
+    if constexpr (kValues)
+      d_value_.store(task.rows<T>(task.p.d_value, task.p.value_dim), task.token);
+  }
+
+ private:
+  template <bool kMasks>
+  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>* terms,
+                                        float factor) {
+    struct alignas(16) Two {
+      RowTerms<float> at[2];
+    };
+#pragma unroll
+    for (int n = 0; n < Shape::kWidth / 8; ++n) {
+      const Two two = reinterpret_cast<const Two*>(terms)[4 * n + threadIdx.x % 4];
+#pragma unroll
+      for (int i = 4 * n; i < 4 * n + 4; ++i) {
+        const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].logsumexp);
+        weight_[i] = !kMasks || mask.sees(i) ? weight : 0;
+        if constexpr (kKeys)
+          d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
+      }
+    }
+  }
+
+  const Shared keys_, values_;
+  const float scale_;
+  PairNumbers<Shape::kWidth> weight_, d_logit_;
+  PairWeights<T, Shape::kWidth> weights_, d_logits_;
+  PatchSums<T, Shape::kDim> d_key_, d_value_;
+};
+
+}  // namespace jaxknn::gpu

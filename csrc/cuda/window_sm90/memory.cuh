@@ -1,0 +1,150 @@
+// A block's shared memory, and the ring of tiles in it.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/device/hopper_ptx.cuh"
+#include "cuda/window_sm90/plan.h"
+
+namespace jaxknn::gpu {
+
+// Rows of features in shared memory, as panels of 64 columns.
+template <int kDim, int kRows>
+struct Panels {
+  static constexpr int kColumns = MapShape::kRowElements, kCount = kDim / kColumns;
+  static constexpr int kRowBytes = 2 * kColumns, kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kCount * kPanelBytes;
+
+  // From the start to the 16 columns with this number, before the swizzle.
+  __device__ static constexpr int step_offset(int step) {
+    return step / (kColumns / 16) * kPanelBytes + step % (kColumns / 16) * 32;
+  }
+};
+
+// What a team is told about an item.
+struct alignas(16) Brief {
+  int entry, head;
+  float scale;
+  int before, tiles, after;  // the team's run among the item's tiles
+  int tiled_axes;            // a bit for each axis with more than one tile
+};
+
+struct alignas(16) OwnToken {
+  Interval reach[kAxes];
+  int token;  // negative past the grid's end
+};
+
+// Where a tile lies. On the first axis the batch would go on past the grid's end, so a tile there
+// is moved back, and the places before `fresh` have been seen already.
+struct alignas(16) Corner {
+  int place[kAxes];
+  int fresh;
+};
+
+template <int kCount>
+struct Barriers {
+  uint64_t full[kCount], empty[kCount];
+};
+
+// `Kernel` gives its side, dim, teams, tile's width and own arrays.
+template <class Kernel>
+struct Memory {
+  using Own = Panels<Kernel::kDim, kTeamTokens>;
+  using Tile = Panels<Kernel::kDim, Kernel::kWidth>;
+  static constexpr int kTeams = Kernel::kTeams;
+  static constexpr bool kByKey = Kernel::kSide == Side::kKeys;
+  static constexpr int kAlignment = 1024, kLimit = 227 * 1024;
+
+  // A slot holds one array of a tile, so a tile takes two.
+  template <int kSlotCount>
+  struct BoardOf {
+    Corner corners[kSlotCount];
+    RowTerms<float> terms[kByKey ? kSlotCount : 1][kByKey ? Kernel::kWidth : 2];
+    // For even and odd items, so that the next can be prepared.
+    Brief briefs[2][kTeams];
+    OwnToken tokens[2][kTeams][kTeamTokens];
+    RowTerms<float> own_terms[2][kTeams][kTeamTokens];
+    // For each axis, offset in a tile and lane of a quad: a bit for each of the lane's columns
+    // that lies before it.
+    uint32_t columns_before[Kernel::kWidth + 2 * kAxes][4];
+    Barriers<kSlotCount> ring;
+    Barriers<kTeams> own;
+    uint64_t head_start;
+  };
+
+  static constexpr int kOwnBytes = kTeams * Kernel::kOwnArrays * Own::kBytes;
+  static constexpr int kSlotBytes = Tile::kBytes + sizeof(BoardOf<2>) - sizeof(BoardOf<1>);
+  static constexpr int kSlots =
+      smaller<int>((kLimit - kAlignment - kOwnBytes - sizeof(BoardOf<1>)) / kSlotBytes, 24);
+  using Board = BoardOf<kSlots>;
+  static constexpr int kBoardStart = kOwnBytes + kSlots * Tile::kBytes;
+  static constexpr int kBytes = kAlignment + kBoardStart + sizeof(Board);
+  static_assert(kSlots >= 4 && kBytes <= kLimit);
+
+  // The shuffle keeps the assembler from deriving it afresh, from a slow special register.
+  const Shared start = shuffle((shared_start() + kAlignment - 1) / kAlignment * kAlignment, 0);
+
+  __device__ __forceinline__ Board& board() const { return shared_at<Board>(start + kBoardStart); }
+  __device__ __forceinline__ Shared own(int team, int array) const {
+    return start + (team * Kernel::kOwnArrays + array) * Own::kBytes;
+  }
+  __device__ __forceinline__ Shared tile(int slot) const {
+    return start + kOwnBytes + slot * Tile::kBytes;
+  }
+
+  // A place in the ring. Each warp keeps its own.
+  struct Cursor {
+    int slot = 0;
+    uint32_t parity = 0;
+
+    __device__ __forceinline__ void advance() {
+      if (++slot == kSlots) slot = 0, parity ^= 1;
+    }
+  };
+
+  // For the whole block.
+  __device__ __forceinline__ void prepare(const TilePlan& plan) const {
+    Board& shared = board();
+    if (threadIdx.x < kSlots) {
+      make_barrier(shared_address(&shared.ring.full[threadIdx.x]), kWarpSize);
+      make_barrier(shared_address(&shared.ring.empty[threadIdx.x]), kTeams * kTeamThreads);
+    }
+    if (threadIdx.x < kTeams) {
+      make_barrier(shared_address(&shared.own.full[threadIdx.x]), kWarpSize);
+      make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kTeamThreads);
+    }
+    if (threadIdx.x == 0) make_barrier(shared_address(&shared.head_start), kTeamThreads);
+    clear_spare_columns(plan.tile_volume);
+    list_columns(plan);
+    publish_shared();
+    sync_block();
+  }
+
+ private:
+  // No copy writes them, and a weight of 0 would pass on a NaN there.
+  __device__ __forceinline__ void clear_spare_columns(int volume) const {
+    constexpr int kPanels = kSlots * Tile::kCount;
+    const int first = volume * Tile::kRowBytes + threadIdx.x % kWarpSize * 16;
+    for (int panel = threadIdx.x / kWarpSize; panel < kPanels; panel += blockDim.x / kWarpSize) {
+      for (int at = first; at < Tile::kPanelBytes; at += kWarpSize * 16)
+        shared_at<Words>(tile(0) + panel * Tile::kPanelBytes + at) = {};
+    }
+  }
+
+  // A warp for each axis and lane of a quad, and a lane of that warp for each column.
+  __device__ __forceinline__ void list_columns(const TilePlan& plan) const {
+    const int lane = threadIdx.x % kWarpSize;
+    for (int job = threadIdx.x / kWarpSize; job < 4 * kAxes; job += blockDim.x / kWarpSize) {
+      const TilePlan::Axis& axis = plan.axes[job / 4];
+      int column = lane / 2 * 8 + job % 4 * 2 + lane % 2, offset = 0;
+      const bool exists = column < plan.tile_volume;
+      for (int a = kAxes - 1; a >= job / 4; --a) offset = plan.axes[a].tile.divide(column);
+      for (int end = 0; end <= axis.tile.value(); ++end) {
+        const uint32_t bits = warp_ballot(exists && offset < end);
+        if (lane == 0) board().columns_before[axis.table + end][job % 4] = bits;
+      }
+    }
+  }
+};
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,99 @@
+// Chooses among the builds of each kernel, and launches those of a pass.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "cuda/window_sm90/kernel.cuh"
+
+namespace jaxknn::gpu {
+
+// A window is cheapest in tiles whose width its lines fill.
+template <class... Kernels>
+struct Builds {
+  static std::array<double, sizeof...(Kernels)> costs(const Window& window) {
+    return {find_tiling(window, needs_of<Kernels>()).cost...};
+  }
+
+  static double cost(const Window& window) {
+    const auto all = costs(window);
+    return *std::min_element(all.begin(), all.end());
+  }
+
+  static bool run_here() {
+    return runs_here(tile_kernel<std::tuple_element_t<0, std::tuple<Kernels...>>>);
+  }
+
+  static void run(const Problem& p, const Window& window, Stream stream) {
+    const auto all = costs(window);
+    const std::array launchers = {launch_tiles<Kernels>...};
+    launchers[std::min_element(all.begin(), all.end()) - all.begin()](p, window, stream);
+  }
+};
+
+// Launches one kernel after another.
+template <class... Kernels>
+struct EachOf {
+  static void run(const Problem& p, const Window& window, Stream stream) {
+    (launch_tiles<Kernels>(p, window, stream), ...);
+  }
+};
+
+// Each is as wide, or has as many teams, as its registers and shared memory allow.
+template <class T, int kDim>
+struct BuildsFor {
+  template <int kWidth, int kTeams>
+  using F = TileForward<TileShape<T, kDim, kWidth, kTeams>>;
+  template <int kWidth, int kTeams>
+  using Q = TileBackwardByQuery<TileShape<T, kDim, kWidth, kTeams>>;
+  template <int kWidth, int kTeams, Gradients kGradients = Gradients::kBoth>
+  using K = TileBackwardByKey<TileShape<T, kDim, kWidth, kTeams>, kGradients>;
+  // For a dim of 64, 128, 192 and 256.
+  template <class... Choices>
+  using ByDim = std::tuple_element_t<kDim / 64 - 1, std::tuple<Choices...>>;
+
+  using Forward = ByDim<Builds<F<64, 4>, F<80, 4>, F<112, 3>>,  //
+                        Builds<F<96, 3>, F<128, 2>>,            //
+                        Builds<F<64, 2>>,                       //
+                        Builds<F<64, 2>>>;
+  using ByQuery = ByDim<Builds<Q<64, 3>, Q<112, 2>>,  //
+                        Builds<Q<64, 2>, Q<96, 2>>,   //
+                        Builds<Q<64, 2>>,             //
+                        Builds<Q<32, 2>>>;
+  using ByKey = ByDim<Builds<K<64, 3>, K<112, 2>>,  //
+                      Builds<K<64, 2>>,             //
+                      EachOf<K<64, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>,
+                      EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
+
+  static void run(Pass pass, const Problem& p, const Window& window, Stream stream) {
+    if (pass == Pass::kForward) return Forward::run(p, window, stream);
+    ByQuery::run(p, window, stream);
+    ByKey::run(p, window, stream);
+  }
+};
+
+// Calls `body` with a value of the builds for a problem's width.
+template <class T, class Body>
+auto with_builds(const Problem& p, Body body) {
+  const int dim = larger(p.dim, p.value_dim);
+  if (dim <= 64) return body(BuildsFor<T, 64>());
+  if (dim <= 128) return body(BuildsFor<T, 128>());
+  return dim <= 192 ? body(BuildsFor<T, 192>()) : body(BuildsFor<T, 256>());
+}
+
+template <class T>
+std::optional<double> Sm90<T>::cost(const Problem& p, const Window& window) {
+  return with_builds<T>(p, [&](auto builds) -> std::optional<double> {
+    using Forward = typename decltype(builds)::Forward;
+    if (!Forward::run_here()) return std::nullopt;
+    return Forward::cost(window);
+  });
+}
+
+template <class T>
+void Sm90<T>::run(Pass pass, const Problem& p, const Window& window, Stream stream) {
+  with_builds<T>(p, [&](auto builds) { builds.run(pass, p, window, stream); });
+}
+
+}  // namespace jaxknn::gpu

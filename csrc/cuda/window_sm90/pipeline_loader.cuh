@@ -1,0 +1,128 @@
+// The warp that sends each item's tiles through the ring.
+#pragma once
+
+#include "cuda/device/column.cuh"
+#include "cuda/window_sm90/work_tile.cuh"
+
+namespace jaxknn::gpu {
+
+template <class Kernel>
+class RingLoader {
+ public:
+  __device__ __forceinline__ RingLoader(const Problem& p, const Window& window,
+                                        const TilePlan& plan)
+      : p_(p), window_(window), plan_(plan) {
+#pragma unroll
+    for (int run = 0; run < kRuns && M::kByKey; ++run) {
+      int rest = run * kWarpSize + threadIdx.x % kWarpSize;
+#pragma unroll
+      for (int a = kAxes - 1; a >= 0; --a) {
+        const int offset = a == 0 ? rest : plan.axes[a].tile.divide(rest);
+        offsets_[run] |= offset << 8 * a;
+        tokens_[run] += offset * query_step(a) * window.axes[a].dilation.value();
+      }
+    }
+  }
+
+  __device__ __forceinline__ void run() {
+#pragma unroll 1
+    for (int number = blockIdx.x; number < plan_.items; number += gridDim.x) {
+      const Item<kSide> item(window_, plan_, number);
+      const int planes[2] = {first_plane_of(p_, window_, kOther, plan_.other[0], item.entry),
+                             first_plane_of(p_, window_, kOther, plan_.other[1], item.entry)};
+      const int last_plane =
+          window_.axes[0].count_on(kOther, item.in.count[0]) - plan_.axes[0].tile.value();
+      int at[kAxes] = {item.halo[0].begin, item.halo[1].begin, item.halo[2].begin};
+#pragma unroll 1
+      for (int left = item.tiles[0] * item.tiles[1] * item.tiles[2]; left > 0; --left) {
+        const Corner corner = {{smaller(at[0], last_plane), at[1], at[2]}, at[0]};
+        if constexpr (M::kByKey) {
+#pragma unroll 1
+          for (int member = 0; member < p_.group.value(); ++member)
+            send(item, planes, item.head * p_.group.value() + member, corner);
+        } else {
+          send(item, planes, p_.group.quotient(item.head), corner);
+        }
+        move_on(item, at);
+      }
+    }
+    wait_for_copies();
+  }
+
+ private:
+  using M = Memory<Kernel>;
+  static constexpr Side kSide = Kernel::kSide, kOther = opposite(kSide);
+
+  __device__ __forceinline__ void move_on(const Item<kSide>& item, int (&at)[kAxes]) const {
+    bool carries = true;
+    const auto step = [&](int a, bool now) {
+      const int next = at[a] + plan_.axes[a].tile.value();
+      const bool moves = carries && now, wraps = next >= item.halo[a].end;
+      at[a] += moves * (plan_.axes[a].tile.value() - wraps * (next - item.halo[a].begin));
+      carries = moves ? wraps : carries;
+    };
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; --a) step(a, a != plan_.stacked);
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) step(a, a == plan_.stacked);
+  }
+
+  __device__ __forceinline__ void send(const Item<kSide>& item, const int (&planes)[2], int head,
+                                       const Corner& corner) {
+    auto& barriers = memory_.board().ring;
+    const int panel_bytes = plan_.tile_volume * M::Tile::kRowBytes;
+#pragma unroll
+    for (int array = 0; array < 2; ++array, cursor_.advance()) {
+      const Shared slot = memory_.tile(cursor_.slot),
+                   full = shared_address(&barriers.full[cursor_.slot]);
+      wait_for_phase(shared_address(&barriers.empty[cursor_.slot]), cursor_.parity ^ 1);
+      for_each_panel<typename M::Tile>(
+          window_, item.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
+            copy_box(slot + offset, plan_.other[array].map, at, panel_bytes, full);
+          });
+      if (array == 0 && threadIdx.x % kWarpSize == 0)
+        memory_.board().corners[cursor_.slot] = corner;
+      if (array == 1 && M::kByKey) send_terms(item, head, corner, full);
+      arrive(full);
+    }
+  }
+
+  // They lie too far apart for the copy engine. A column past the tile or the grid gets zeros.
+  __device__ __forceinline__ void send_terms(const Item<kSide>& item, int head,
+                                             const Corner& corner, Shared full) const {
+    uint32_t first = 0, room = 0;  // a byte's top bit gets set by an offset that is too large
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      first +=
+          (item.in.group[a] + window_.axes[a].dilation.value() * corner.place[a]) * query_step(a);
+      room |= (128 - smaller(item.in.count[a] - corner.place[a], plan_.axes[a].tile.value()))
+              << 8 * a;
+    }
+    using Terms = RowTerms<float>;
+    const Column terms(p_.row_terms.at<Terms>(item.entry), head, p_.row_terms.token_bytes);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int column = run * kWarpSize + threadIdx.x % kWarpSize;
+      if (column >= Kernel::kWidth) continue;
+      copy_or_clear<sizeof(Terms)>(shared_address(&memory_.board().terms[cursor_.slot][column]),
+                                   &terms[first + tokens_[run]],
+                                   ((offsets_[run] + room) & 0x808080) == 0);
+    }
+    expect_own_copies(full);
+  }
+
+  __device__ __forceinline__ uint32_t query_step(int a) const {
+    return window_.steps[static_cast<int>(Side::kQueries)][a];
+  }
+
+  const Problem& p_;
+  const Window& window_;
+  const TilePlan& plan_;
+  const M memory_;
+  typename M::Cursor cursor_;
+  // For this lane's columns: a byte of offset along each axis, and that in tokens.
+  static constexpr int kRuns = ceil_div(Kernel::kWidth, kWarpSize);
+  uint32_t offsets_[kRuns] = {}, tokens_[kRuns] = {};
+};
+
+}  // namespace jaxknn::gpu

@@ -1,0 +1,63 @@
+#include "cuda/window_sm90/plan.h"
+
+namespace jaxknn::gpu {
+namespace {
+
+struct Features {
+  const Operand& array;
+  int heads, dim;
+};
+
+Mapped map(const Problem& p, const Window& window, Side side, const Features& features,
+           const int (&box)[kAxes]) {
+  const Operand& array = features.array;
+  MapShape shape = {};
+  shape.data = array.data;
+  const auto set = [&](int axis, int64_t length, int extent, int step) {
+    shape.lengths[axis] = length, shape.spans[axis] = extent * step, shape.steps[axis] = step;
+    shape.byte_strides[axis] = axis ? shape.byte_strides[axis - 1] * shape.lengths[axis - 1] : 2;
+  };
+  set(0, features.dim, MapShape::kRowElements, 1);
+  set(1, features.heads, 1, 1);
+  for (int a = kAxes - 1; a >= 0; --a) {
+    const int64_t entries = a == 0 ? array.stored_entry(p.batch, p.batch.size - 1) + 1 : 1;
+    set(kMapAxes - 1 - a, entries * window.lengths[static_cast<int>(side)][a].value(), box[a],
+        window.axes[a].dilation.value());
+  }
+  return {make_tensor_map(shape), array};
+}
+
+}  // namespace
+
+TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
+                    const Card& card) {
+  TilePlan plan = {};
+  static_cast<Tiling&>(plan) = find_tiling(window, needs);
+  const Features of_queries[] = {{p.query, p.heads, p.dim},
+                                 {p.d_output, p.heads, p.value_dim},
+                                 {p.output, p.heads, p.value_dim}};
+  const Features of_keys[] = {{p.key, p.key_heads, p.dim}, {p.value, p.key_heads, p.value_dim}};
+  const bool by_query = needs.side == Side::kQueries;
+  const Features *own = by_query ? of_queries : of_keys, *other = by_query ? of_keys : of_queries;
+
+  int own_box[kAxes], tile[kAxes], boxes = 1;
+  for (int a = 0; a < kAxes; ++a) {
+    own_box[a] = 1 << plan.axes[a].own_bits, tile[a] = plan.axes[a].tile.value();
+    boxes *= plan.axes[a].boxes.value();
+  }
+  for (int i = 0; i < own_arrays; ++i) plan.own[i] = map(p, window, needs.side, own[i], own_box);
+  for (int i = 0; i < 2; ++i) plan.other[i] = map(p, window, opposite(needs.side), other[i], tile);
+
+  for (int a = 0; a < kAxes; ++a)
+    plan.real_axes |= (a == kAxes - 1 || window.axes[a].length + window.axes[a].surplus > 1) << a;
+  plan.heads = Divisor(own->heads), plan.boxes = Divisor(boxes);
+  plan.items = p.batch.size * own->heads * boxes;
+  // Short items need a block that stays, so that their loads overlap, and heads that share lines
+  // of memory. Long ones need the card to share them out, and one head's keys to stay in L2.
+  constexpr int kLongItem = 4096;
+  plan.heads_first = plan.tiles_per_item * needs.tile_tokens < kLongItem;
+  plan.blocks = plan.heads_first ? smaller(plan.items, card.multiprocessors) : plan.items;
+  return plan;
+}
+
+}  // namespace jaxknn::gpu

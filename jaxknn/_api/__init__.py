@@ -1,0 +1,1 @@
+"""The public functions: a docstring, checks, and one call down."""

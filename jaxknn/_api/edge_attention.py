@@ -1,0 +1,57 @@
+"""Fused attention over an edge list."""
+
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from jaxknn._base import checks
+from jaxknn._base.checks import FusedImplementation
+from jaxknn._base.debugging import checks_only_results
+from jaxknn._neighborhoods import edge_lists
+from jaxknn._neighborhoods.edge_lists import Edges
+from jaxknn._ops import fused
+
+
+@checks_only_results
+def edge_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    edges: Edges,
+    *,
+    bias: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    return_logsumexp: bool = False,
+    implementation: FusedImplementation = None,
+) -> Any:
+    """Attention in which each receiver sees the senders of its edges.
+
+    Args:
+      query: `[..., receivers, heads, dim]`. Leading batch axes broadcast.
+      key: `[..., senders, key_heads, dim]`, where `key_heads` divides `heads`.
+      value: `[..., senders, key_heads, value_dim]`.
+      edges: an `Edges`.
+      bias: floats, `[..., edges, heads]` in the caller's order of edges; either axis may have
+        length 1. A bias of `-inf` empties its edge.
+      scale: as for `knn_attention`, like the remaining arguments.
+
+    Returns:
+      The output, `[..., receivers, heads, value_dim]`; with `return_logsumexp`, a pair of that and
+      the log-sum-exp, `[..., receivers, heads]`. A receiver with no edges has output 0 and `-inf`.
+    """
+    checks.implementation(implementation, "steps")
+    inputs = checks.features(1, query=query, key=key, value=value)
+    query, key = inputs["query"], inputs["key"]
+    checks.query_and_key(query, key)
+    checks.key_and_value(("key", key), ("value", inputs["value"]))
+    pattern = edge_lists.as_pattern("edges", edges, implementation == "kernel", query, ("key", key))
+    shapes = {name: (x.shape, 3) for name, x in inputs.items()}
+    if bias is not None:
+        bias = checks.bias(
+            bias, {"edges": edges.senders.shape[-1], "heads": query.shape[-2]}, query.dtype
+        )
+        inputs["bias"], shapes["bias"] = bias[..., None, :, :], (bias.shape, 2)
+    checks.batch(shapes | edge_lists.batch_shapes("edges", pattern))
+    inputs["scale"] = checks.scale(scale, query)
+    output, logsumexp = fused.attention(pattern, inputs, implementation)
+    return (output, logsumexp) if return_logsumexp else output

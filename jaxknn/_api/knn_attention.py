@@ -1,0 +1,88 @@
+"""Fused attention over an index table."""
+
+from typing import Any, Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxknn._base import checks
+from jaxknn._base.checks import FusedImplementation
+from jaxknn._base.debugging import checks_only_results
+from jaxknn._neighborhoods import tables
+from jaxknn._neighborhoods.tables import Table
+from jaxknn._ops import fused
+
+
+@overload
+def knn_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    indices: ArrayLike | Table,
+    *,
+    bias: ArrayLike | None = ...,
+    scale: ArrayLike | None = ...,
+    return_logsumexp: Literal[False] = ...,
+    implementation: FusedImplementation = ...,
+) -> jax.Array: ...
+@overload
+def knn_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    indices: ArrayLike | Table,
+    *,
+    bias: ArrayLike | None = ...,
+    scale: ArrayLike | None = ...,
+    return_logsumexp: Literal[True],
+    implementation: FusedImplementation = ...,
+) -> tuple[jax.Array, jax.Array]: ...
+@checks_only_results
+def knn_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    indices: ArrayLike | Table,
+    *,
+    bias: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    return_logsumexp: bool = False,
+    implementation: FusedImplementation = None,
+) -> Any:
+    """Attention in which each query sees the keys that its row of `indices` lists.
+
+    The logit of a slot is `scale * (query . key) + bias`. Leading batch axes broadcast.
+
+    Args:
+      query: `[..., queries, heads, dim]`.
+      key: `[..., keys, key_heads, dim]`, where `key_heads` divides `heads`.
+      value: `[..., keys, key_heads, value_dim]`.
+      indices: integers, `[..., queries, slots]`, or a `Table`. An index outside `[0, keys)` is an
+        empty slot, and a repeated one counts each time.
+      bias: floats, `[..., queries, slots, heads]`; any of those axes may have length 1. A bias of
+        `-inf` empties its slot.
+      scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
+      return_logsumexp: whether to return the log of each softmax's sum too.
+      implementation: `"kernel"`, `"reference"` (plain `jax.numpy`), `"steps"` (unfused kernels,
+        which allow forward mode), or `None` for the kernels wherever there are any.
+
+    Returns:
+      The output, `[..., queries, heads, value_dim]`, in the features' dtype; with
+      `return_logsumexp`, a pair of that and the log-sum-exp, `[..., queries, heads]`, in float32
+      (float64 for float64). A query with only empty slots has output 0 and log-sum-exp `-inf`.
+    """
+    checks.implementation(implementation, "steps")
+    inputs = checks.features(1, query=query, key=key, value=value)
+    query, key = inputs["query"], inputs["key"]
+    checks.query_and_key(query, key)
+    checks.key_and_value(("key", key), ("value", inputs["value"]))
+    pattern = tables.as_pattern("indices", indices, implementation == "kernel", query, ("key", key))
+    if bias is not None:
+        queries, slots = pattern.pair_shape()
+        axes = {"queries": queries, "slots": slots, "heads": query.shape[-2]}
+        inputs["bias"] = checks.bias(bias, axes, query.dtype)
+    shapes = {name: (x.shape, 3) for name, x in inputs.items()}
+    checks.batch(shapes | tables.batch_shapes("indices", pattern))
+    inputs["scale"] = checks.scale(scale, query)
+    output, logsumexp = fused.attention(pattern, inputs, implementation)
+    return (output, logsumexp) if return_logsumexp else output

@@ -1,0 +1,1 @@
+"""Tables, edge lists and windows."""

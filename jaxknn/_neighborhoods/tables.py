@@ -1,0 +1,193 @@
+"""Index tables: every query lists the same number of keys."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxknn import reference
+from jaxknn._base import checks
+from jaxknn._base.types import Arrays, Named, Shape
+from jaxknn._neighborhoods import seals, storing
+from jaxknn._runtime import sharding
+from jaxknn._runtime.geometry import Neighborhood, Pattern
+from jaxknn._runtime.primitive import Operation
+
+# In the order of the seal's rows, which csrc/ffi/decode.cc knows too.
+_ARRAYS = ("indices", "key_offsets", "key_order", "key_seal")
+
+
+@dataclasses.dataclass(frozen=True)
+class _TableGeometry(Neighborhood):
+    num_keys: int
+    has_separate_queries = True
+
+    def describe(self) -> str:
+        return "table"
+
+    def pair_shape(self, arrays: Arrays) -> Shape:
+        return arrays["indices"].shape[-2:]
+
+    def query_axes(self, arrays: Arrays) -> Shape:
+        return arrays["indices"].shape[-2:-1]
+
+    def pair_axes(self, arrays: Arrays) -> Shape:
+        return self.pair_shape(arrays)
+
+    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
+        # A device that has only some of the queries sorts those.
+        if "key_order" in arrays and arrays["key_order"].shape[-1] == math.prod(
+            self.pair_shape(arrays)
+        ):
+            return arrays
+        own = {"indices": arrays["indices"]}
+        return own | _TRANSPOSE(Pattern(own, self, strict), {})
+
+    def reference(self, arrays: Arrays) -> reference.TableNeighbors:
+        return reference.TableNeighbors(arrays["indices"], self.num_keys)
+
+
+def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
+    offsets, order = reference.TableNeighbors(x["indices"], pattern.geometry.num_keys).by_key()
+    return {"key_offsets": offsets, "key_order": order}
+
+
+_TRANSPOSE = Operation("transpose", _transpose_definition)
+
+
+def sort_by_key(indices: jax.Array, num_keys: int) -> tuple[jax.Array, jax.Array]:
+    """Each key's range in the stable order of a table's slots by key, and that order."""
+    arrays = _TableGeometry(num_keys).transposed({"indices": indices}, strict=False)
+    return arrays["key_offsets"], arrays["key_order"]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sort(indices: jax.Array, geometry: _TableGeometry) -> Arrays:
+    arrays = geometry.transposed({"indices": indices}, strict=False)
+    whole = arrays | {"indices": sharding.unsplit(indices, -2, -1)}
+    return arrays | {"key_seal": seals.of(whole, arrays["key_order"].shape[-1])}
+
+
+def _checked_indices(name: str, value: Any) -> jax.Array:
+    indices = checks.indices(name, value)
+    if indices.ndim < 2:
+        raise ValueError(f"{name} has shape {indices.shape}; expected [..., queries, slots].")
+    for what, count in {
+        "queries": indices.shape[-2],
+        "slots per query": indices.shape[-1],
+        "slots": math.prod(indices.shape[-2:]),
+        "tables": math.prod(indices.shape[:-2]),
+    }.items():
+        checks.within_limit(f"The number of {what} in {name} {indices.shape}", count)
+    return indices
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Table:
+    """An index table, together with the order by key that gradients need.
+
+    A plain index array does as well wherever the number of keys is known, but is sorted again in
+    each backward pass. Build a `Table` once, inside or outside `jit`, and every layer and step
+    reuses it. It is a pytree, so it can be passed to `jit` and mapped with `vmap`. To change
+    the indices, build a new one: if a leaf is replaced, whatever needs that order is NaN.
+
+    Args:
+      indices: integers, `[..., queries, slots]`. One outside `[0, num_keys)` is an empty slot.
+      num_keys: the number of keys that the indices refer to.
+    """
+
+    def __init__(self, indices: ArrayLike, num_keys: int) -> None:
+        self._geometry = _TableGeometry(checks.count("num_keys", num_keys))
+        self._arrays = _sort(_checked_indices("indices", indices), self._geometry)
+        storing.tell_flax(Table)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"indices": self.indices, "num_keys": self.num_keys}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, tuple(self._arguments().values())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Opens a pickle of format 1, which holds the private fields."""
+        Table.__init__(self, state["_arrays"]["indices"], state["_geometry"].num_keys)
+
+    @property
+    def indices(self) -> jax.Array:
+        """The indices as int32. One that did not fit is negative."""
+        return self._arrays["indices"]
+
+    @property
+    def num_keys(self) -> int:
+        return self._geometry.num_keys
+
+    def __repr__(self) -> str:
+        shape = getattr(self.indices, "shape", self.indices)
+        return f"Table(indices of shape {shape}, num_keys={self.num_keys})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _TableGeometry]:
+        children = [(jax.tree_util.GetAttrKey(name), self._arrays[name]) for name in _ARRAYS]
+        return children, self._geometry
+
+    @classmethod
+    def tree_unflatten(cls, geometry: _TableGeometry, children: Any) -> "Table":
+        table = object.__new__(cls)
+        table._geometry = geometry
+        table._arrays = dict(zip(_ARRAYS, children, strict=True))
+        return table
+
+
+storing.tell_export(Table, dataclasses.astuple, lambda counts: _TableGeometry(*counts))
+
+
+def _unpack(name: str, table: Any, keys: Named | None, strict: bool) -> Pattern:
+    """Checks a `Table` or an index array against the array, if any, that it indexes."""
+    if not isinstance(table, Table):
+        arrays = {"indices": _checked_indices(name, table)}
+        if keys is None:
+            raise ValueError(
+                f"{name} must be a Table, because padding cannot be told from an index without "
+                f"the number of keys; got a {type(table).__name__}. Pass Table(indices, num_keys)."
+            )
+        return Pattern(arrays, _TableGeometry(keys[1].shape[-3]), strict)
+
+    leaves = {key: table._arrays[key] for key in _ARRAYS}
+    shape = jnp.shape(table.indices)
+    pairs = math.prod(shape[-2:])
+    orders = [(table.num_keys + 1,), (pairs,), seals.shape_of(3, pairs)]
+    seals.check_leaves(f"{name} is a Table", leaves, orders, "build it again from its indices")
+    if keys is not None and keys[1].shape[-3] != table.num_keys:
+        raise ValueError(
+            f"{name} is a Table of shape {shape} with num_keys={table.num_keys}, but {keys[0]} has "
+            f"shape {keys[1].shape}, which is {keys[1].shape[-3]} tokens."
+        )
+    return Pattern(table._arrays, table._geometry, strict)
+
+
+def as_pattern(
+    name: str,
+    table: Any,
+    strict: bool,
+    query: jax.Array | None = None,
+    keys: Named | None = None,
+    pairs: Named | None = None,
+) -> Pattern:
+    """Checks a `Table` or an index array against the arrays that go with it."""
+    pattern = _unpack(name, table, keys, strict)
+    shape = pattern.arrays["indices"].shape
+    if query is not None and shape[-2] != query.shape[-3]:
+        rule = (
+            f"their numbers of queries, {query.shape[-3]} and {shape[-2]}, must be equal. The "
+            "layouts are [..., queries, heads, dim] and [..., queries, slots]."
+        )
+        raise checks.mismatch(("query", query.shape), (name, shape), rule)
+    if pairs is not None:
+        checks.pairs(pairs, shape[-2:], (name, shape))
+    return pattern
+
+
+def batch_shapes(name: str, pattern: Pattern) -> dict[str, tuple[Shape, int]]:
+    return {name: (pattern.arrays["indices"].shape, 2)}

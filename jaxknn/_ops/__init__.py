@@ -1,0 +1,1 @@
+"""The operations on checked arrays, with their derivative rules."""

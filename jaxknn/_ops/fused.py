@@ -1,0 +1,128 @@
+"""Attention over any neighborhood: the fused primitives, and the same in steps."""
+
+import functools
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+
+from jaxknn import reference
+from jaxknn._base.types import Arrays
+from jaxknn._ops import bilinear, vjp
+from jaxknn._runtime import sharding
+from jaxknn._runtime.geometry import Pattern
+from jaxknn._runtime.primitive import Operation
+from jaxknn._runtime.schema import batch_shape
+from jaxknn.reference import EdgeNeighbors, WindowNeighbors
+
+Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
+_BIASES = {"bias", "position_bias"}
+
+
+def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
+    """Spells a position bias out for every pair."""
+    if "position_bias" not in x:
+        return x
+    others = {name: array for name, array in x.items() if name != "position_bias"}
+    window = cast(WindowNeighbors, pattern.reference())
+    with sharding.on_mesh_of(x["position_bias"]):
+        return others | {"bias": window.pair_bias(x["position_bias"])}
+
+
+def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outputs:
+    """Weights and log-sum-exp. XLA serves all but edges, where it would add atomically."""
+    neighbors = pattern.reference()
+    if not isinstance(neighbors, EdgeNeighbors):
+        return neighbors.softmax(logits)
+    ones = jnp.ones((pattern.geometry.num_keys, 1, 1), logits.dtype)
+
+    def logsumexp(logits: jax.Array) -> jax.Array:
+        shape = (*pattern.geometry.query_axes(pattern.arrays), logits.shape[-1], 1)
+        query, scale = jnp.zeros(shape, logits.dtype), jnp.ones((), logits.dtype)
+        inputs = {"query": query, "key": ones, "value": ones, "scale": scale, "bias": logits}
+        return forward(pattern, inputs)["logsumexp"]
+
+    return neighbors.softmax_by(
+        logits,
+        logsumexp if may_fuse else neighbors.peak,
+        lambda terms: bilinear.aggregate(pattern, terms, ones)[..., 0],
+        lambda rows: bilinear.scores(pattern, rows[..., None], ones),
+    )
+
+
+def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Arrays:
+    """`scale` broadcasts against the per-pair shape."""
+    x = _with_pair_bias(pattern, x)
+    scores = bilinear.scores(pattern, x["query"], x["key"])
+    logits = reference.logits(scores, scale, x.get("bias"))
+    weights, logsumexp = softmax(pattern, logits, may_fuse)
+    return {"output": bilinear.aggregate(pattern, weights, x["value"]), "logsumexp": logsumexp}
+
+
+def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
+    output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, x))
+    return {"output": output, "logsumexp": logsumexp}
+
+
+def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
+    results = _in_steps(pattern, x, x["scale"][..., None, None, None])
+    return results | {"residue": jnp.zeros_like(results["logsumexp"])}
+
+
+def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
+    """Recomputes what the forward pass saved, so those operands' tangents count exactly once."""
+    inputs, rows = x | {"scale": x["scale"][..., None, None]}, x["query"].shape[-3:-1]
+    shapes = {name: x[name].shape[-3:] for name in ("query", "key", "value")}
+    shapes |= {"scale": rows} if "d_scale" in wanted else {}
+    if "d_bias" in wanted:
+        shapes["bias"] = *pattern.pair_shape(), rows[-1]
+        inputs["bias"] = x["bias"].astype(x["scale"].dtype)
+    if "d_position_bias" in wanted:
+        shapes["position_bias"] = x["position_bias"].shape[-2:]
+    varied = {k: jnp.broadcast_to(inputs[k], batch_shape(x) + shape) for k, shape in shapes.items()}
+
+    def attend(varied: Arrays) -> Arrays:
+        given = inputs | varied
+        scale = given["scale"]  # one for each row if its gradient is wanted
+        to_pairs = pattern.reference().to_pairs
+        return _in_steps(pattern, given, to_pairs(scale) if "scale" in varied else scale[..., None])
+
+    gradients = vjp.pull_back(attend, varied, x)
+    return gradients | {"d_scale": vjp.scale_sums(gradients.get("d_scale", 0))}
+
+
+_FORWARD = Operation("attention_forward", _forward_definition)
+_BACKWARD = Operation("attention_backward", _backward_definition)
+_FORWARD.derive_jvp_from_definition()
+_BACKWARD.derive_jvp_from_definition()
+
+
+def forward(pattern: Pattern, x: Arrays) -> Arrays:
+    return _FORWARD(pattern, x, wanted=frozenset({"residue"} if x.keys() & _BIASES else ()))
+
+
+def gradients(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
+    """They come for the whole batch, and that of the scale for each row."""
+    wanted = vjp.gradients_of(perturbed & {"scale", *_BIASES})
+    return _BACKWARD(pattern.transposed(), x, wanted=wanted)
+
+
+def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
+    return vjp.input_cotangents(gradients(pattern, x, perturbed), x, perturbed)
+
+
+_fused = vjp.with_vjp(forward, _backward)
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Outputs:
+    """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps a bias."""
+    pattern, inputs = vjp.made_alike(pattern, inputs)
+    if implementation == "reference":
+        found = pattern.plainly(_by_reference, inputs)
+    elif implementation == "steps":
+        found = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
+    else:
+        found = _fused(pattern, inputs)
+    # The log-sum-exp does not depend on the values, which may have batch axes of their own.
+    return found["output"], jnp.broadcast_to(found["logsumexp"], found["output"].shape[:-1])

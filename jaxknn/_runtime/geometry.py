@@ -1,0 +1,119 @@
+"""What the shared plumbing needs to know about a kind of neighborhood."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+
+from jaxknn._base.types import Arrays, Shape
+from jaxknn._runtime import sharding
+from jaxknn._runtime.schema import NEIGHBORHOOD_ARRAYS
+from jaxknn.reference import Neighbors
+
+
+class Geometry(abc.ABC):
+    """The static half of a call, which is hashable. Its arrays travel as operands."""
+
+    # Whether any run of the queries, with its rows of the arrays, is a problem of its own.
+    has_separate_queries: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The handler's `geometry` attribute."""
+
+    @abc.abstractmethod
+    def lengths(self, operands: Arrays) -> dict[str, Any]:
+        """Those of the results' axes, by their names in the schema, that the operands may lack."""
+
+
+class Neighborhood(Geometry):
+    """A geometry that says which keys each query sees."""
+
+    num_keys: Any
+
+    @abc.abstractmethod
+    def pair_shape(self, arrays: Arrays) -> Shape:
+        """The two axes of the primitives' per-pair arrays between the batch and the heads."""
+
+    @abc.abstractmethod
+    def query_axes(self, arrays: Arrays) -> Shape:
+        """The axes that the user's queries have between the batch and the heads."""
+
+    @abc.abstractmethod
+    def pair_axes(self, arrays: Arrays) -> Shape:
+        """The same for the user's per-pair arrays."""
+
+    @abc.abstractmethod
+    def reference(self, arrays: Arrays) -> Neighbors:
+        """The same neighborhood in plain `jax.numpy`."""
+
+    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
+        """The arrays, with whatever a gather by key needs beside them."""
+        return arrays
+
+    def lengths(self, operands: Arrays) -> dict[str, Any]:
+        (rows, slots), keys = self.pair_shape(operands), self.num_keys
+        tokens = {"queries": math.prod(self.query_axes(operands)), "keys": keys}
+        return tokens | {
+            "key_bounds": keys + 1,
+            "pair_rows": rows,
+            "slots": slots,
+            "pairs": rows * slots,
+        }
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """A checked neighborhood, as the public functions hand it to the primitives."""
+
+    arrays: Arrays
+    geometry: Any = dataclasses.field(metadata={"static": True})
+    # Whether a platform without kernels is an error, and not a reason to use the reference.
+    strict: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def among(cls, operands: Arrays, geometry: Geometry, strict: bool) -> "Pattern":
+        own = {name: x for name, x in operands.items() if name in NEIGHBORHOOD_ARRAYS}
+        return cls(own, geometry, strict)
+
+    def transposed(self) -> "Pattern":
+        return dataclasses.replace(self, arrays=self.geometry.transposed(self.arrays, self.strict))
+
+    def pair_shape(self) -> Shape:
+        return self.geometry.pair_shape(self.arrays)
+
+    def reference(self) -> Neighbors:
+        return self.geometry.reference(self.arrays)
+
+    def plainly(self, function: "Callable[[Pattern, Arrays], Arrays]", operands: Arrays) -> Arrays:
+        """Runs a function in plain `jax.numpy`, such as the reference, on any mesh."""
+
+        def run(x: Arrays) -> Arrays:
+            pattern = Pattern.among(x, self.geometry, self.strict)
+            return function(pattern, {name: x[name] for name in x if name not in pattern.arrays})
+
+        by_query = self.geometry.has_separate_queries
+        return sharding.automatic(run, operands | self.arrays, by_query)
+
+    # Between the user's layouts and the primitives', whose tokens are one axis and pairs two.
+
+    def flat_tokens(self, x: jax.Array) -> jax.Array:
+        axes = x.shape[-2 - len(self.geometry.query_axes(self.arrays)) : -2]
+        return _reshape(x, len(axes), (math.prod(axes),), 2)
+
+    def user_queries(self, x: jax.Array, later_axes: int = 2) -> jax.Array:
+        return _reshape(x, 1, self.geometry.query_axes(self.arrays), later_axes)
+
+    def flat_pairs(self, x: jax.Array) -> jax.Array:
+        return _reshape(x, len(self.geometry.pair_axes(self.arrays)), self.pair_shape(), 1)
+
+    def user_pairs(self, x: jax.Array) -> jax.Array:
+        return _reshape(x, 2, self.geometry.pair_axes(self.arrays), 1)
+
+
+def _reshape(x: jax.Array, old_axes: int, new: Shape, later_axes: int) -> jax.Array:
+    return sharding.reshape(x, -later_axes - old_axes, -later_axes, new)

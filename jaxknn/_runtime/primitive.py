@@ -1,0 +1,209 @@
+"""Makes a JAX primitive of a kernel: shapes, batching, sharding and each platform's lowering."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxknn._api import explain
+from jaxknn._base import checks
+from jaxknn._base.types import Arrays, Buffers, exactly
+from jaxknn._runtime import native, partitioning, schema, sharding
+from jaxknn._runtime.geometry import Geometry, Pattern
+from jaxknn._runtime.schema import batch_shape, with_equal_rank
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Everything static about one use of an operation: the primitive's only parameter."""
+
+    names: tuple[str, ...]
+    geometry: Geometry
+    strict: bool
+    options: tuple[tuple[str, Any], ...]
+
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=True))
+
+    def pattern(self, operands: Arrays) -> Pattern:
+        return Pattern.among(operands, self.geometry, self.strict)
+
+    def describe(self) -> str:
+        """All of it, and the same in every process, which the order of a set is not."""
+        options = [(k, sorted(x) if isinstance(x, frozenset) else x) for k, x in self.options]
+        return repr(dataclasses.replace(self, options=tuple(options)))
+
+    @property
+    def by_query(self) -> bool:
+        """Whether devices can share the queries out."""
+        has_queries = not {"query", "pairs", "queries"}.isdisjoint(self.names)
+        return has_queries and self.geometry.has_separate_queries
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class Operation:
+    """A kernel on named arrays, whose batch axes broadcast.
+
+    Args:
+      name: an operation of csrc/ffi/schema.h. A call's options are `wanted`, the names of its
+        optional results, and the lengths of any axes that only it knows.
+      definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
+        It runs on platforms without kernels, and may leave batch axes unbroadcast.
+    """
+
+    def __init__(self, name: str, definition: Callable[..., Arrays]) -> None:
+        self._name = name
+        self.definition = definition
+        self.primitive = primitive = Primitive(f"jaxknn_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+
+    def __call__(self, pattern: Pattern, operands: Arrays, **options: Any) -> Arrays:
+        operands = with_equal_rank(operands | pattern.arrays)
+        call = Call(tuple(operands), pattern.geometry, pattern.strict, tuple(options.items()))
+        return self.bind(call, operands)
+
+    def bind(self, call: Call, operands: Arrays) -> Arrays:
+        plan = self.explicit_plan(call, [jax.typeof(operands[name]) for name in call.names])
+        alike = sharding.vary_alike(plan.reshard(operands) if plan else operands)
+        results = self.primitive.bind(*(alike[name] for name in call.names), call=call)
+        return dict(zip(self._result_types(call, operands), results, strict=True))
+
+    def explicit_plan(self, call: Call, avals: Sequence[Any]) -> sharding.Plan | None:
+        operands = call.named(avals)
+        return sharding.explicit_plan(operands, self._result_types(call, operands), call.by_query)
+
+    def _on_shards(self, plan: sharding.Plan, call: Call, *values: jax.Array) -> list[jax.Array]:
+        """Left until after `vmap`, which in JAX 0.10 gathers the operands of a `shard_map`."""
+
+        def bind_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
+            return self.bind(dataclasses.replace(call, options=tuple(options.items())), shard)
+
+        operands = call.named(values)
+        types = self._result_types(call, operands)
+        found = plan.run_explicit(bind_shard, operands, types, dict(call.options))
+        return [found[name] for name in types]
+
+    def derive_jvp_from_definition(self) -> None:
+        ad.primitive_jvps[self.primitive] = self._jvp_of_definition
+
+    def _result_types(self, call: Call, operands: Arrays) -> Buffers:
+        batch, options = batch_shape(operands), dict(call.options)
+        # `vmap` adds batch axes after the public functions have checked theirs.
+        checks.within_limit(f"The size of the batch {batch}", math.prod(batch))
+        lengths = call.geometry.lengths(operands) | options
+        return schema.result_types(self._name, operands, lengths, options.get("wanted", ()))
+
+    def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
+        plan, types = self.explicit_plan(call, avals), self._result_types(call, call.named(avals))
+        return [sharding.result_aval(avals[0], plan, name, x) for name, x in types.items()]
+
+    def _batch(
+        self, values: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
+    ) -> tuple[list[jax.Array], list[int]]:
+        # Kernels read an axis of length 1 with stride 0, so a shared operand is not copied.
+        with exactly(values):
+            values = [
+                x[None] if dim is None else jnp.moveaxis(x, dim, 0)
+                for x, dim in zip(values, dims, strict=True)
+            ]
+            results = self.bind(call, call.named(values))
+        return list(results.values()), [0] * len(results)
+
+    def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
+        operands = call.named(values)
+        results = self.definition(call.pattern(operands), operands, **dict(call.options))
+        return [
+            jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
+            for name, x in self._result_types(call, operands).items()
+        ]
+
+    def _jvp_of_definition(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+        plan = self.explicit_plan(call, [jax.typeof(x) for x in primals])
+
+        def define(some: dict[int, jax.Array]) -> list[jax.Array]:
+            values = (some.get(i, x) for i, x in enumerate(primals))
+            return self._on_shards(plan, call, *values) if plan else self._define(call, *values)
+
+        _, results = jax.jvp(define, ({i: primals[i] for i in varied},), (varied,))
+        return self.primitive.bind(*primals, call=call), results
+
+    def _lower(self, platform: str, context: Any, *values: Any, call: Call) -> Any:
+        obstacle = native.obstacle(platform)
+        if plan := self.explicit_plan(call, context.avals_in):
+            function = functools.partial(self._on_shards, plan, call)
+        elif obstacle is None:
+            function = functools.partial(self._launch, platform, context, call)
+        elif call.strict:
+            raise RuntimeError(f'implementation="kernel" is not available: {obstacle}')
+        else:
+            if platform == "cuda":
+                _warn_once(f"{obstacle} Using the slower reference implementation.")
+            if explain.explanation.value:
+                explain.records.append((self._name, "reference", obstacle))
+            function = functools.partial(self._define, call)
+        with exactly(context.avals_in):
+            return partitioning.lower(function, context, values)
+
+    def _launch(
+        self, platform: str, context: Any, call: Call, *values: jax.Array
+    ) -> list[jax.Array]:
+        records = bool(explain.explanation.value)  # XLA may call back from another thread
+
+        def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
+            local = dataclasses.replace(call, options=tuple(options.items()))
+            return self._call_native(platform == "cuda", records, local, shard)
+
+        operands = call.named(values)
+        types = self._result_types(call, operands)
+        results = partitioning.partition(
+            context,
+            launch_shard,
+            operands,
+            types,
+            dict(call.options),
+            call.by_query,
+            call.describe(),
+        )
+        return [results[name] for name in types]
+
+    def _call_native(self, on_gpu: bool, records: bool, call: Call, shard: Arrays) -> Arrays:
+        name, geometry, types = (
+            self._name,
+            call.geometry.describe(),
+            self._result_types(call, shard),
+        )
+        pattern, known = call.pattern(shard), schema.operands_of(name)
+        # XLA drops the sort that made an order by key, if only passes by query take it.
+        arrays = pattern.transposed().arrays if "key_order" in known else pattern.arrays
+        read = {k: x for k, x in shard.items() if k not in pattern.arrays and k != "key_sample"}
+        read |= {k: x for k, x in arrays.items() if k in known}
+        wide = schema.with_aligned_rows(name, geometry, read | types) if on_gpu else {}
+        for k in sorted(read.keys() & wide):
+            widths = [(0, a - b) for a, b in zip(wide[k].shape, read[k].shape, strict=True)]
+            read[k] = jnp.pad(read[k], widths)
+        written = {k: wide.get(k, x) for k, x in types.items()}
+        written |= schema.workspace(name, geometry, read | written, on_gpu)
+        found = native.call(name, geometry, len(batch_shape(shard)), read, written, records)
+        return {
+            k: found[k][..., : x.shape[-1]] if k in wide else found[k] for k, x in types.items()
+        }

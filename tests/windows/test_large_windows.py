@@ -1,0 +1,165 @@
+"""Windows that an sm_90 card gives to its own kernels, against the float64 reference."""
+
+import jax
+import numpy as np
+import pytest
+from backends import CUDA, HOPPER, LARGE_WINDOW_KERNEL, ON_GPU, oracle
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    attend_in,
+    grid_problem,
+    normal,
+    with_gradients,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxknn import Window
+from jaxknn._ops import extra_keys
+
+pytestmark = pytest.mark.cuda
+# Between them these reach every build of the three kernels.
+CASES = {
+    "causal_1d": (Window((128,), causal=True), (500,), {"dim": 64}),
+    "wide_1d": (Window((65,)), (250,), {"dim": 128}),
+    "lines_of_14": (Window((7, 7)), (47, 24), {"dim": 56, "value_dim": 40}),
+    "lines_of_20": (Window((13, 13)), (31, 24), {"dim": 64}),
+    "shared_keys": (Window((9, 11), dilation=(2, 1)), (47, 15), {"dim": 48, "heads": 2}),
+    "strided_3d": (Window((3, 8, 8), stride=(2, 4, 4)), (5, 12, 12), {"dim": 96}),
+    "two_videos": (Window((3, 5, 5), causal=(True, False, False)), (7, 8, 8), {"batch": (2,)}),
+    "whole_line": (Window((240,)), (240,), {"dim": 64}),
+    "whole_grid": (Window((16, 16)), (16, 16), {"dim": 72, "value_dim": 128}),
+    "three_panels": (Window((9, 9)), (17, 15), {"dim": 136, "value_dim": 192}),
+    "four_panels": (Window((70,), causal=True), (150,), {"dim": 256, "value_dim": 200, "heads": 2}),
+    "extra_keys": (Window((97,)), (250,), {"dim": 64, "extras": 70}),
+    "shared_extra_keys": (Window((97,)), (250,), {"heads": 2, "batch": (2,), "extras": 130}),
+}
+
+
+def problem(case, dtype="bfloat16"):
+    window, grid, options = CASES[case]
+    options = {"heads": 1, "key_heads": 1, "dim": 80} | options
+    return with_gradients(attend_in(window)), grid_problem(window, grid, dtype, **options)[0]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", CASES)
+def test_results_and_gradients(case, dtype):
+    function, inputs = problem(case, dtype)
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, inputs, None)
+    assert_close(got, oracle(function, inputs, None), dtype)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "extra" not in case])
+def test_a_mask_that_hides_nothing_gives_the_same_results_on_other_kernels(case):
+    window, grid, _ = CASES[case]
+    inputs, attend = problem(case)[1], attend_in(window)
+    masked = HOPPER.run_on(["window_sm80"], attend, inputs, np.ones(grid, bool))
+    assert_close(HOPPER.run(attend, inputs, None), masked, "bfloat16")
+
+
+@pytest.mark.parametrize("scale", [0, -0.5, 1e-30, 300, 1e7, -1e7])
+def test_any_scale(scale):
+    function, inputs = problem("lines_of_14")
+    inputs["scale"] = np.float32(scale)
+    (output, logsumexp), gradients = HOPPER.run(function, inputs, None)
+    (want, want_logsumexp), want_gradients = oracle(function, inputs, None)
+    assert_close((output, gradients["value"]), (want, want_gradients["value"]), "bfloat16")
+    assert_close(logsumexp, want_logsumexp)
+
+
+def test_items_long_enough_for_a_block_each(monkeypatch):
+    monkeypatch.setattr(extra_keys._Runs, "_shape", (1, 4300))
+    window = Window((65,))
+    inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=64)
+    function = with_gradients(attend_in(window))
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, *inputs)
+    assert_close(got, oracle(function, *inputs), "bfloat16")
+
+
+def test_batch_axes_broadcast():
+    window = Window((65,))
+    inputs, _ = grid_problem(window, (190,), "bfloat16", heads=1, dim=96, batch=(2, 1))
+    inputs["key"] = normal(0, (2, 190, 1, 96), "bfloat16")
+    inputs["value"] = inputs["value"][0, 0]
+    function = with_gradients(attend_in(window))
+    assert_close(HOPPER.run(function, inputs, None), oracle(function, inputs, None), "bfloat16")
+
+
+def test_cotangents_share_one_forward_pass():
+    inputs, attend = problem("three_panels")[1], attend_in(CASES["three_panels"][0])
+
+    def gradients(x, cotangents, implementation):
+        return jax.vmap(jax.vjp(lambda x: attend(x, None, implementation)[0], x)[1])(cotangents)
+
+    arguments = inputs, normal(0, (2, *inputs["value"].shape), "bfloat16")
+    assert_close(HOPPER.run(gradients, *arguments), oracle(gradients, *arguments), "bfloat16")
+
+
+def test_extra_keys_with_every_transformation():
+    function, inputs = problem("extra_keys", "float16")
+
+    def second_order(x, _, implementation):
+        def gradients(x):
+            found = function(x, None, implementation=implementation)[1]
+            return found["query"], found["extra_key"], found["scale"] / 64
+
+        return with_gradients(gradients)(x)
+
+    def mapped(x, _, implementation):
+        def run(extra_key):
+            return function(x | {"extra_key": extra_key}, None, implementation=implementation)
+
+        return jax.vmap(run)(jax.numpy.stack([x["extra_key"], -x["extra_key"]]))
+
+    for transformed in (second_order, mapped):
+        want = oracle(transformed, inputs, None)
+        assert_close(HOPPER.run(transformed, inputs, None), want, "bfloat16")
+
+
+def test_nan_stays_in_its_batch_entry():
+    function, inputs = problem("two_videos")
+    (want, _), want_gradients = HOPPER.run(function, inputs, None)
+    for name in ("query", "key", "value"):
+        inputs[name][1] = np.nan
+    (output, _), gradients = HOPPER.run(function, inputs, None)
+    assert_same_bits(output[0], want[0])
+    for name in ("query", "key", "value"):
+        assert_same_bits(gradients[name][0], want_gradients[name][0])
+
+
+@settings(max_examples=15 if ON_GPU else 6)
+@given(st.integers(0, 2**16))
+def test_random_windows(seed):
+    random = np.random.default_rng(seed)
+    rank = random.integers(1, 4)
+    size = random.integers([60, 8, 4][rank - 1], [200, 15, 7][rank - 1], rank)
+    stride = np.where(random.random(rank) < 0.5, 1, random.integers(1, size + 1))
+    dilation = 1 + (np.arange(rank) == random.integers(0, 2 * rank))
+    grid = size * dilation + random.integers(0, [200, 12, 4][rank - 1], rank)
+    window = Window(
+        list(size),
+        dilation=list(dilation),
+        stride=list(stride),
+        causal=list(random.random(rank) < 0.3),
+    )
+    dtype, dim = ["bfloat16", "float16"][seed % 2], 8 * random.integers(7, 33)
+    inputs = grid_problem(window, tuple(grid), dtype, heads=1, dim=dim)
+    function = with_gradients(attend_in(window))
+    assert_close(HOPPER.run(function, *inputs), oracle(function, *inputs), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_many_items_for_each_block_give_each_entry_its_own_bits(case):
+    function, inputs = problem(case)
+
+    def many(inputs, mask, implementation):
+        copies = jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (400, *x.shape)), inputs)
+        return jax.vmap(lambda x: function(x, mask, implementation=implementation))(copies)
+
+    got, want = (CUDA.run(f, inputs, None) for f in (many, function))
+    assert_close(jax.tree.map(lambda x: x[0], got), want, "bfloat16")
+    for x in (*got[0], *(got[1][name] for name in ("query", "key", "value"))):
+        assert (x == x[0]).all()
