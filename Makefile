@@ -9,18 +9,18 @@ export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/pip install --no-compile -c constraints.txt
 PYTEST := -m pytest -n auto --maxprocesses 8
 
-# This machine's cards that the kernels support, such as "80;90", and the newest CUDA that their
+# This machine's GPUs that the kernels support, such as "80;90", and the newest CUDA that their
 # driver runs. Both are empty without an NVIDIA GPU.
-CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | \
+GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | \
   awk '/^[0-9]+$$/ && $$1 >= 80' | sort -un | paste -sd ';' -)
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.*Version: *\([0-9]*\).*/\1/p' | head -1)
 NVCC := $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
 TOOLKIT := 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]'
 
-ifeq ($(CARDS),)
+ifeq ($(GPUS),)
   export JAXKNN_CUDA ?= 0
 else
-  export JAXKNN_CUDA_ARCHITECTURES ?= $(CARDS)
+  export JAXKNN_CUDA_ARCHITECTURES ?= $(GPUS)
 endif
 ifeq ($(DRIVER),12)
   GPU_PACKAGES := 'jax[cuda12]'

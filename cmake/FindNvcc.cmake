@@ -1,7 +1,7 @@
-# Sets CMAKE_CUDA_COMPILER, ARCHITECTURES and their CARD_OPTIONS from the environment.
+# Sets CMAKE_CUDA_COMPILER, ARCHITECTURES and their GENCODE_OPTIONS from the environment.
 #
 # JAXKNN_CUDA: unset builds CUDA if nvcc is found, 0 skips it, 1 insists and uses nvcc from PyPI.
-# JAXKNN_CUDA_ARCHITECTURES: the cards to compile for, in place of "80;90".
+# JAXKNN_CUDA_ARCHITECTURES: the GPUs to compile for, in place of "80;90".
 
 set(wanted "$ENV{JAXKNN_CUDA}")
 if(NOT wanted MATCHES "^[01]?$")
@@ -45,12 +45,12 @@ set(ARCHITECTURES "$ENV{JAXKNN_CUDA_ARCHITECTURES}")
 if(NOT ARCHITECTURES)
   set(ARCHITECTURES 80 90)
 endif()
-# All cards share one PTX, which shortens the build and serves newer cards too.
+# All GPUs share one PTX, which shortens the build and serves newer GPUs too.
 set(CMAKE_CUDA_ARCHITECTURES 80-virtual)
-set(CARD_OPTIONS "-gencode=arch=compute_80,code=compute_80")
-foreach(card IN LISTS ARCHITECTURES)
-  if(NOT card MATCHES "^[0-9]+$" OR card LESS 80)
-    message(FATAL_ERROR "JAXKNN_CUDA_ARCHITECTURES has '${card}'; expected numbers from 80 up, as in '80;90'.")
+set(GENCODE_OPTIONS "-gencode=arch=compute_80,code=compute_80")
+foreach(capability IN LISTS ARCHITECTURES)
+  if(NOT capability MATCHES "^[0-9]+$" OR capability LESS 80)
+    message(FATAL_ERROR "JAXKNN_CUDA_ARCHITECTURES has '${capability}'; expected numbers from 80 up, as in '80;90'.")
   endif()
-  list(APPEND CARD_OPTIONS "-gencode=arch=compute_80,code=sm_${card}")
+  list(APPEND GENCODE_OPTIONS "-gencode=arch=compute_80,code=sm_${capability}")
 endforeach()

@@ -33,7 +33,7 @@ if(CMAKE_CUDA_COMPILER)
       set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS
                                   "-gencode=arch=compute_90a,code=sm_90a")
     elseif(source MATCHES "\\.cu$")
-      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${CARD_OPTIONS}")
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${GENCODE_OPTIONS}")
     endif()
   endforeach()
   # CMake links the CUDA runtime statically, so the module imports with no driver.

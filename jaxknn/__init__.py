@@ -4,7 +4,7 @@ import importlib as _importlib
 from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from jaxknn import compat
+from jaxknn import _migration, compat
 from jaxknn._api.edge_attention import edge_attention
 from jaxknn._api.explain import explain
 from jaxknn._api.knn_attention import knn_attention
@@ -50,6 +50,12 @@ __all__ = [
     "scores",
     "softmax",
 ]
+
+# Pickles then name these by their public path, so that moving a module touches none.
+_public = {name: globals()[name] for name in __all__ if name != "compat"}
+for _thing in _public.values():
+    _thing.__module__ = __name__
+_migration.install(_public)
 
 if _TYPE_CHECKING:
     from jaxknn import linen as linen

@@ -57,7 +57,7 @@ MIDDLE_CPU = Backend("middle_cpu", "kernel", "cpu", functools.partial(narrow_vec
 CUDA = (
     Backend("cuda", "kernel") if ON_GPU else Backend("emulator", "kernel", "cpu", emulator.active)
 )
-# The emulator is an Ampere card unless it is told otherwise.
+# The emulator is an Ampere device unless it is told otherwise.
 HOPPER = CUDA if ON_GPU else dataclasses.replace(CUDA, context=emulator.as_hopper)
 # What that backend runs on a large window in 16 bits.
 _HAS_SM90 = not ON_GPU or jax.devices()[0].compute_capability == "9.0"

@@ -10,7 +10,7 @@
 namespace jaxknn {
 
 enum class Pass {
-  kForward,         // query, key, value, scale, bias -> output, logsumexp, residue
+  kForward,         // query, key, value, scale, bias -> output, logsumexp, lse_lo
   kBackward,        // all of those, d_output, d_logsumexp -> d_*
   kScores,          // query, key -> pairs
   kAggregate,       // pairs, key -> query
@@ -46,12 +46,12 @@ struct Problem {
 
   // [queries, heads]
   Operand logsumexp, d_logsumexp;
-  Operand residue;    // kept when there is a bias
+  Operand lse_lo;     // kept when there is a bias
   Operand d_scale;    // of ScaleShare
   Operand row_terms;  // workspace of RowTerms
 
-  Operand turns;  // [turn_words]: room for an order of the tokens
-  int turn_words;
+  Operand reordering;  // [reordering_words]: room for an order of the tokens
+  int reordering_words;
   Workspace workspace;
   Batch batch;
 };

@@ -1,8 +1,9 @@
 // Checks that a Table's or an Edges' arrays are still those that were sorted together.
 //
 // They are pytree leaves, so a program can replace one. A seal holds checksums of each array's
-// chunks, from `of` in _neighborhoods/seals.py. After the kernels, any chunk that differs turns all results
-// of its batch entry into NaN. Chunks are independent, so this takes one launch and no scratch.
+// chunks, from `of` in _neighborhoods/seals.py. After the kernels, any chunk that differs turns all
+// results of its batch entry into NaN. Chunks are independent, so this takes one launch and no
+// scratch.
 #pragma once
 
 #include "common/operand.h"

@@ -22,7 +22,7 @@ struct Attention : AllFeatures<typename M::Element> {
         bias(p, p.bias, entry),
         hooks{p.score_mod, *p.scale.at<const Real>(p.batch, entry)},
         logsumexp(p.logsumexp.at<Real>(p.batch, entry)),
-        residue(p.residue.at<Real>(p.batch, entry)) {}
+        lse_lo(p.lse_lo.at<Real>(p.batch, entry)) {}
 
   typename M::V logits(const Links<M>& links, const Real* scores, int first) const {
     return hooks.logit(load<M::kWidth>(scores + first), load<M::kWidth>(links.number + first));
@@ -32,12 +32,12 @@ struct Attention : AllFeatures<typename M::Element> {
 
   void save(int token, int head, const RowSoftmax<Math, Real>& row) const {
     logsumexp[row_of(token, head)] = row.logsumexp();
-    if (p.residue) residue[row_of(token, head)] = row.lse_lo();
+    if (p.lse_lo) lse_lo[row_of(token, head)] = row.lse_lo();
   }
 
   struct RowStart {
     RowTerms<Real> terms;
-    Real residue, d_logsumexp;
+    Real lse_lo, d_logsumexp;
   };
 
   // Also saves the terms for the pass by key.
@@ -48,7 +48,7 @@ struct Attention : AllFeatures<typename M::Element> {
         M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
     const auto terms = RowTerms<Real>::of(logsumexp[at], dot, d_logsumexp);
     p.row_terms.at<RowTerms<Real>>(entry)[at] = terms;
-    return {terms, p.residue ? residue[at] : 0, d_logsumexp};
+    return {terms, p.lse_lo ? lse_lo[at] : 0, d_logsumexp};
   }
 
   const Problem& p;
@@ -56,7 +56,7 @@ struct Attention : AllFeatures<typename M::Element> {
   const Pairs<T> bias;
   const Hooks<Math, Real> hooks;
   Real* const logsumexp;
-  Real* const residue;
+  Real* const lse_lo;
 };
 
 template <class M>
@@ -72,7 +72,7 @@ struct Forward {
   template <class Row>
   void run(const Row& row, int token, int head, Real* sums) const {
     const int key_head = a.p.group.quotient(head);
-    Real peak = kLowest<Real>, total = 0;
+    Real row_max = kLowest<Real>, row_sum = 0;
     for_each_links<M, kSide>(
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
           const T* rows[kBlock];
@@ -81,16 +81,16 @@ struct Forward {
           M::dots(a.query.row(token, head), rows, links.count, a.p.dim, weight);
           for (int i = 0; i < links.count; i += M::kWidth)
             store<M::kWidth>(weight + i, a.logits(links, weight, i));
-          const Real old_peak = peak;
-          for (int i = 0; i < links.count; ++i) peak = larger(peak, weight[i]);
+          const Real old_max = row_max;
+          for (int i = 0; i < links.count; ++i) row_max = larger(row_max, weight[i]);
           for (int i = 0; i < links.count; i += M::kWidth)
-            store<M::kWidth>(weight + i, a.hooks.weight(load<M::kWidth>(weight + i), peak));
-          const Real decay = total == 0 ? 0 : std::exp(old_peak - peak);
-          total = decay * total + std::accumulate(weight, weight + links.count, Real{0});
+            store<M::kWidth>(weight + i, a.hooks.weight(load<M::kWidth>(weight + i), row_max));
+          const Real decay = row_sum == 0 ? 0 : std::exp(old_max - row_max);
+          row_sum = decay * row_sum + std::accumulate(weight, weight + links.count, Real{0});
           links.point(a.value, key_head, rows);
           M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
         });
-    const RowSoftmax<Math, Real> softmax = {peak, total};
+    const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
     M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
     a.save(token, head, softmax);
   }
@@ -134,7 +134,7 @@ struct BackwardByQuery {
           M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
           for (int i = 0; i < links.count; i += M::kWidth) {
             const auto weights =
-                a.hooks.weight(a.logits(links, score, i), start.terms.logsumexp, start.residue);
+                a.hooks.weight(a.logits(links, score, i), start.terms.logsumexp, start.lse_lo);
             const auto d_logits =
                 a.hooks.d_logit(weights, load<M::kWidth>(d_logit + i), start.terms.delta);
             store<M::kWidth>(weight + i, weights), store<M::kWidth>(d_logit + i, d_logits);
@@ -191,16 +191,16 @@ struct BackwardByKey {
             M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
             M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
             for (int first = 0; first < links.count; first += M::kWidth) {
-              typename M::V logsumexp, delta, residue = {};
+              typename M::V logsumexp, delta, lse_lo = {};
               for (int i = 0; i < M::kWidth; ++i) {
                 const int64_t at = a.row_of(links.token[first + i], head);
                 logsumexp[i] = row_terms[at].logsumexp;
                 delta[i] = row_terms[at].delta;
-                if (p.residue) residue[i] = a.residue[at];
+                if (p.lse_lo) lse_lo[i] = a.lse_lo[at];
               }
               const auto scores = load<M::kWidth>(weight + first);
               const auto weights =
-                  a.hooks.weight(a.logits(links, weight, first), logsumexp, residue);
+                  a.hooks.weight(a.logits(links, weight, first), logsumexp, lse_lo);
               const auto d_logits =
                   a.hooks.d_logit(weights, load<M::kWidth>(d_logit + first), delta);
               store<M::kWidth>(weight + first, weights);

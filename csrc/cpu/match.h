@@ -104,7 +104,7 @@ struct MatchByQuery : MatchKernel<M> {
     Real terms[kCorners], score, d_weight;
   };
   struct Softmaxes {
-    Four peak, inverse, factor;  // of the total; and that times the share
+    Four row_max, inverse, factor;  // of the sum; and that times the share
   };
 
   // Fills the slots' scores and exponentials.
@@ -112,7 +112,7 @@ struct MatchByQuery : MatchKernel<M> {
   Softmaxes softmaxes(const Row& row, int token) const {
     const Match& match = *row.match;
     slots.resize(match.slots);
-    Four peak = Four{} + kLowest<Real>, total = {};
+    Four row_max = Four{} + kLowest<Real>, row_sum = {};
     this->template for_each_block<kSide>(row, [&](const auto& links) {
       const T* rows[kBlock];
       Real score[kBlock];
@@ -122,16 +122,16 @@ struct MatchByQuery : MatchKernel<M> {
         const Four logits = this->logits(match, links.slot[i], score[i]);
         Slot& slot = slots[links.slot[i]];
         store<kCorners>(slot.terms, logits), slot.score = score[i];
-        peak = logits > peak ? logits : peak;
+        row_max = logits > row_max ? logits : row_max;
       }
     });
     for (Slot& slot : slots) {
-      const Four terms = this->hooks.weight(load<kCorners>(slot.terms), peak);
-      store<kCorners>(slot.terms, terms), total += terms;
+      const Four terms = this->hooks.weight(load<kCorners>(slot.terms), row_max);
+      store<kCorners>(slot.terms, terms), row_sum += terms;
     }
-    const Four inverse = RowSoftmax<Math, Four>{peak, total}.normalizer();
+    const Four inverse = RowSoftmax<Math, Four>{row_max, row_sum}.normalizer();
     const auto& spot = row.spot;
-    return {peak, inverse,
+    return {row_max, inverse,
             inverse * Four{spot.share(0), spot.share(1), spot.share(2), spot.share(3)}};
   }
 
@@ -210,7 +210,7 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
 
     auto& terms = p.row_terms.at<CornerTerms<Real>>(k.entry)[token];
     for (int c = 0; c < kCorners; ++c) {
-      terms.offset[c] = softmaxes.peak[c] - std::log(softmaxes.factor[c]),
+      terms.offset[c] = softmaxes.row_max[c] - std::log(softmaxes.factor[c]),
       terms.delta[c] = delta[c];
     }
     match.cells.at<int>(k.entry)[token] = row.cell();

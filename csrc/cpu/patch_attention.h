@@ -38,8 +38,8 @@ struct PatchKernel : Attention<M> {
   V logits(V scores, V bias) const {
     return bias == kMinusInfinity<Real> ? bias : this->hooks.logit(scores, bias);
   }
-  V weights(V scores, V bias, V logsumexp, V residue) const {
-    const V shifted = this->hooks.logit(scores, bias) - logsumexp - residue;
+  V weights(V scores, V bias, V logsumexp, V lse_lo) const {
+    const V shifted = this->hooks.logit(scores, bias) - logsumexp - lse_lo;
     return this->hooks.weight(bias == kMinusInfinity<Real> ? bias : shifted, Real{0});
   }
   // A weight of 0 hides a NaN.
@@ -64,25 +64,25 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
   void run(const Patch<M, Side::kQueries>& patch, int head) {
     auto& k = *this;
     patch.read(k.query, head, k.own_first.data());
-    V peak = kLowest<Real> + V{}, total = {};
+    V row_max = kLowest<Real> + V{}, row_sum = {};
     patch.for_each_met(
         k.bias_of(head), [&](int key) { return k.mask.shows(key); },
         [&](const Met<M>& met) {
-          V x[kBlock], top = peak, sum = {};
+          V x[kBlock], top = row_max, sum = {};
           k.first.point(met, k.p.group.quotient(head));
           k.second.point(met, k.p.group.quotient(head));
           k.first.dots(k.own_first.data(), x);
           for (int i = 0; i < met.count; ++i)
             x[i] = k.logits(x[i], met.bias[i]), top = x[i] > top ? x[i] : top;
           for (int i = 0; i < met.count; ++i) sum += x[i] = k.hooks.weight(x[i], top);
-          const V decay = Math::exp(peak - top);
-          total = decay * total + sum, peak = top;
+          const V decay = Math::exp(row_max - top);
+          row_sum = decay * row_sum + sum, row_max = top;
           k.second.accumulate(k.second_sums.data(), decay, x);
         });
-    patch.flush(k.output, head, RowSoftmax<Math, V>{peak, total}.normalizer(),
+    patch.flush(k.output, head, RowSoftmax<Math, V>{row_max, row_sum}.normalizer(),
                 k.second_sums.data());
     for (int lane = 0; lane < M::kWidth; ++lane) {
-      if (patch.token[lane] >= 0) k.save(patch.token[lane], head, {peak[lane], total[lane]});
+      if (patch.token[lane] >= 0) k.save(patch.token[lane], head, {row_max[lane], row_sum[lane]});
     }
   }
 };
@@ -99,13 +99,13 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
     const Problem& p = k.p;
     patch.read(k.query, head, k.own_first.data());
     patch.read(k.d_output, head, k.own_second.data());
-    V logsumexp = {}, residue = {}, delta = {};
+    V logsumexp = {}, lse_lo = {}, delta = {};
     ScaleShare<V> d_scale = {{}, {}, {}};
     for (int lane = 0; lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
       const auto row = k.start_backward(patch.token[lane], head);
       logsumexp[lane] = row.terms.logsumexp, delta[lane] = row.terms.delta;
-      residue[lane] = row.residue, d_scale.excess[lane] = -row.d_logsumexp;
+      lse_lo[lane] = row.lse_lo, d_scale.excess[lane] = -row.d_logsumexp;
     }
     patch.for_each_met(
         k.bias_of(head), [&](int key) { return k.mask.shows(key); },
@@ -115,7 +115,7 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
           k.first.dots(k.own_first.data(), score);
           k.second.dots(k.own_second.data(), d_score);
           for (int i = 0; i < met.count; ++i) {
-            const V weight = k.weights(score[i], met.bias[i], logsumexp, residue);
+            const V weight = k.weights(score[i], met.bias[i], logsumexp, lse_lo);
             const V d_logit = k.d_logits(weight, d_score[i], delta);
             d_score[i] = k.hooks.times_slope(score[i], d_logit);
             if (p.d_scale)
@@ -168,9 +168,9 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
         k.second.dots(k.own_second.data(), d_logit);
         for (int i = 0; i < met.count; ++i) {
           const int64_t row = k.row_of(met.token[i], head);
-          const V residue = V{} + (p.residue ? k.residue[row] : 0);
+          const V lse_lo = V{} + (p.lse_lo ? k.lse_lo[row] : 0);
           const V score = weight[i];
-          weight[i] = k.weights(score, met.bias[i], V{} + row_terms[row].logsumexp, residue);
+          weight[i] = k.weights(score, met.bias[i], V{} + row_terms[row].logsumexp, lse_lo);
           d_logit[i] = k.hooks.times_slope(
               score, k.d_logits(weight[i], d_logit[i], V{} + row_terms[row].delta));
         }
@@ -214,11 +214,11 @@ void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias,
   });
   if (!sums_bias) return;
   workers.run(p.batch.size, [&](int64_t entry) {
-    std::vector<double> total(size);
+    std::vector<double> whole(size);
     for (int64_t task = entry * parts; task < (entry + 1) * parts; ++task) {
-      for (int64_t i = 0; i < size; ++i) total[i] += sums[task * size + i];
+      for (int64_t i = 0; i < size; ++i) whole[i] += sums[task * size + i];
     }
-    std::copy(total.begin(), total.end(), p.d_position_bias.at<Real>(static_cast<int>(entry)));
+    std::copy(whole.begin(), whole.end(), p.d_position_bias.at<Real>(static_cast<int>(entry)));
   });
 }
 

@@ -1,3 +1,5 @@
+// Adds up the parts of a position bias's gradient. Each warp leaves its sums in shared memory, and
+// after one block barrier the first adds them in order.
 #include "cuda/bias_sum.h"
 
 #include "cuda/device/launch.cuh"

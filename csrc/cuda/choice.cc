@@ -1,7 +1,7 @@
 #include "cuda/choice.h"
 
-#include "cuda/window_sm90/plan.h"
 #include "cuda/window_sm80/plan.h"
+#include "cuda/window_sm90/plan.h"
 
 namespace jaxknn::gpu {
 namespace {
@@ -19,13 +19,13 @@ bool sm90_is_faster(double cost, const Problem& p, const Window& window) {
   }
   const int dim = larger(p.dim, p.value_dim);
   const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
-  return 0.0038 * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kTeamTokens;
+  return 0.0038 * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kConsumerTokens;
 }
 
 // Each of these two says what keeps a window from its kernels, or gives null.
 const char* against_sm80(const Problem& p) {
   if (p.dtype == DType::kFloat64) return "the tensor-core kernels take no float64";
-  if (larger(p.dim, p.value_dim) > kMaxSlabs * slab_dim(size_of(p.dtype)))
+  if (larger(p.dim, p.value_dim) > kMaxDimSplits * split_dim(size_of(p.dtype)))
     return "the tensor-core kernels take dim up to 768 in 16 bits, and 512 in float32";
   if (p.alignment < 16) return "the tensor-core kernels need rows of a multiple of 16 bytes";
   if (int64_t{p.batch.size} * p.heads > INT32_MAX / 2) return "the batch has 2^30 heads or more";
@@ -42,7 +42,7 @@ const char* against_sm90(const Problem& p, const Window& window) {
     if (axis.periodic) return "window_sm90 takes no periodic axis";
     if (axis.dilation.value() > MapShape::kMaxStep) return "window_sm90 takes dilation up to 8";
   }
-  // Items are counted in 32 bits, and a map's strides in 40.
+  // Work tiles are counted in 32 bits, and a map's strides in 40.
   const double rows = 1.0 * p.batch.size * larger(p.queries, p.keys) * p.heads;
   return rows < 1 << 30 ? nullptr : "window_sm90 takes under 2^30 rows";
 }

@@ -91,11 +91,12 @@ int64_t bias_parts_bytes(const Problem& p, int64_t offsets) {
          larger<int64_t>(p.queries * row / larger(part, 8 * row), 1);
 }
 
-// Room for the CUDA gathers to reorder the tokens, and to sum long rows in pieces.
+// Room for the CUDA gathers to reorder the tokens, and to sum long rows in splits.
 void take_gather_scratch(Problem& p, int64_t pairs, bool has_long_rows, Arena& arena) {
   // With fewer pairs than that, reordering never pays.
-  p.turn_words = static_cast<int>(smaller(gpu::Turns::words_for(larger(p.queries, p.keys)), pairs));
-  p.turns = arena.array(p.batch, p.turn_words, sizeof(int));
+  p.reordering_words =
+      static_cast<int>(smaller(gpu::Reordering::words_for(larger(p.queries, p.keys)), pairs));
+  p.reordering = arena.array(p.batch, p.reordering_words, sizeof(int));
   if (has_long_rows) p.workspace = arena.bytes(smaller<int64_t>(p.batch.size * pairs, 1 << 19) * 8);
 }
 
@@ -117,7 +118,7 @@ Problem decode_features(const Reader& in) {
   p.d_query = in["d_query"], p.d_key = in["d_key"], p.d_value = in["d_value"];
   p.d_output = in["d_output"], p.scale = in["scale"], p.d_scale = in["d_scale"];
   p.logsumexp = in["logsumexp"], p.d_logsumexp = in["d_logsumexp"];
-  if (in.has("bias") || in.has("position_bias")) p.residue = in.needed("residue");
+  if (in.has("bias") || in.has("position_bias")) p.lse_lo = in.needed("lse_lo");
   if (p.score_mod.applies()) p.options = Options::kAll;
   return p;
 }

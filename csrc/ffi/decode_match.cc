@@ -62,7 +62,7 @@ MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
   if (!in.has("d_key")) return {pass, p, m};
   m.cell_order = integers(p.queries), m.sorted_cells = integers(p.queries);
   m.pair_offsets = integers(p.keys + int64_t{1}), m.cell_offsets = integers(p.keys + int64_t{1});
-  // First for the sort, and then for the pieces of the keys that many queries see.
+  // First for the sort, and then for the splits of the keys that many queries see.
   const int64_t rows = int64_t{p.batch.size} * p.queries;
   if (on_gpu)
     p.workspace =

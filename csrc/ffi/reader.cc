@@ -78,7 +78,7 @@ void Reader::check(const std::string& name) {
 
   const Operand operand = (*this)[name];
   if (is_option && options != Options::kAll)
-    options = name == "position_bias" || name == "residue" ? Options::kPositionBias : Options::kAll;
+    options = name == "position_bias" || name == "lse_lo" ? Options::kPositionBias : Options::kAll;
   if (operand.shared_axes != 0) options = Options::kAll;
   if (!names.empty() && (names.back() == "dim" || names.back() == "value_dim")) {
     const uintptr_t bits =

@@ -27,7 +27,7 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"scale", {"real", false, ""}},
     {"d_scale", {"real", true, "queries heads 3"}},  // a ScaleShare
     {"logsumexp", {"real", false, "queries heads"}},
-    {"residue", {"real", true, "queries heads"}},
+    {"lse_lo", {"real", true, "queries heads"}},
     {"position_bias", {"real", true, "heads offsets"}},
     {"centers", {"real", false, "queries heads 2"}},
     // Per-pair arrays. For edges they are [1, edges, heads], and an operand's axes may broadcast.
@@ -83,9 +83,9 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
   const std::string tree = "300 points + 8 points axes + 600 axes + 16384";
   return std::map<std::string, OperationSpec>{
       {"transpose", {"indices", "key_offsets key_order", "13 queries slots"}},
-      {"attention_forward", {fused + by_query, "output logsumexp residue?", gather}},
+      {"attention_forward", {fused + by_query, "output logsumexp lse_lo?", gather}},
       {"attention_backward",
-       {fused + " output logsumexp residue? d_output d_logsumexp?" + by_key,
+       {fused + " output logsumexp lse_lo? d_output d_logsumexp?" + by_key,
         "d_query d_key d_value d_scale? d_bias? d_position_bias?",
         gather + " + 16 queries heads + 8 queries heads dim position_bias + 8 heads offsets"}},
       {"scores", {"query key" + by_query, "pairs", gather}},

@@ -27,7 +27,7 @@ struct AttentionTask {
 
 // The token that comes `index`th in the order that suits a GPU's caches.
 template <class G>
-JAXKNN_PORTABLE int token_in_turn(const G&, Side, int index) {
+JAXKNN_PORTABLE int reordered_token(const G&, Side, int index) {
   return index;
 }
 

@@ -228,7 +228,7 @@ struct MatchIn : Match {
 };
 
 template <class Real>
-JAXKNN_PORTABLE int token_in_turn(const MatchIn<Real>& match, Side side, int index) {
+JAXKNN_PORTABLE int reordered_token(const MatchIn<Real>& match, Side side, int index) {
   return match.bands[static_cast<int>(side)].token_at(index);
 }
 

@@ -17,17 +17,7 @@ class KernelCall(NamedTuple):
     reason: str
 
 
-# Its value is part of the key of JAX's caches, so each explanation is lowered anew.
-explanation = jax.make_user_context()
-# Calls that no handler sees.
-records: list[tuple[str, str, str]] = []
 _lock = threading.RLock()
-
-
-def _take_records() -> list[KernelCall]:
-    found = records + [x for m in (native.cpu, native.cuda) if m for x in m.take_records()]
-    records.clear()
-    return [KernelCall(*x) for x in found]
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> list[KernelCall]:
@@ -40,9 +30,9 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[KernelCall]:
       A named tuple `(operation, kernel, reason)` for each kernel call: the family that ran, and why
       a faster one did not. The strings may change between versions.
     """
-    with _lock, explanation(object()):
-        _take_records()  # of an explanation that failed
+    with _lock, native.explanation(object()):
+        native.take_records()  # of an explanation that failed
         results = jax.block_until_ready(fn(*args))
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(results)):
             raise ValueError("explain must run its function; call it outside jit, vmap and grad.")
-        return _take_records()
+        return [KernelCall(*x) for x in native.take_records()]

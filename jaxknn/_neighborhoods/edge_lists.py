@@ -153,11 +153,6 @@ class Edges:
     def __reduce__(self) -> tuple[Any, ...]:
         return Edges, tuple(self._arguments().values())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens a pickle of format 1, which holds the private fields."""
-        arrays, counts = state["_arrays"], dataclasses.astuple(state["_geometry"])
-        Edges.__init__(self, arrays["senders"], arrays["receivers"], counts)
-
     @classmethod
     def from_offsets(cls, offsets: ArrayLike, senders: ArrayLike, num_senders: int) -> "Edges":
         """From compressed rows (CSR): receiver `i` has the edges `offsets[i]:offsets[i + 1]`.

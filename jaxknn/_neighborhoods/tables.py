@@ -111,10 +111,6 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, tuple(self._arguments().values())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens a pickle of format 1, which holds the private fields."""
-        Table.__init__(self, state["_arrays"]["indices"], state["_geometry"].num_keys)
-
     @property
     def indices(self) -> jax.Array:
         """The indices as int32. One that did not fit is negative."""

@@ -1,6 +1,7 @@
 """Sliding windows, as the user describes them."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -94,6 +95,9 @@ class Window:
 
     def _arguments(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Window, **self._arguments()), ()
 
     def indices(self, grid: Sequence[int]) -> jax.Array:
         """`[*grid, slots]`: each slot's key in the flattened grid, or -1 where it is empty."""

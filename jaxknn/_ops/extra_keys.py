@@ -99,12 +99,12 @@ def _forward(pattern: Pattern, x: Arrays) -> Arrays:
     extra = runs.joined(fused.forward(runs.pattern(pattern.strict), runs.operands()))
     output, logsumexp = merge(*([own[k], extra[k]] for k in ("output", "logsumexp")))
     results = {"output": output, "logsumexp": logsumexp}
-    if "residue" in own:
-        parts = [logsumexp, own["logsumexp"], own["residue"], extra["logsumexp"]]
+    if "lse_lo" in own:
+        parts = [logsumexp, own["logsumexp"], own["lse_lo"], extra["logsumexp"]]
         parts = [jax.lax.stop_gradient(y)[..., None] for y in parts]
         whole, first, low, second = sharding.broadcast_alike(parts, logsumexp.shape)
         rest = jnp.logaddexp(first - whole + low, second - whole)
-        results["residue"] = jnp.where(whole == -jnp.inf, 0, rest)[..., 0]
+        results["lse_lo"] = jnp.where(whole == -jnp.inf, 0, rest)[..., 0]
     return results
 
 
@@ -128,7 +128,7 @@ def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
 def _backward_jvp(perturbed: frozenset[str], primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
     """The passes' own rules would each recompute a softmax over their keys alone."""
     pattern, operands = primals
-    saved = {"output", "d_output", "logsumexp", "d_logsumexp", "residue"}
+    saved = {"output", "d_output", "logsumexp", "d_logsumexp", "lse_lo"}
 
     def define(x: Arrays) -> Arrays:
         inputs = {name: x[name] for name in x if name not in saved}

@@ -44,7 +44,7 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outpu
 
     return neighbors.softmax_by(
         logits,
-        logsumexp if may_fuse else neighbors.peak,
+        logsumexp if may_fuse else neighbors.row_max,
         lambda terms: bilinear.aggregate(pattern, terms, ones)[..., 0],
         lambda rows: bilinear.scores(pattern, rows[..., None], ones),
     )
@@ -66,7 +66,7 @@ def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
 
 def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
     results = _in_steps(pattern, x, x["scale"][..., None, None, None])
-    return results | {"residue": jnp.zeros_like(results["logsumexp"])}
+    return results | {"lse_lo": jnp.zeros_like(results["logsumexp"])}
 
 
 def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
@@ -98,7 +98,7 @@ _BACKWARD.derive_jvp_from_definition()
 
 
 def forward(pattern: Pattern, x: Arrays) -> Arrays:
-    return _FORWARD(pattern, x, wanted=frozenset({"residue"} if x.keys() & _BIASES else ()))
+    return _FORWARD(pattern, x, wanted=frozenset({"lse_lo"} if x.keys() & _BIASES else ()))
 
 
 def gradients(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:

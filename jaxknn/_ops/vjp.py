@@ -40,7 +40,7 @@ def _with_logsumexp_as(kind: str, results: Arrays) -> Arrays:
 
 
 def _public(results: Arrays) -> Arrays:
-    return {name: x for name, x in results.items() if name != "residue"}
+    return {name: x for name, x in results.items() if name != "lse_lo"}
 
 
 def with_vjp(forward: Forward, backward: Backward, saves_results: bool = True) -> Forward:

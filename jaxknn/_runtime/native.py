@@ -11,7 +11,7 @@ import jaxlib
 import numpy as np
 
 _REBUILD = "run `pip install --force-reinstall --no-deps .` in a clone of jaxknn"
-_OLDEST_CARD = 8.0
+_OLDEST_CAPABILITY = 8.0
 
 
 def _load(name: str) -> Any:
@@ -50,6 +50,18 @@ for _platform, _module in {"cpu": cpu, "CUDA": cuda}.items():
             jax.ffi.register_ffi_target(f"jaxknn_{_operation}", _module.handler, _platform)
 
 
+# Set by `explain`. It is part of the key of JAX's caches, so each explanation is lowered anew.
+explanation = jax.make_user_context()
+# The operation, kernel and reason of each explained call that no handler sees.
+records: list[tuple[str, str, str]] = []
+
+
+def take_records() -> list[tuple[str, str, str]]:
+    found = records + [x for module in (cpu, cuda) if module for x in module.take_records()]
+    records.clear()
+    return found
+
+
 def _cuda_devices() -> list[Any]:
     try:
         return jax.local_devices(backend="cuda")
@@ -67,8 +79,10 @@ def _dotted(version: int) -> str:
 
 def _driver_needed(device: Any) -> int:
     """Machine code runs on any driver of the toolkit's major version, but PTX on no older one."""
-    card = round(10 * float(device.compute_capability))
-    has_code = any(card // 10 * 10 <= int(x) <= card for x in cuda.architectures.split())
+    capability = round(10 * float(device.compute_capability))
+    has_code = any(
+        capability // 10 * 10 <= int(x) <= capability for x in cuda.architectures.split()
+    )
     return cuda.toolkit_version // 1000 * 1000 if has_code else cuda.toolkit_version
 
 
@@ -81,10 +95,10 @@ def obstacle(platform: str) -> str | None:
     if cuda is None:
         return f"jaxknn was built without its CUDA kernels. Set JAXKNN_CUDA=1 and {_REBUILD}."
     for device in _cuda_devices():
-        if float(device.compute_capability) < _OLDEST_CARD:
+        if float(device.compute_capability) < _OLDEST_CAPABILITY:
             return (
-                f"jaxknn's CUDA kernels need compute capability {_OLDEST_CARD} or newer, and the "
-                f"{device.device_kind} has {device.compute_capability}."
+                f"jaxknn's CUDA kernels need compute capability {_OLDEST_CAPABILITY} or newer, "
+                f"and the {device.device_kind} has {device.compute_capability}."
             )
         if (needed := _driver_needed(device)) > (driver := cuda.driver_version()):
             return (
@@ -122,10 +136,10 @@ def call(
     batch_rank: int,
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
-    records: bool = False,
+    is_explained: bool = False,
 ) -> dict[str, jax.Array]:
     """One custom call. The handler finds each buffer by its name."""
-    target = RECORDING_TARGET if records else f"jaxknn_{operation}"
+    target = RECORDING_TARGET if is_explained else f"jaxknn_{operation}"
     outputs = jax.ffi.ffi_call(target, list(results.values()))(
         *operands.values(),
         format=np.int64(cpu.call_format),

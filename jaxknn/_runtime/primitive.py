@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxknn._api import explain
 from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Buffers, exactly
 from jaxknn._runtime import native, partitioning, schema, sharding
@@ -158,8 +157,8 @@ class Operation:
         else:
             if platform == "cuda":
                 _warn_once(f"{obstacle} Using the slower reference implementation.")
-            if explain.explanation.value:
-                explain.records.append((self._name, "reference", obstacle))
+            if native.explanation.value:
+                native.records.append((self._name, "reference", obstacle))
             function = functools.partial(self._define, call)
         with exactly(context.avals_in):
             return partitioning.lower(function, context, values)
@@ -167,7 +166,7 @@ class Operation:
     def _launch(
         self, platform: str, context: Any, call: Call, *values: jax.Array
     ) -> list[jax.Array]:
-        records = bool(explain.explanation.value)  # XLA may call back from another thread
+        records = bool(native.explanation.value)  # XLA may call back from another thread
 
         def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
             local = dataclasses.replace(call, options=tuple(options.items()))

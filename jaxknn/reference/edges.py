@@ -31,7 +31,7 @@ class EdgeNeighbors(TableNeighbors):
     def to_queries(self, terms: jax.Array) -> jax.Array:
         return self._receivers.to_keys(terms, terms.shape[-2])
 
-    def peak(self, logits: jax.Array) -> jax.Array:
+    def row_max(self, logits: jax.Array) -> jax.Array:
         """The largest of each query's logits, `[..., queries, heads]`."""
         count = self._receivers.num_keys
 
@@ -46,22 +46,22 @@ class EdgeNeighbors(TableNeighbors):
         )
 
     def softmax(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def total(terms: jax.Array) -> jax.Array:
+        def row_sum(terms: jax.Array) -> jax.Array:
             return self.to_queries(terms[..., None])[..., 0]
 
-        return self.softmax_by(logits, self.peak, total, self.to_pairs)
+        return self.softmax_by(logits, self.row_max, row_sum, self.to_pairs)
 
     def softmax_by(
-        self, logits: jax.Array, peak_of: Step, sum_of: Step, to_pairs: Step
+        self, logits: jax.Array, max_of: Step, sum_of: Step, to_pairs: Step
     ) -> tuple[jax.Array, jax.Array]:
-        """The softmax from its three exchanges between edges and queries. Any peak will do that is
-        -inf for a query with no edges, and else near its largest logit."""
+        """The softmax from its three exchanges between edges and queries. Any maximum will do
+        that is -inf for a query with no edges, and else near its largest logit."""
         logits = keep(self.filled, logits, -jnp.inf)
         present = logits != -jnp.inf
-        peak = peak_of(jax.lax.stop_gradient(logits))
-        empty = peak == -jnp.inf
-        peak = jnp.where(empty, 0, peak)
-        terms = jnp.where(present, jnp.exp(jnp.where(present, logits - to_pairs(peak), 0)), 0)
-        total = jnp.where(empty, 1, sum_of(terms))
-        weights = terms / jnp.where(present, to_pairs(total), 1)
-        return weights, jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+        row_max = max_of(jax.lax.stop_gradient(logits))
+        empty = row_max == -jnp.inf
+        row_max = jnp.where(empty, 0, row_max)
+        terms = jnp.where(present, jnp.exp(jnp.where(present, logits - to_pairs(row_max), 0)), 0)
+        row_sum = jnp.where(empty, 1, sum_of(terms))
+        weights = terms / jnp.where(present, to_pairs(row_sum), 1)
+        return weights, jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))

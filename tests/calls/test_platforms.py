@@ -66,12 +66,12 @@ def test_a_gpu_without_kernels_warns_once(cuda_built):
 
 
 @pytest.mark.parametrize(
-    ("card", "toolkit", "driver", "needed"),
+    ("device", "toolkit", "driver", "needed"),
     [("9.0", 13000, 12080, "13.0"), ("8.6", 12080, 12020, None), ("12.0", 12090, 12080, "12.9")],
 )
-def test_a_driver_older_than_the_build(cuda_built, monkeypatch, card, toolkit, driver, needed):
+def test_a_driver_older_than_the_build(cuda_built, monkeypatch, device, toolkit, driver, needed):
     cuda_built(True, toolkit, driver)
-    device = types.SimpleNamespace(compute_capability=card, device_kind="card")
+    device = types.SimpleNamespace(compute_capability=device, device_kind="device")
     monkeypatch.setattr(native, "_cuda_devices", lambda: [device])
     if needed is None:
         assert launches(lower("cuda")) == FUSED

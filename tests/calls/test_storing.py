@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,17 +11,14 @@ import jax
 import numpy as np
 import orbax.checkpoint
 import pytest
-from flax import serialization
-from helpers import assert_same_bits
+from flax import nnx, serialization
+from helpers import assert_close, assert_same_bits
+from stored.make import FEATURES, layers, neighborhoods, others
 
+import jaxknn
 from jaxknn import Edges, Table, Window
 
 STORED = Path(__file__).parents[1] / "stored" / "1"
-
-
-def neighborhoods():
-    table, edges = Table([[0, 2], [1, -1], [2, 2]], 3), Edges([0, 2, 1, 7], [1, 1, 0, 0], (3, 2))
-    return table, edges, Window((3, 2), dilation=(2, 1), causal=(False, True))
 
 
 def assert_whole(found):
@@ -32,14 +30,47 @@ def test_pickles_of_format_1():
     assert_whole(pickle.loads((STORED / "neighborhoods.pickle").read_bytes()))
 
 
+def test_results_and_functions_in_pickles_of_format_1():
+    found, function = pickle.loads((STORED / "others.pickle").read_bytes())
+    assert type(found) is jaxknn.Neighbors
+    assert_close(found, others()[0])
+    assert (function.func, function.keywords) == (jaxknn.knn_attention, {"scale": 2.0})
+
+
+@pytest.mark.parametrize("name", layers())
+def test_layers_of_format_1(name):
+    keywords, arguments = layers()[name]
+    stored = serialization.msgpack_restore((STORED / "layers.msgpack").read_bytes())[name]
+    linen = getattr(jaxknn.linen, name)(2, **keywords)
+    updated = getattr(jaxknn.nnx, name)(2, 4, **keywords, rngs=nnx.Rngs(0))
+    nnx.update(updated, jax.tree.map(jax.numpy.asarray, stored["params"]))
+    pickled = pickle.loads((STORED / "layers.pickle").read_bytes())[name]
+    for layer in linen.bind({"params": stored["params"]}), updated, pickled:
+        assert_close(layer(*arguments), stored["output"])
+
+
+def test_an_export_of_format_1_is_refused_with_the_remedy():
+    exported = jax.export.deserialize(bytearray((STORED / "order.export").read_bytes()))
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        pytest.raises(Exception, match="Export it again"),
+    ):
+        jax.block_until_ready(exported.call(FEATURES[:, :3]))
+
+
+def test_new_pickles_hold_no_private_name():
+    data = pickle.dumps((neighborhoods(), others()))
+    assert not re.search(rb"jaxknn\.|_geometry|_arrays|key_order", data)
+
+
 def test_pickles_and_copies():
     assert_whole(pickle.loads(pickle.dumps(neighborhoods())))
     assert_whole(copy.deepcopy(neighborhoods()))
 
 
 def test_flax_serialization():
-    others = Table([[0]], 1), Edges([0], [0], 1), Window((1,))
-    assert_whole(serialization.from_bytes(others, serialization.to_bytes(neighborhoods())))
+    targets = Table([[0]], 1), Edges([0], [0], 1), Window((1,))
+    assert_whole(serialization.from_bytes(targets, serialization.to_bytes(neighborhoods())))
 
 
 @pytest.mark.parametrize("imports", ["jaxknn, flax", "flax, jaxknn"])

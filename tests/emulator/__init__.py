@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn._api import explain
 from jaxknn._runtime import native
 from jaxknn._runtime.primitive import Operation
 
@@ -57,7 +56,7 @@ def run(operation, geometry, batch_rank, operands, results, records=False):
     if done.returncode != 0:
         raise Fault(done.stderr.decode()[:3000])
     if records:
-        explain.records.append((operation, *done.stderr.decode().splitlines()[-1].split(":", 1)))
+        native.records.append((operation, *done.stderr.decode().splitlines()[-1].split(":", 1)))
     found, offset = {}, 0
     for name, x in results.items():
         found[name] = np.frombuffer(done.stdout, x.dtype, x.size, offset).reshape(x.shape)

@@ -1,4 +1,4 @@
-// Barriers in shared memory, and Hopper's copy engine and matrix products. Each finishes as late as
+// Barriers in shared memory, and Hopper's TMA unit and matrix products. Each finishes as late as
 // it may, so that a missing wait or an early release shows.
 #include <deque>
 #include <map>

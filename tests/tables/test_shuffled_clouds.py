@@ -1,4 +1,4 @@
-"""On a GPU, tokens whose rows outgrow L2 take their turns in an order of the kernels' choice."""
+"""On a GPU, tokens whose rows outgrow L2 are taken in an order of the kernels' choice."""
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ def ring(shuffled=True):
     return indices
 
 
-def turns(tables):
+def reorderings(tables):
     """Whether each table is reordered, and the order."""
 
     def scores(features, indices, implementation):
@@ -40,7 +40,7 @@ def turns(tables):
 def test_only_a_shuffled_cloud_is_reordered():
     shuffled = ring()
     at_random = np.random.default_rng(0).integers(0, TOKENS, shuffled.shape, np.int32)
-    chosen, orders = turns([ring(shuffled=False), shuffled, at_random])
+    chosen, orders = reorderings([ring(shuffled=False), shuffled, at_random])
     assert chosen == [0, 1, 0]
     assert np.array_equal(np.sort(orders[1]), np.arange(TOKENS))
     rows = shuffled[orders[1]]

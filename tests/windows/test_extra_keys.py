@@ -110,7 +110,7 @@ def test_a_platform_without_kernels(monkeypatch):
         assert_close(function(*arguments), want)
 
 
-def test_an_exported_function_needs_no_particular_card():
+def test_an_exported_function_needs_no_particular_device():
     inputs, _ = problem("bfloat16", bias=False)
     exported = jax.export.export(jax.jit(BOTH), disabled_checks=jaxknn.export_checks())(
         inputs, None

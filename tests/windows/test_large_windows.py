@@ -1,4 +1,4 @@
-"""Windows that an sm_90 card gives to its own kernels, against the float64 reference."""
+"""Windows that an sm_90 device gives to its own kernels, against the float64 reference."""
 
 import jax
 import numpy as np
@@ -69,7 +69,7 @@ def test_any_scale(scale):
     assert_close(logsumexp, want_logsumexp)
 
 
-def test_items_long_enough_for_a_block_each(monkeypatch):
+def test_work_tiles_long_enough_for_a_block_each(monkeypatch):
     monkeypatch.setattr(extra_keys._Runs, "_shape", (1, 4300))
     window = Window((65,))
     inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=64)
@@ -152,7 +152,7 @@ def test_random_windows(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_many_items_for_each_block_give_each_entry_its_own_bits(case):
+def test_many_work_tiles_for_each_block_give_each_entry_its_own_bits(case):
     function, inputs = problem(case)
 
     def many(inputs, mask, implementation):

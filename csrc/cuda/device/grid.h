@@ -10,7 +10,7 @@ inline constexpr int kWarpSize = 32;
 // The bound on a block's threads that limits each to so many registers.
 constexpr int threads_for(int registers) { return 65536 / registers / 128 * 128; }
 
-struct Card {
+struct DeviceInfo {
   int multiprocessors;
   int shared_bytes;  // the most for one block; a multiprocessor has a kilobyte more
   int l2_bytes;

@@ -36,7 +36,7 @@ __device__ __forceinline__ void wait_for_phase(Shared barrier, uint32_t parity) 
       : "memory");
 }
 
-// Shows this thread's writes to shared memory to the copy engine and the tensor cores.
+// Shows this thread's writes to shared memory to TMA and the tensor cores.
 __device__ __forceinline__ void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/device/stream.h"
 #include "cuda/device/grid.h"
+#include "cuda/device/stream.h"
 
 // Limits a kernel's registers. The newer attribute gives the better code.
 #if CUDART_VERSION >= 12040
@@ -23,23 +23,23 @@ inline void check(cudaError_t status) {
   std::string message = std::string("CUDA failed: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message += ". The kernels need compute capability 8.0 or newer, and a build that includes";
-    message += " this card; implementation=\"reference\" runs on any card";
+    message += " this device; implementation=\"reference\" runs on any device";
   }
   throw std::runtime_error(message);
 }
 
-inline Card this_card() {
-  int device;
-  Card card;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  check(
-      cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  check(cudaDeviceGetAttribute(&card.l2_bytes, cudaDevAttrL2CacheSize, device));
-  return card;
+inline DeviceInfo this_device() {
+  int ordinal;
+  DeviceInfo device;
+  check(cudaGetDevice(&ordinal));
+  check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
+  check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                               ordinal));
+  check(cudaDeviceGetAttribute(&device.l2_bytes, cudaDevAttrL2CacheSize, ordinal));
+  return device;
 }
 
-// For a kernel of sm_90a. Even on that card, CUDA_FORCE_PTX_JIT takes it away.
+// For a kernel of sm_90a. Even on that device, CUDA_FORCE_PTX_JIT takes it away.
 template <class... Arguments>
 bool runs_here(void (*kernel)(Arguments...)) {
   int device, major;
@@ -59,7 +59,7 @@ void launch(void (*kernel)(Arguments...), const Grid& grid, Stream stream,
   if (grid.shared_bytes > 48 * 1024) {
     // Always the same value, so that launches from several threads cannot lower it for another.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               this_card().shared_bytes));
+                               this_device().shared_bytes));
   }
   kernel<<<dim3(grid.x, grid.y), grid.threads, grid.shared_bytes, stream>>>(arguments...);
   check(cudaGetLastError());

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/portable.h"
 #include "cuda/device/stream.h"
 
 namespace jaxknn::gpu {

@@ -1,5 +1,6 @@
 #include <cuda.h>
 
+#include "common/portable.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/device/tensor_map.h"
 

@@ -1,4 +1,4 @@
-// What Hopper's copy engine needs to know about an array of 16-bit numbers.
+// What Hopper's TMA unit needs to know about an array of 16-bit numbers.
 #pragma once
 
 #include <cstdint>

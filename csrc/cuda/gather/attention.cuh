@@ -1,13 +1,22 @@
-// Fused attention: the forward pass, and the backward pass as a gather by query and one by key.
+// Fused attention over any neighborhood, a pair at a time. With p = softmax(logit(q . k)):
+//
+//   forward    o = sum of p v, by an online softmax
+//   by query   ds = p (do . v - delta),  dq = scale * sum of ds k,  delta = do . o - d_logsumexp
+//   by key     dk = scale * sum of ds q,  dv = sum of p do
+//
+//   warp:  | token 0, head 0 | token 0, head 1 | ...    a few lanes for each (token, head)
+//   lane:  | chunks of its own row | of 2 to 4 gathered rows | of the sums |    in registers
+//
+// Lanes exchange only by shuffles and `mma`: there is no shared memory, barrier or atomic.
 //
 // A kernel's `run` sets up its thread and hands `for_each_job` the work for one (token, head).
-// `results` names what it sums over a row, for the rows that are done in pieces.
+// `results` names what it sums over a row, for the rows that are done in splits.
 // `kLeanRegisters` is what served best on an H100, for plain problems with 16 bytes in each lane.
 #pragma once
 
 #include "cuda/gather/dots.cuh"
-#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
+#include "cuda/gather/splits.cuh"
 
 namespace jaxknn::gpu {
 
@@ -16,11 +25,11 @@ struct Forward {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
   static constexpr int kLeanRegisters = 80;
-  // Logits may pass the peak by this much before it moves, so that rescaling is rare.
+  // Logits may pass the maximum by this much before it moves, so that rescaling is rare.
   static constexpr Real kSlack = 5;
 
   static RowSums results(const Problem& p) {
-    return {{p.output}, {p.value_dim}, p.logsumexp, p.residue, true};
+    return {{p.output}, {p.value_dim}, p.logsumexp, p.lse_lo, true};
   }
 
   template <bool kPlain, class ForEachJob>
@@ -33,12 +42,12 @@ struct Forward {
     const auto values = at.rows(p.value, p.value_dim, key_head).hot();
     const auto biases = at.bias(p.bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
-    const auto residues = at.column(p.residue, at.head);
+    const auto lse_lo_of = at.column(p.lse_lo, at.head);
     const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
-      Real peak = kLowest<Real>, total = 0;
+      Real row_max = kLowest<Real>, row_sum = 0;
       Sum<L> output;
       const auto read = [&](const Link& link) { return biases.template fetch<kSide>(token, link); };
       links.template for_each<L>(read, [&](Link link, Real fetched) {
@@ -47,28 +56,28 @@ struct Forward {
         gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes);
         const Real logit = hooks.masked(link.token >= 0, hooks.logit(score, bias));
-        if (warp_any(logit - peak > kSlack)) {
+        if (warp_any(logit - row_max > kSlack)) {
           const Real top = over_links<L>(logit, [](Real a, Real b) { return fmax(a, b); });
-          const Real new_peak = top - peak > kSlack ? top : peak;
-          const Real decay = exponential(peak - new_peak);
-          total *= decay;
+          const Real new_max = top - row_max > kSlack ? top : row_max;
+          const Real decay = exponential(row_max - new_max);
+          row_sum *= decay;
           output.scale(decay);
-          peak = new_peak;
+          row_max = new_max;
         }
-        const Real weight = hooks.weight(logit, peak);
-        total += weight;
+        const Real weight = hooks.weight(logit, row_max);
+        row_sum += weight;
         value.add_to(output, weight);
       });
 
-      total = sum_over_links<L>(total);
+      row_sum = sum_over_links<L>(row_sum);
       if (!job.active) return;
-      if (job.record) return job.write(output, p.value_dim, {total, peak});
-      const RowSoftmax<Math, Real> softmax = {peak, total};
+      if (job.record) return job.write(output, p.value_dim, {row_sum, row_max});
+      const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
       output.scale(softmax.normalizer());
       outputs.store(token, output);
       if (!at.lanes.leads()) return;
       logsumexps[token] = softmax.logsumexp();
-      if (at.has(p.residue)) residues[token] = softmax.lse_lo();
+      if (at.has(p.lse_lo)) lse_lo_of[token] = softmax.lse_lo();
     });
   }
 };
@@ -80,9 +89,8 @@ struct PairGradient {
 
   template <class H>
   __device__ __forceinline__ PairGradient(const H& hooks, const Link& link, Real score, Real bias,
-                                          Real d_weight, const RowTerms<Real>& terms,
-                                          Real residue) {
-    const Real softmax = hooks.weight(hooks.logit(score, bias), terms.logsumexp, residue);
+                                          Real d_weight, const RowTerms<Real>& terms, Real lse_lo) {
+    const Real softmax = hooks.weight(hooks.logit(score, bias), terms.logsumexp, lse_lo);
     weight = link.token < 0 ? 0 : softmax;
     d_logit = link.token < 0 ? 0 : hooks.d_logit(softmax, d_weight, terms.delta);
     d_score = hooks.times_slope(score, d_logit);
@@ -114,7 +122,7 @@ struct BackwardByQuery {
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
-      const Real residue = at.has(p.residue) ? at.column(p.residue, at.head)[token] : 0;
+      const Real lse_lo = at.has(p.lse_lo) ? at.column(p.lse_lo, at.head)[token] : 0;
       const Real logsumexp = logsumexps[token], along = dot(d_output, output, at.lanes);
       const Real d_logsumexp = p.d_logsumexp ? at.column(p.d_logsumexp, at.head)[token] : 0;
       const auto terms = RowTerms<Real>::of(logsumexp, along, d_logsumexp);
@@ -128,7 +136,7 @@ struct BackwardByQuery {
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes), d_weight = dot(d_output, value, at.lanes);
-        const PairGradient<Real> pair(hooks, link, score, bias, d_weight, terms, residue);
+        const PairGradient<Real> pair(hooks, link, score, bias, d_weight, terms, lse_lo);
         key.add_to(d_query, pair.d_score);
         if (link.token >= 0)
           d_scale.add(pair.weight, pair.d_logit, hooks.times_slope(score, score));
@@ -157,7 +165,7 @@ struct BackwardByKey {
 
   struct Numbers {
     RowTerms<Real> terms;
-    Real bias, residue;
+    Real bias, lse_lo;
   };
 
   static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
@@ -184,12 +192,12 @@ struct BackwardByKey {
         const auto d_outputs = first_d_outputs.hot(member * p.value_dim);
         const auto row_terms = first_terms.shifted(member);
         const auto biases = at.bias(p.bias, first_head + member);
-        const auto residues = at.column(p.residue, first_head + member);
+        const auto lse_lo_of = at.column(p.lse_lo, first_head + member);
 
         const auto read = [&](const Link& link) {
           Numbers numbers = {{}, biases.template fetch<kSide>(token, link), 0};
           if (link.token >= 0) numbers.terms = row_terms[link.token];
-          if (at.has(p.residue) && link.token >= 0) numbers.residue = residues[link.token];
+          if (at.has(p.lse_lo) && link.token >= 0) numbers.lse_lo = lse_lo_of[link.token];
           return numbers;
         };
         links.template for_each<L>(read, [&](Link link, const Numbers& numbers) {
@@ -198,7 +206,7 @@ struct BackwardByKey {
           gather<L>(link.token, at.lanes, query, d_output);
           const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
           const PairGradient<Real> pair(hooks, link, score, bias, d_weight, numbers.terms,
-                                        numbers.residue);
+                                        numbers.lse_lo);
           query.add_to(d_key, pair.d_score);
           d_output.add_to(d_value, pair.weight);
         });

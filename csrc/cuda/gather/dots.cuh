@@ -41,8 +41,8 @@ __device__ __forceinline__ typename L::Real partial_dot(const OwnRow<L>& own, co
                                                         const Lanes& lanes) {
   if (is_whole<L>(lanes)) return lane_dot<Term>(own.fragment, other);
   typename L::Real sum = 0;
-  for (int slab = 0; slab < lanes.slabs; ++slab) {
-    const int shift = (slab - lanes.slab) * lanes.count * L::kSize;
+  for (int dim_split = 0; dim_split < lanes.dim_splits; ++dim_split) {
+    const int shift = (dim_split - lanes.dim_split) * lanes.count * L::kSize;
     sum += lane_dot<Term>(own.rows.load(own.token, shift), rows.load(token, shift));
   }
   return sum;

@@ -1,3 +1,4 @@
+// Writes zeros for the edges that no row holds. Threads stride over them, and exchange nothing.
 #include "common/empty_edges.h"
 
 #include "cuda/device/launch.cuh"

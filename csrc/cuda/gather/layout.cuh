@@ -9,25 +9,25 @@ namespace jaxknn::gpu {
 struct Lanes {
   int count;  // a power of two, up to a warp
   int index;  // this lane among them
-  // A row too long for a warp's registers is cut into slabs. A block writes one slab of each
-  // result, and computes whole dot products.
-  int slabs;
-  int slab;
+  // A row too long for a warp's registers is cut into head-dim splits. A block writes one head-dim
+  // split of each result, and computes whole dot products.
+  int dim_splits;
+  int dim_split;
   bool fill_rows;  // whether no lane has a chunk past the end of a row
 
-  __device__ bool leads() const { return index == 0 && slab == 0; }
+  __device__ bool leads() const { return index == 0 && dim_split == 0; }
 };
 
 // A lane holds kChunks chunks of a row: kChunkBytes aligned bytes each, which may be one element.
 // A row takes kMinLanes to kMaxLanes lanes, which gather kInFlight rows at a time.
 template <class T, int kBytesOfChunk, int kChunkCount, int kFewestLanes, int kMostLanes,
-          int kRowsInFlight, bool kHasSlabs = false>
+          int kRowsInFlight, bool kHasDimSplits = false>
 struct Layout {
   using Element = T;
   using Real = RealOf<T>;
   static constexpr int kChunkBytes = kBytesOfChunk, kChunkWords = kChunkBytes / 4;
   static constexpr bool kPacked = kChunkBytes > sizeof(T);
-  static constexpr bool kSlabs = kHasSlabs;
+  static constexpr bool kDimSplits = kHasDimSplits;
   static constexpr int kChunks = kChunkCount;
   static constexpr int kMinLanes = kFewestLanes, kMaxLanes = kMostLanes;
   static constexpr int kInFlight = kRowsInFlight;
@@ -38,7 +38,7 @@ struct Layout {
   static constexpr int kChunkStride = kMinLanes * kChunkSize;
 
   // Only the common layouts have a build for plain problems.
-  static constexpr bool kHasPlain = kPacked && !kSlabs && kMinLanes >= 4;
+  static constexpr bool kHasPlain = kPacked && !kDimSplits && kMinLanes >= 4;
   // Rows that would fill lanes of 8-byte chunks are multiples of 16 bytes, and get another layout.
   static constexpr bool kNeverFull = kPacked && kChunkBytes == 8;
 
@@ -51,7 +51,7 @@ struct Layout {
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
   static_assert(kInFlight <= kMinLanes && kInFlight <= 4, "each link in flight has a lane");
 
-  // The count of lanes and slabs for rows of `dim` elements.
+  // The count of lanes and head-dim splits for rows of `dim` elements.
   static Lanes lanes(int dim) {
     const int needed = ceil_div(dim, kSize);
     Lanes result = {kMinLanes, 0, ceil_div(needed, kMaxLanes), 0, false};
@@ -60,7 +60,7 @@ struct Layout {
   }
 
   __device__ static int first_column(const Lanes& lanes) {
-    const unsigned lane = lanes.index + (kSlabs ? lanes.slab * lanes.count : 0);
+    const unsigned lane = lanes.index + (kDimSplits ? lanes.dim_split * lanes.count : 0);
     return lane / kMinLanes * kMinLanes * kSize + lane % kMinLanes * kChunkSize;
   }
 };

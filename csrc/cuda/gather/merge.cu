@@ -1,4 +1,8 @@
-// Adds up the records of each long row's pieces, and writes the row's results.
+// Adds up the records of each long row's splits, and writes the row's results.
+//
+// In a softmax, a split's sums count times exp(its row_max - the row's). A block takes one row at a
+// time: its threads stride over the splits, and combine in shared memory between two block
+// barriers.
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/splits.cuh"
 
@@ -7,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kSharedBytes = kThreads * (sizeof(double) + sizeof(PieceLead));
+constexpr int kSharedBytes = kThreads * (sizeof(double) + sizeof(SplitLead));
 
 // Combines the values of the threads that are a multiple of `width` apart, in a fixed order.
 template <class Real, class Combine>
@@ -25,36 +29,36 @@ __device__ Real over_block(Real value, int width, Combine combine) {
 }
 
 template <class T>
-__device__ void merge_row(const Pieces& pieces, const RowSums& sums, int entry, int first,
-                          const PieceLead& lead, int head) {
+__device__ void merge_row(const Splits& splits, const RowSums& sums, int entry, int first,
+                          const SplitLead& lead, int head) {
   using Real = RealOf<T>;
-  const Real* const records = pieces.record<Real>(entry, first, head);
-  const int64_t stride = int64_t{pieces.heads} * pieces.record_size;
-  const int64_t row = int64_t{lead.token} * pieces.heads + head;
+  const Real* const records = splits.record<Real>(entry, first, head);
+  const int64_t stride = int64_t{splits.heads} * splits.record_size;
+  const int64_t row = int64_t{lead.token} * splits.heads + head;
 
-  Real peak = kLowest<Real>;
+  Real row_max = kLowest<Real>;
   if (sums.is_softmax) {
-    for (int i = threadIdx.x; i < lead.pieces; i += kThreads)
-      peak = fmax(peak, records[i * stride + 1]);
-    peak = over_block(peak, 1, [](Real a, Real b) { return fmax(a, b); });
+    for (int i = threadIdx.x; i < lead.splits; i += kThreads)
+      row_max = fmax(row_max, records[i * stride + 1]);
+    row_max = over_block(row_max, 1, [](Real a, Real b) { return fmax(a, b); });
   }
   // The sum of one column of the records, for each `width` threads.
   const auto sum_of = [&](int column, int width) {
     Real sum = 0;
 #pragma unroll 8
-    for (int i = threadIdx.x / width; i < lead.pieces; i += kThreads / width) {
+    for (int i = threadIdx.x / width; i < lead.splits; i += kThreads / width) {
       const Real* record = records + i * stride;
-      sum += record[column] * (sums.is_softmax ? exponential(record[1] - peak) : 1);
+      sum += record[column] * (sums.is_softmax ? exponential(record[1] - row_max) : 1);
     }
     return over_block(sum, width, [](Real a, Real b) { return a + b; });
   };
 
   Real factor = 1;
   if (sums.is_softmax) {
-    const RowSoftmax<Math, Real> softmax = {peak, sum_of(0, 1)};
+    const RowSoftmax<Math, Real> softmax = {row_max, sum_of(0, 1)};
     factor = softmax.normalizer();
     if (threadIdx.x == 0) sums.number.at<Real>(entry)[row] = softmax.logsumexp();
-    if (sums.residue && threadIdx.x == 0) sums.residue.at<Real>(entry)[row] = softmax.lse_lo();
+    if (sums.lse_lo && threadIdx.x == 0) sums.lse_lo.at<Real>(entry)[row] = softmax.lse_lo();
   } else if (sums.number) {
     const ScaleShare<Real> share = {sum_of(0, 1), sum_of(1, 1), sum_of(2, 1)};
     if (threadIdx.x == 0) sums.number.at<ScaleShare<Real>>(entry)[row] = share;
@@ -72,34 +76,34 @@ __device__ void merge_row(const Pieces& pieces, const RowSums& sums, int entry, 
   }
 }
 
-// A block looks at pieces that lie far apart, since long rows tend to come together.
+// A block looks at splits that lie far apart, since long rows tend to come together.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    merge_kernel(const __grid_constant__ Pieces pieces, const __grid_constant__ RowSums sums,
-                 const int all_pieces) {
-  PieceLead* const leads = reinterpret_cast<PieceLead*>(shared_memory<double>() + kThreads);
+    merge_kernel(const __grid_constant__ Splits splits, const __grid_constant__ RowSums sums,
+                 const int all_splits) {
+  SplitLead* const leads = reinterpret_cast<SplitLead*>(shared_memory<double>() + kThreads);
   const int own = threadIdx.x * gridDim.x + blockIdx.x;
-  leads[threadIdx.x] = own < all_pieces ? pieces.leads[own] : PieceLead{};
-  if (!block_any(leads[threadIdx.x].pieces > 0)) return;
-  for (int i = 0, piece = blockIdx.x; piece < all_pieces; ++i, piece += gridDim.x) {
-    if (leads[i].pieces == 0) continue;
-    for (int head = blockIdx.y; head < pieces.heads; head += gridDim.y) {
-      merge_row<T>(pieces, sums, piece / pieces.count, piece % pieces.count, leads[i], head);
+  leads[threadIdx.x] = own < all_splits ? splits.leads[own] : SplitLead{};
+  if (!block_any(leads[threadIdx.x].splits > 0)) return;
+  for (int i = 0, split = blockIdx.x; split < all_splits; ++i, split += gridDim.x) {
+    if (leads[i].splits == 0) continue;
+    for (int head = blockIdx.y; head < splits.heads; head += gridDim.y) {
+      merge_row<T>(splits, sums, split / splits.count, split % splits.count, leads[i], head);
     }
   }
 }
 
 }  // namespace
 
-void merge_pieces(const Problem& p, const Pieces& pieces, const RowSums& sums, Stream stream) {
-  const int all_pieces = p.batch.size * pieces.count;
-  if (all_pieces == 0 || sums.dims[0] == 0) return;
-  const int heads = smaller(pieces.heads, 16);
-  const int blocks = clamp(ceil_div(4 * this_card().multiprocessors, heads),
-                           ceil_div(all_pieces, kThreads), all_pieces);
+void merge_splits(const Problem& p, const Splits& splits, const RowSums& sums, Stream stream) {
+  const int all_splits = p.batch.size * splits.count;
+  if (all_splits == 0 || sums.dims[0] == 0) return;
+  const int heads = smaller(splits.heads, 16);
+  const int blocks = clamp(ceil_div(4 * this_device().multiprocessors, heads),
+                           ceil_div(all_splits, kThreads), all_splits);
   with_float_type(p.dtype, [&](auto element) {
     launch(merge_kernel<decltype(element)>, Grid(blocks, heads, kThreads, kSharedBytes), stream,
-           pieces, sums, all_pieces);
+           splits, sums, all_splits);
   });
 }
 

@@ -1,5 +1,8 @@
 // The gradient of a position bias where no patch kernel applies: a block sums one entry of the
 // bias over some of the queries.
+//
+// d_bias[offset] = sum of ds over the pairs at that offset. Each group of lanes sums its own
+// queries, and after one block barrier thread 0 adds the groups in order.
 #pragma once
 
 #include "cuda/bias_sum.h"
@@ -31,8 +34,8 @@ __global__ void __launch_bounds__(kOffsetThreads)
   using Real = typename L::Real;
   const int offset = blockIdx.x % parts.offsets, strip = blockIdx.x / parts.offsets;
   const int head = strip % p.heads, entry = strip / p.heads, part = blockIdx.y;
-  const Lanes lanes = {shape.count, static_cast<int>(threadIdx.x) % shape.count, shape.slabs, 0,
-                       false};
+  const Lanes lanes = {shape.count, static_cast<int>(threadIdx.x) % shape.count, shape.dim_splits,
+                       0, false};
   const Place<L, false> at = {p, entry, head, lanes};
   const auto queries = at.rows(p.query, p.dim, head);
   const auto d_outputs = at.rows(p.d_output, p.value_dim, head);
@@ -53,8 +56,8 @@ __global__ void __launch_bounds__(kOffsetThreads)
     const Real score = dot<L>({queries, query}, OwnRow<L>(keys, link.token), lanes);
     const Real d_weight = dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);
     const auto terms = at.template column<RowTerms<Real>>(p.row_terms, head)[query];
-    const Real residue = at.column(p.residue, head)[query];
-    sum += PairGradient<Real>(at.hooks(), link, score, bias, d_weight, terms, residue).d_logit;
+    const Real lse_lo = at.column(p.lse_lo, head)[query];
+    sum += PairGradient<Real>(at.hooks(), link, score, bias, d_weight, terms, lse_lo).d_logit;
   }
 
   Real* const sums = shared_memory<Real>();

@@ -12,10 +12,10 @@ template <class L>
 inline constexpr bool kStaysPacked =
     sizeof(typename L::Element) == 2 && L::kPacked && L::kMinLanes >= 4;
 
-// A row in slabs takes the general way.
+// A row in head-dim splits takes the general way.
 template <class L>
 __device__ __forceinline__ bool is_whole(const Lanes& lanes) {
-  return !L::kSlabs || lanes.slabs == 1;
+  return !L::kDimSplits || lanes.dim_splits == 1;
 }
 
 // Each lane gets the sum for its own link. `quad_sums(first, sums)` fills in those of two links.

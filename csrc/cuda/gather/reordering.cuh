@@ -5,7 +5,7 @@
 
 namespace jaxknn::gpu {
 
-// What a kernel reads of one batch entry's order. `is_planned` comes from `plan_turns`.
+// What a kernel reads of one batch entry's order. `is_planned` comes from `plan_reordering`.
 class TokenOrder {
  public:
   __device__ __forceinline__ TokenOrder(const Problem& p, int entry, int tokens, bool is_planned)
@@ -19,7 +19,9 @@ class TokenOrder {
   }
 
  private:
-  __device__ __forceinline__ Turns own() const { return {p_.turns.at<int>(entry_), tokens_}; }
+  __device__ __forceinline__ Reordering own() const {
+    return {p_.reordering.at<int>(entry_), tokens_};
+  }
 
   const Problem& p_;
   const int entry_, tokens_;

@@ -1,4 +1,4 @@
-// The order in which the tokens of a table or an edge list take their turns.
+// The order in which the tokens of a table or an edge list are taken.
 //
 // In a shuffled cloud, consecutive tokens share no rows, and every gather goes to memory. Tokens
 // with the same least neighbor share most of theirs, so they are put together. The order changes
@@ -9,8 +9,8 @@
 
 namespace jaxknn::gpu {
 
-// One batch entry's part of the problem's `turns`.
-struct Turns {
+// One batch entry's part of the problem's `reordering`.
+struct Reordering {
   static constexpr int kHeader = 2;
 
   static int64_t words_for(int tokens) { return kHeader + int64_t{3} * tokens; }
@@ -26,10 +26,11 @@ struct Turns {
 };
 
 template <class G>
-inline constexpr bool kTakesTurns = std::is_same_v<G, Table> || std::is_same_v<G, Edges>;
+inline constexpr bool kMayReorder = std::is_same_v<G, Table> || std::is_same_v<G, Edges>;
 
-// Fills the problem's `turns` for a side. Returns false, and does nothing, if that could not pay.
+// Fills the problem's `reordering` for a side. Returns false, and does nothing, if that could not
+// pay.
 template <Side kSide, class G>
-bool plan_turns(const Problem& p, const G& geometry, Stream stream);
+bool plan_reordering(const Problem& p, const G& geometry, Stream stream);
 
 }  // namespace jaxknn::gpu

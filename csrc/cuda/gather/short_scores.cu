@@ -1,5 +1,7 @@
 // The scores of short rows on edges, with a thread for each (edge, head). Reading the query again
 // for every edge costs less than walking rows of uneven length.
+//
+// s = query[receiver] . key[sender]. Threads exchange nothing.
 #include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/dots.cuh"

@@ -1,9 +1,11 @@
 // The three bilinear steps, as kernels of the form described in attention.cuh.
+//
+//   scores: s = q . k    aggregate: q = sum of w k    aggregate to keys: k = sum of w q
 #pragma once
 
 #include "cuda/gather/dots.cuh"
-#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
+#include "cuda/gather/splits.cuh"
 
 namespace jaxknn::gpu {
 

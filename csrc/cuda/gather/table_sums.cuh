@@ -1,5 +1,7 @@
 // `aggregate` on a table, with a thread for each chunk of the result. Rows are equally long and
 // need no dot product, so no lane idles and none exchanges anything.
+//
+// A thread keeps its chunk of `sum of w v` in registers, with 8 rows in flight and no barrier.
 #pragma once
 
 #include "cuda/device/launch.cuh"
@@ -15,7 +17,7 @@ struct SumTiles {
   int chunks;  // of a token
   Divisor head_chunks, tile_chunks, column_tiles, token_tiles;
   int tile_tokens;
-  bool has_turns;
+  bool is_reordered;
 };
 
 // If kPlain, the problem is plain, and the table can be read four keys at a time.
@@ -29,7 +31,7 @@ __global__ void __launch_bounds__(SumTiles::kThreads, 6)
   const int first = tiles.token_tiles.divide(entry) * tiles.tile_tokens;
   chunk += tiles.tile_chunks.divide(token);
   if (chunk >= tiles.chunks || token >= smaller(tiles.tile_tokens, p.queries - first)) return;
-  token = TokenOrder(p, entry, p.queries, tiles.has_turns)[first + token];
+  token = TokenOrder(p, entry, p.queries, tiles.is_reordered)[first + token];
 
   int head = chunk;
   const Lanes lanes = {1, tiles.head_chunks.divide(head)};
@@ -77,7 +79,7 @@ void launch_table_sums(const Problem& p, const Table& table, Stream stream) {
   tiles.column_tiles = Divisor(ceil_div(tiles.chunks, tiles.tile_chunks.value()));
   tiles.tile_tokens = SumTiles::kThreads / tiles.tile_chunks.value();
   tiles.token_tiles = Divisor((p.queries - 1) / tiles.tile_tokens + 1);
-  tiles.has_turns = plan_turns<Side::kQueries>(p, table, stream);
+  tiles.is_reordered = plan_reordering<Side::kQueries>(p, table, stream);
   const int64_t blocks =
       int64_t{p.batch.size} * tiles.token_tiles.value() * tiles.column_tiles.value();
   const bool plain = p.options == Options::kNone && table.slots.value() % 4 == 0 &&

@@ -5,9 +5,9 @@
 
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/links.cuh"
-#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
 #include "cuda/gather/reordering.cuh"
+#include "cuda/gather/splits.cuh"
 #include "geometry/geometry.h"
 
 namespace jaxknn::gpu {
@@ -19,7 +19,7 @@ struct TileWishes {
 };
 
 // A block takes some heads of a run of consecutive tokens, so that L1 serves the rows that they
-// share. It works on `round_tokens` of them at a time. A second launch takes the pieces of long
+// share. It works on `round_tokens` of them at a time. A second launch takes the splits of long
 // rows in place of tokens.
 struct Tiles {
   static constexpr int kMaxThreads = 256;
@@ -28,32 +28,32 @@ struct Tiles {
   int tokens;
   int tile_tokens;
   int round_tokens;
-  bool on_pieces;
-  bool has_turns = false;
+  bool on_splits;
+  bool is_reordered = false;
   bool fill_rows;
   Divisor tile_heads;
   Divisor token_tiles;
   Divisor head_tiles;
   int lane_bits, lane_count;
-  int slabs;
+  int dim_splits;
 
   Tiles(const Problem& p, int tokens, int heads, const Lanes& lanes, const TileWishes& wishes,
-        bool on_pieces)
+        bool on_splits)
       : tokens(tokens),
-        on_pieces(on_pieces),
+        on_splits(on_splits),
         fill_rows(lanes.fill_rows),
         lane_bits(0),
         lane_count(lanes.count),
-        slabs(lanes.slabs) {
+        dim_splits(lanes.dim_splits) {
     while ((1 << lane_bits) < lane_count) ++lane_bits;
     choose_block(heads, wishes);
     head_tiles = Divisor(heads / tile_heads.value());
     round_tokens = threads / (lane_count * tile_heads.value());
     // More rounds spread the cost of setting a thread up, while there are blocks to spare.
     const int64_t strips = int64_t{p.batch.size} * head_tiles.value();
-    const int64_t spare = strips * tokens / round_tokens / (32 * this_card().multiprocessors);
+    const int64_t spare = strips * tokens / round_tokens / (32 * this_device().multiprocessors);
     tile_tokens =
-        round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_pieces ? 1 : wishes.rounds));
+        round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_splits ? 1 : wishes.rounds));
     token_tiles = Divisor((tokens - 1) / tile_tokens + 1);
   }
 
@@ -81,7 +81,7 @@ inline int heads_at_once(const Problem& p, Side side) {
   const bool are_long = smaller(p.dim, p.value_dim) * bytes > 256;  // and share few of their lines
   const int few = are_long ? 1 : 128 / std::gcd(128, std::gcd(p.dim, p.value_dim) * bytes);
   const double of_one_head = 1.0 * (by_query ? p.keys : p.queries) * (p.dim + p.value_dim) * bytes;
-  const double share = of_one_head / this_card().l2_bytes;
+  const double share = of_one_head / this_device().l2_bytes;
   return heads % few == 0 && heads * share > 1 && few * share < 4 ? few : heads;
 }
 
@@ -94,28 +94,29 @@ inline constexpr int kRegistersOf = std::is_base_of_v<OneBuild, Kernel> ? Kernel
 template <class Kernel, class L, bool kPlain, class G>
 __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
     gather_kernel(const __grid_constant__ Problem problem, const __grid_constant__ G geometry,
-                  const __grid_constant__ Tiles tiles, const __grid_constant__ Pieces pieces) {
+                  const __grid_constant__ Tiles tiles, const __grid_constant__ Splits splits) {
   constexpr Side kSide = Kernel::kSide;
   constexpr bool kRagged = G::template kRagged<kSide>;
   const int strip = tiles.token_tiles.quotient(blockIdx.x);
   const int tile = blockIdx.x - strip * tiles.token_tiles.value();
   const int entry = tiles.head_tiles.quotient(strip);
   const int first_head = (strip - entry * tiles.head_tiles.value()) * tiles.tile_heads.value();
-  const TokenOrder order(problem, entry, tiles.tokens, kTakesTurns<G> && tiles.has_turns);
-  const bool on_pieces = kRagged && !kPlain && tiles.on_pieces;
+  const TokenOrder order(problem, entry, tiles.tokens, kMayReorder<G> && tiles.is_reordered);
+  const bool on_splits = kRagged && !kPlain && tiles.on_splits;
   const int first = tile * tiles.tile_tokens,
             count = smaller(tiles.tile_tokens, tiles.tokens - first);
   if constexpr (kRagged && !kPlain) {
-    if (on_pieces && !pieces.any_long(geometry, kSide, problem, entry)) {
+    if (on_splits && !splits.any_long(geometry, kSide, problem, entry)) {
       if (first_head == 0 && static_cast<int>(threadIdx.x) < count)
-        pieces.leads[entry * pieces.count + first + threadIdx.x] = {};
+        splits.leads[entry * splits.count + first + threadIdx.x] = {};
       return;
     }
   }
 
   const int lane_count = L::kMinLanes == L::kMaxLanes ? L::kMinLanes : tiles.lane_count;
-  const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1), tiles.slabs,
-                       L::kSlabs ? static_cast<int>(blockIdx.y) : 0, tiles.fill_rows};
+  const Lanes lanes = {lane_count, static_cast<int>(threadIdx.x) & (lane_count - 1),
+                       tiles.dim_splits, L::kDimSplits ? static_cast<int>(blockIdx.y) : 0,
+                       tiles.fill_rows};
   const int unit = threadIdx.x >> tiles.lane_bits;
   const int position = tiles.tile_heads.quotient(unit);
   const int head = first_head + unit - position * tiles.tile_heads.value();
@@ -128,24 +129,24 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
       int token = first + smaller(done + position, count - 1);
       Range links = {};
       if constexpr (kRagged && !kPlain) {
-        if (on_pieces) {
+        if (on_splits) {
           const int index = token;
-          const Piece piece(pieces, geometry, kSide, problem.batch, entry, index);
+          const Split split(splits, geometry, kSide, problem.batch, entry, index);
           if (job.active && head == 0 && lanes.leads())
-            pieces.leads[entry * pieces.count + index] = piece.lead;
-          token = piece.token, links = piece.links;
+            splits.leads[entry * splits.count + index] = split.lead;
+          token = split.token, links = split.links;
           job.active &= links.size > 0;
           if (!warp_any(job.active)) return;
-          job.record = pieces.record<typename L::Real>(entry, index, head);
+          job.record = splits.record<typename L::Real>(entry, index, head);
         }
       }
-      if (!on_pieces) token = token_in_turn(geometry, kSide, token);
+      if (!on_splits) token = reordered_token(geometry, kSide, token);
       token = order[token];
       const auto row = row_of(token);
       // A long row's own job writes the results of an empty one, which the merge replaces.
-      if (!on_pieces) {
-        if (kRagged && pieces.is_long(row.size)) {
-          pieces.witnesses[entry] = token;
+      if (!on_splits) {
+        if (kRagged && splits.is_long(row.size)) {
+          splits.witnesses[entry] = token;
         } else {
           links.size = row.size;
         }
@@ -164,12 +165,12 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   if (tokens == 0) return;
 
   const RowSums sums = Kernel::results(p);
-  Pieces pieces{};
+  Splits splits{};
   if constexpr (G::template kRagged<Kernel::kSide>) {
-    pieces = Pieces::plan(p, sums, heads, geometry.pairs);
+    splits = Splits::plan(p, sums, heads, geometry.pairs);
   }
   Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
-  lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.slabs * lanes.count * L::kSize;
+  lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.dim_splits * lanes.count * L::kSize;
   const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
   TileWishes wishes = {heads, 128, is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2};
   // Wide tokens would leave a block too few of them to share rows.
@@ -178,23 +179,23 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), threads, 4};
   if (std::is_same_v<G, Edges>)
     wishes.heads = smaller(wishes.heads, heads_at_once(p, Kernel::kSide));
-  const auto run = [&](auto kernel, int count, bool on_pieces) {
-    Tiles tiles(p, count, heads, lanes, wishes, on_pieces);
-    if constexpr (kTakesTurns<G>)
-      tiles.has_turns = !on_pieces && plan_turns<Kernel::kSide>(p, geometry, stream);
+  const auto run = [&](auto kernel, int count, bool on_splits) {
+    Tiles tiles(p, count, heads, lanes, wishes, on_splits);
+    if constexpr (kMayReorder<G>)
+      tiles.is_reordered = !on_splits && plan_reordering<Kernel::kSide>(p, geometry, stream);
     const int64_t blocks =
         int64_t{p.batch.size} * tiles.head_tiles.value() * tiles.token_tiles.value();
     launch(kernel,
-           Grid(blocks, sums.dims[0] > 0 ? tiles.slabs : 1, tiles.threads,
+           Grid(blocks, sums.dims[0] > 0 ? tiles.dim_splits : 1, tiles.threads,
                 tiles.threads * thread_bytes),
-           stream, p, geometry, tiles, pieces);
+           stream, p, geometry, tiles, splits);
   };
   constexpr bool kHasPlain = L::kHasPlain && !std::is_base_of_v<OneBuild, Kernel>;
   const bool plain = p.options == Options::kNone && (kByQuery || p.group.value() == 1);
   run(plain ? gather_kernel<Kernel, L, kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens,
       false);
-  if (pieces.count > 0) run(gather_kernel<Kernel, L, false, G>, pieces.count, true);
-  merge_pieces(p, pieces, sums, stream);
+  if (splits.count > 0) run(gather_kernel<Kernel, L, false, G>, splits.count, true);
+  merge_splits(p, splits, sums, stream);
 }
 
 }  // namespace jaxknn::gpu

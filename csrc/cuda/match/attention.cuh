@@ -1,11 +1,16 @@
-// Attention at a match, as gather kernels of the form described in gather/attention.cuh.
+// Attention at a match, with the lanes of gather/attention.cuh. Each corner c has a bilinear share
+// and a softmax p_c over its own sub-window:
+//
+//   forward    w = sum of share_c p_c,  o = sum of w v
+//   backward   ds = sum of share_c p_c (dw - delta_c),  delta_c = sum of p_c dw = d_share_c
 //
 // A query goes over its slots twice: first for the four softmaxes' sums, and then for what they
-// weigh. The backward pass starts from the inputs alone.
+// weigh. In between, each thread keeps its scores in shared memory of its own, so there is no
+// barrier. The backward pass starts from the inputs alone.
 #pragma once
 
-#include "cuda/gather/splits.cuh"
 #include "cuda/gather/place.cuh"
+#include "cuda/gather/splits.cuh"
 #include "cuda/match/metric.cuh"
 #include "cuda/match/sweep.cuh"
 
@@ -30,22 +35,22 @@ struct MatchKernel : OneBuild {
   }
 };
 
-// Four online softmaxes, each with a peak of its own, and the mean of a number under each.
+// Four online softmaxes, each with a maximum of its own, and the mean of a number under each.
 template <class L>
 struct Corners {
   using Real = typename L::Real;
-  Real peak[kCorners] = {kLowest<Real>, kLowest<Real>, kLowest<Real>, kLowest<Real>};
-  Real total[kCorners] = {}, mean[kCorners] = {};
+  Real row_max[kCorners] = {kLowest<Real>, kLowest<Real>, kLowest<Real>, kLowest<Real>};
+  Real row_sum[kCorners] = {}, mean[kCorners] = {};
 
   __device__ __forceinline__ void add(int corners, Real logit, Real number = 0) {
 #pragma unroll
     for (int c = 0; c < kCorners; ++c) {
       const Real own = Hooks<Math, Real>::masked(corners >> c & 1, logit);
-      const Real ratio = exponential(-fabs(own - peak[c]));
-      const bool rises = own > peak[c];
-      total[c] = rises ? fma(total[c], ratio, Real{1}) : total[c] + ratio;
+      const Real ratio = exponential(-fabs(own - row_max[c]));
+      const bool rises = own > row_max[c];
+      row_sum[c] = rises ? fma(row_sum[c], ratio, Real{1}) : row_sum[c] + ratio;
       mean[c] = rises ? fma(mean[c], ratio, number) : fma(ratio, number, mean[c]);
-      peak[c] = fmax(peak[c], own);
+      row_max[c] = fmax(row_max[c], own);
     }
   }
 
@@ -54,11 +59,11 @@ struct Corners {
   __device__ __forceinline__ void finish(const Spot<Real>& spot, Real (&factor)[kCorners]) {
 #pragma unroll
     for (int c = 0; c < kCorners; ++c) {
-      const Real top = over_links<L>(peak[c], [](Real a, Real b) { return fmax(a, b); });
-      const Real decay = exponential(peak[c] - top), sum = sum_over_links<L>(decay * total[c]);
+      const Real top = over_links<L>(row_max[c], [](Real a, Real b) { return fmax(a, b); });
+      const Real decay = exponential(row_max[c] - top), sum = sum_over_links<L>(decay * row_sum[c]);
       const Real inverse = RowSoftmax<Math, Real>{top, sum}.normalizer();
       if (kMeans) mean[c] = inverse * sum_over_links<L>(decay * mean[c]);
-      peak[c] = top, factor[c] = spot.share(c) * inverse;
+      row_max[c] = top, factor[c] = spot.share(c) * inverse;
     }
   }
 };
@@ -113,7 +118,7 @@ struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
         Real weight = 0;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          if (block.is_in(c)) weight += factor[c] * hooks.weight(logit, corners.peak[c]);
+          if (block.is_in(c)) weight += factor[c] * hooks.weight(logit, corners.row_max[c]);
         }
         if (job.writes_pairs()) weights.write(true_query, {0, block.slot}, weight);
         value.add_to(output, weight);
@@ -174,7 +179,8 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
         Real weight = 0, d_logit = 0;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          const Real term = factor[c] * hooks.weight(hooks.logit(numbers.score), corners.peak[c]);
+          const Real term =
+              factor[c] * hooks.weight(hooks.logit(numbers.score), corners.row_max[c]);
           if (block.is_in(c))
             weight += term, d_logit += hooks.d_logit(term, numbers.d_weight, corners.mean[c]);
         }
@@ -191,7 +197,8 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
       CornerTerms<Real> terms;
 #pragma unroll
       for (int c = 0; c < kCorners; ++c) {
-        terms.offset[c] = corners.peak[c] - logarithm(factor[c]), terms.delta[c] = corners.mean[c];
+        terms.offset[c] = corners.row_max[c] - logarithm(factor[c]),
+        terms.delta[c] = corners.mean[c];
       }
       p.row_terms.at<CornerTerms<Real>>(at.entry)[token] = terms;
       match.cells.at<int>(at.entry)[token] = links.row.cell();

@@ -1,3 +1,4 @@
+// Finishes the sort of a match's queries by their window's corner, with a thread for each entry.
 #include "cuda/device/launch.cuh"
 #include "cuda/match/match.h"
 

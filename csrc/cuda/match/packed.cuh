@@ -26,7 +26,7 @@ __device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathere
   });
 }
 
-// The gradient of that in the own row. Only float16 has packed comparisons on every card.
+// The gradient of that in the own row. Only float16 has packed comparisons on every device.
 template <class L>
 __device__ __forceinline__ void add_packed_signs(const Fragment<L>& own, const Gathered<L>& others,
                                                  float d_score, Sum<L>& sum) {

@@ -1,4 +1,4 @@
-// A patch's rows and sums as tensor-core fragments, and their products with 16 rows of a stage.
+// A patch's rows and sums as tensor-core fragments, and their products with 16 rows of a KV tile.
 //
 // Lane 4g + t holds parts of the patch's rows g and g + 8.
 #pragma once
@@ -61,17 +61,18 @@ __device__ __forceinline__ ScaleShare<float> sum_in_quad(const ScaleShare<float>
 }
 
 // A float32 as two numbers that TF32 holds almost exactly.
-struct Split {
+struct Tf32Pair {
   uint32_t high, low;
 
-  __device__ __forceinline__ Split(uint32_t bits)
+  __device__ __forceinline__ Tf32Pair(uint32_t bits)
       : high((bits + 0x1000) & 0xffffe000u),
         low(bit_cast<uint32_t>(bit_cast<float>(bits) - bit_cast<float>(high))) {}
 };
 
 // c += a b at float32 accuracy. With kSwapped, the transposed product gives the same bits.
 template <bool kSwapped = false>
-__device__ __forceinline__ void mma_split(float (&c)[4], const Split (&a)[4], Split b0, Split b1) {
+__device__ __forceinline__ void mma_3xtf32(float (&c)[4], const Tf32Pair (&a)[4], Tf32Pair b0,
+                                           Tf32Pair b1) {
   const uint32_t high[4] = {a[0].high, a[1].high, a[2].high, a[3].high};
   const uint32_t low[4] = {a[0].low, a[1].low, a[2].low, a[3].low};
   if (kSwapped) mma_tf32(c, high, b0.low, b1.low);
@@ -169,8 +170,8 @@ struct OwnRows {
         } else {
           // The tensor cores truncate their sums, so a long chain of them would drift.
           float part[4] = {};
-          mma_split<kSwapped>(part, {again(0), again(1), again(2), again(3)}, b.word[2 * n],
-                              b.word[2 * n + 1]);
+          mma_3xtf32<kSwapped>(part, {again(0), again(1), again(2), again(3)}, b.word[2 * n],
+                               b.word[2 * n + 1]);
 #pragma unroll
           for (int i = 0; i < 4; ++i) result.at[n][i] += part[i];
         }
@@ -180,7 +181,7 @@ struct OwnRows {
   }
 };
 
-// A weighted sum of stage rows for each of the patch's rows.
+// A weighted sum of KV tile rows for each of the patch's rows.
 template <class T, int kDim>
 struct PatchSums {
   // For 16-bit rows, sum[n][2h + c] is column 8n + 2t + c. For float32, sum[4r + i][2h + c] is
@@ -210,7 +211,8 @@ struct PatchSums {
           const auto bits = [&](int i) { return bit_cast<uint32_t>(w[n][i]); };
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            mma_split(part[i], {bits(0), bits(2), bits(1), bits(3)}, first.word[i], second.word[i]);
+            mma_3xtf32(part[i], {bits(0), bits(2), bits(1), bits(3)}, first.word[i],
+                       second.word[i]);
           }
         }
 #pragma unroll

@@ -32,20 +32,20 @@ class RowSoftmaxes {
       if (i != 2) top[Tile::row(i)] = fmax(top[Tile::row(i)], x[i]);
     }
     // A row that has met nothing yet gives NaN, which does not count.
-    const float rise = fmax(top[0] - peak_[0], top[1] - peak_[1]) * factor_;
+    const float rise = fmax(top[0] - row_max_[0], top[1] - row_max_[1]) * factor_;
     if (!warp_any(rise >= slack_)) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       top[h] = fmax(top[h], shuffle_xor(top[h], 1));
-      top[h] = fmax(fmax(top[h], peak_[h]), shuffle_xor(top[h], 2));
-      const float decay = power_of_two((peak_[h] - fmax(top[h], kLowest<float>)) * factor_);
-      total_[h] *= decay, sums.scale(h, decay), peak_[h] = top[h];
-      offset_[h] = peak_[h] == kMinusInfinity<float> ? 0 : peak_[h] * factor_;
+      top[h] = fmax(fmax(top[h], row_max_[h]), shuffle_xor(top[h], 2));
+      const float decay = power_of_two((row_max_[h] - fmax(top[h], kLowest<float>)) * factor_);
+      row_sum_[h] *= decay, sums.scale(h, decay), row_max_[h] = top[h];
+      offset_[h] = row_max_[h] == kMinusInfinity<float> ? 0 : row_max_[h] * factor_;
     }
     // The rounding error of a huge offset would show in the weights. Every later call comes here.
     seldom(warp_ballot(fmax(fabs(offset_[0]), fabs(offset_[1])) > kHugeLogit), [&] {
 #pragma unroll
-      for (int i = 0; i < Numbers::kSize; ++i) x[i] -= fmax(peak_[Tile::row(i)], kLowest<float>);
+      for (int i = 0; i < Numbers::kSize; ++i) x[i] -= fmax(row_max_[Tile::row(i)], kLowest<float>);
       offset_[0] = offset_[1] = 0, slack_ = kMinusInfinity<float>;
     });
   }
@@ -54,15 +54,15 @@ class RowSoftmaxes {
   template <class Numbers>
   __device__ __forceinline__ void weigh(Numbers& x, int i) {
     x[i] = BareHooks::folded_weight(x[i], factor_, offset_[Tile::row(i)]);
-    total_[Tile::row(i)] += x[i];
+    row_sum_[Tile::row(i)] += x[i];
   }
 
   template <class Sums>
   __device__ __forceinline__ void normalize(Sums& sums) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      total_[h] = sum_in_quad(total_[h]);
-      sums.scale(h, RowSoftmax<Math, float>{peak_[h], total_[h]}.normalizer());
+      row_sum_[h] = sum_in_quad(row_sum_[h]);
+      sums.scale(h, RowSoftmax<Math, float>{row_max_[h], row_sum_[h]}.normalizer());
     }
   }
 
@@ -72,15 +72,15 @@ class RowSoftmaxes {
     const bool second = threadIdx.x % 4 == 1;
     const int token = second ? tokens[1] : tokens[0];
     if (threadIdx.x % 4 >= 2 || token < 0) return;
-    write(token,
-          RowSoftmax<Math, float>{second ? peak_[1] : peak_[0], second ? total_[1] : total_[0]});
+    write(token, RowSoftmax<Math, float>{second ? row_max_[1] : row_max_[0],
+                                         second ? row_sum_[1] : row_sum_[0]});
   }
 
  private:
   const float factor_;
-  float slack_ = 7;  // weights may reach 2^slack before a peak moves, so that rescaling is rare
-  float peak_[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
-  float offset_[2] = {}, total_[2] = {};
+  float slack_ = 7;  // weights may reach 2^slack before a maximum moves, so that rescaling is rare
+  float row_max_[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
+  float offset_[2] = {}, row_sum_[2] = {};
 };
 
 }  // namespace jaxknn::gpu

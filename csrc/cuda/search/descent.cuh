@@ -1,5 +1,8 @@
 // Neighbors from the tree. A warp takes one query, and its lanes a node's children or a leaf's
 // points.
+//
+// It visits children nearest first, and skips one whose box cannot beat the worst neighbor so far.
+// Warps share nothing, so there is no block barrier.
 #pragma once
 
 #include "cuda/search/selection.cuh"

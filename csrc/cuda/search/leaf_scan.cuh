@@ -1,5 +1,8 @@
 // Few neighbors by brute force. A block takes 32 queries, and its warps share out the
 // leaves. A warp forms a leaf's distances as a tile, and then each lane selects for one query.
+//
+// The tile crosses shared memory between two warp barriers. After one block barrier at the end, the
+// first warp merges all warps' heaps.
 #pragma once
 
 #include "cuda/search/heap.cuh"

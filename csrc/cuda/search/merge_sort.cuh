@@ -1,5 +1,8 @@
 // Sorts each cloud's records. CUB's merge sort would sort the whole batch as one, and on items this
 // large it takes three times as long: its tiles are small, and one thread searches for each cut.
+//
+// A block sorts or merges one tile in shared memory. Each thread merges a few items from its own
+// cut of the merge path, and a block barrier follows each load and each doubling of the runs.
 #pragma once
 
 #include "cuda/device/launch.cuh"

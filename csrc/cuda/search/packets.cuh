@@ -1,5 +1,9 @@
 // Neighbors from the tree, of its own points. A warp takes a leaf, with a query in each lane, and
 // visits every node that any of them needs.
+//
+// This is packet traversal: a node is skipped if the gap between its box and the leaf's exceeds
+// every lane's worst distance. Each lane has a heap of its own in shared memory, so there is no
+// barrier.
 #pragma once
 
 #include "cuda/device/launch.cuh"
@@ -9,13 +13,13 @@
 namespace jaxknn::gpu {
 
 template <class Real, int kDim, bool kPlain>
-class Flock {
+class Packet {
  public:
   int within = 0;
 
-  __device__ __forceinline__ Flock(const Tree<Real, kDim>& layout, const Tree<Real, kDim>& tree,
-                                   const Query<Real, kDim, !kPlain>& query, const Home& home,
-                                   uint32_t excluded, Real limit, bool counts, Heaps<Real>& heaps)
+  __device__ __forceinline__ Packet(const Tree<Real, kDim>& layout, const Tree<Real, kDim>& tree,
+                                    const Query<Real, kDim, !kPlain>& query, const Home& home,
+                                    uint32_t excluded, Real limit, bool counts, Heaps<Real>& heaps)
       : layout_(layout),
         tree_(tree),
         query_(query),
@@ -147,8 +151,8 @@ class Flock {
 
 template <class Real, int kDim, bool kPlain>
 __global__ void __launch_bounds__(128, kPlain ? 7 : 4)
-    flock_kernel(const __grid_constant__ Search s,
-                 const __grid_constant__ Located<Real, kDim> located, const Divisor blocks) {
+    packet_kernel(const __grid_constant__ Search s,
+                  const __grid_constant__ Located<Real, kDim> located, const Divisor blocks) {
   int entry = blockIdx.x;
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
   const int leaf = blocks.divide(entry) * (blockDim.x / kWarpSize) + warp;
@@ -161,14 +165,14 @@ __global__ void __launch_bounds__(128, kPlain ? 7 : 4)
   const Real limit = kPlain ? kInfinity<Real> : squared_limit<Real>(s, entry);
   Heaps<Real> heaps(shared_start() + warp * Heaps<Real>::bytes(s.width), s.width, limit,
                     home.begin < home.end);
-  Flock<Real, kDim, kPlain> flock(
+  Packet<Real, kDim, kPlain> packet(
       located.trees, tree, {tree.cloud, position, kPlain ? Space<Real>() : Space<Real>(s, entry)},
       home, answer.excluded(), limit, static_cast<bool>(s.counts), heaps);
-  const bool done = flock.search(leaf);
+  const bool done = packet.search(leaf);
   if (lane_index() == 0) located.abandoned[int64_t{entry} * tree.cloud.pitch / kFan + leaf] = !done;
   if (!done) return;
   heaps.write(answer, count);
-  if (!kPlain && lane_index() < count) answer.write_count(flock.within);
+  if (!kPlain && lane_index() < count) answer.write_count(packet.within);
 }
 
 // Takes the queries of abandoned leaves one by one. A warp has one query of each of 32 leaves.
@@ -191,7 +195,7 @@ __global__ void __launch_bounds__(128)
 }
 
 template <bool kPlain, class Real>
-void find_in_flocks(const Search& s, const Located<Real, 3>& located, Stream stream) {
+void find_in_packets(const Search& s, const Located<Real, 3>& located, Stream stream) {
   constexpr int kWarps = 4;
   const auto run = [&](auto kernel, int warps, int warp_bytes) {
     const int blocks = ceil_div(warps, kWarps);
@@ -199,7 +203,7 @@ void find_in_flocks(const Search& s, const Located<Real, 3>& located, Stream str
            stream, s, located, Divisor(blocks));
   };
   const int leaves = located.trees.cloud.pitch / kFan;
-  run(flock_kernel<Real, 3, kPlain>, leaves, Heaps<Real>::bytes(s.width));
+  run(packet_kernel<Real, 3, kPlain>, leaves, Heaps<Real>::bytes(s.width));
   run(stragglers_kernel<Real, kPlain>, ceil_div(leaves, kWarpSize) * kFan, 0);
 }
 

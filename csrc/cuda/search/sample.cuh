@@ -1,4 +1,9 @@
 // Farthest point sampling. A block takes one cloud, with one barrier for each sample.
+//
+//   nearest[i] = min(nearest[i], |point[i] - last sample|^2),  next sample = argmax of nearest
+//
+// Each thread owns some points. Before the barrier each warp posts its farthest, and after it every
+// warp finds the best of those.
 #pragma once
 
 #include "cuda/search/sample_tree.cuh"

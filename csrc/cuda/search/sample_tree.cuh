@@ -3,6 +3,8 @@
 // Each warp proposes the farthest of its points. Distances only fall, so the proposals, best first,
 // are the next samples as long as none lies near an earlier one, and each beats all points that
 // were not proposed. A sample then visits only the nodes and leaves that it can change.
+//
+// A round has two block barriers: after the warps propose, and after each has ranked its proposal.
 #pragma once
 
 #include "cuda/search/farthest.cuh"

@@ -1,5 +1,7 @@
 // Many neighbors by brute force. A warp keeps a tile of queries by points in registers, and selects
 // from it at once, so no distance reaches memory.
+//
+// Each query has a list of its own in shared memory, so there is no block barrier.
 #pragma once
 
 #include "cuda/search/selection.cuh"

@@ -1,11 +1,13 @@
 // The search kernels' launches.
+//
+// The steps of search/steps.h run in `each_kernel`, whose threads are independent.
 #include "cuda/search/launch.h"
 
 #include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
-#include "cuda/search/packets.cuh"
 #include "cuda/search/leaf_scan.cuh"
 #include "cuda/search/merge_sort.cuh"
+#include "cuda/search/packets.cuh"
 #include "cuda/search/sample.cuh"
 #include "cuda/search/scan.cuh"
 
@@ -45,7 +47,7 @@ struct BuildNodes {
 
 struct Device {
   Stream stream;
-  bool in_flocks;
+  bool in_packets;
 
   template <class Body>
   void for_each(int clouds, int count, const Body& body) const {
@@ -81,7 +83,7 @@ struct Device {
   void few_neighbors(const Search& s, const Located<Real, kDim>& located,
                      const Cloud<Real>& queries) const {
     if constexpr (std::is_same_v<Tree<Real, kDim>, Tree<float, 3>>) {
-      if (in_flocks) return find_in_flocks<kPlain>(s, located, stream);
+      if (in_packets) return find_in_packets<kPlain>(s, located, stream);
     }
     find(descent_kernel<Real, kDim, LaneSelection<Real>, kPlain>, 1, 0, s, located, queries);
   }
@@ -92,12 +94,13 @@ struct Device {
       return find(scan_kernel<Real>, kWarpQueries, kWarpQueries * list_bytes<Real>(s), s, clouds,
                   queries);
     }
-    // Each warp selects for itself, so more of them than fill the card would only add work.
-    const Card card = this_card();
+    // Each warp selects for itself, so more of them than fill the device would only add work.
+    const DeviceInfo device = this_device();
     const int blocks = ceil_div(s.query_count, kFan), bytes = LeafScan<Real>::warp_bytes(s.width);
     const int64_t all_blocks = int64_t{s.batch.size} * blocks;
-    const int most = smaller(smaller(clouds.pitch / 128, card.shared_bytes / bytes), 16);
-    const int spare = static_cast<int>(16 * card.multiprocessors / larger<int64_t>(all_blocks, 1));
+    const int most = smaller(smaller(clouds.pitch / 128, device.shared_bytes / bytes), 16);
+    const int spare =
+        static_cast<int>(16 * device.multiprocessors / larger<int64_t>(all_blocks, 1));
     const int warps = larger(smaller(spare, most), 1);
     launch(leaf_scan_kernel<Real>, Grid(all_blocks, 1, warps * kWarpSize, warps * bytes), stream, s,
            clouds, queries, Divisor(blocks));
@@ -122,7 +125,7 @@ struct Device {
     const int warps =
         clamp(ceil_div(s.point_count, kHeldPoints * kWarpSize), 1, kSampleThreads / kWarpSize);
     const int blocks =
-        smaller(states.runs, ceil_div(2 * this_card().multiprocessors, s.batch.size));
+        smaller(states.runs, ceil_div(2 * this_device().multiprocessors, s.batch.size));
     const Grid grid(s.batch.size, blocks, warps * kWarpSize, 2 * warps * sizeof(Proposal<Real, 8>));
     launch(sample_kernel<Real, Points, false>, grid, stream, s, points, states);
     launch(sample_kernel<Real, Points, true>, grid, stream, s, points, states);
@@ -132,7 +135,7 @@ struct Device {
 }  // namespace
 
 Choice launch_search(const Search& s, const Arena& arena, Stream stream) {
-  const Choice choice = choose(s, this_card().multiprocessors);
+  const Choice choice = choose(s, this_device().multiprocessors);
   run_search(s, arena, Device{stream, choice.family == Family::kTreePackets});
   return choice;
 }

@@ -1,4 +1,8 @@
 // Transposes small tables in one launch, with a counting sort in shared memory.
+//
+//   place = slots with smaller keys + those of this key in earlier warps + its rank in this warp
+//
+// Block barriers separate five phases: clear, count, sum over warps, scan over keys, and place.
 #pragma once
 
 #include "cuda/choice.h"
@@ -89,7 +93,7 @@ __global__ void __launch_bounds__(1024)
 inline void transpose_by_counting(const Transposition& t, Stream stream) {
   const int buckets = t.keys + 1;
   const int parts = larger(ceil_div(buckets, kCountingBlockKeys),
-                           smaller(this_card().multiprocessors / t.tables, 32));
+                           smaller(this_device().multiprocessors / t.tables, 32));
   const int warps = smaller(t.pairs / 256 + 1, 32);
   Counting plan;
   plan.block_keys = ceil_div(buckets, parts);

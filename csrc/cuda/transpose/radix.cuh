@@ -1,4 +1,6 @@
 // Transposes tables of any size with a radix sort on (table, key).
+//
+// CUB sorts. The kernels before and after it have independent threads.
 #pragma once
 
 #include "common/problem.h"

@@ -9,33 +9,35 @@ namespace jaxknn::gpu {
 
 // What a build of a kernel provides for. The first two are for plain problems without a mask, and
 // the last has all options too.
-enum class Build { kNone, kBias, kAll, kSlabs };
+enum class Build { kNone, kBias, kAll, kDimSplits };
 
 // The problem that a block is at.
 template <class T, Build kBuild>
 struct Assignment {
-  static constexpr bool kPlain = kBuild < Build::kAll, kSlabs = kBuild == Build::kSlabs;
+  static constexpr bool kPlain = kBuild < Build::kAll, kDimSplits = kBuild == Build::kDimSplits;
 
   const Problem& p;
   const Window& window;
   const PatchPlan& plan;
-  const Slab& slab;
+  const DimSplit& dim_split;
   int entry, head, part;
 
   __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
   __device__ __forceinline__ bool biased() const { return kBuild == Build::kBias || has(p.bias); }
   __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
     HeadRows<T> found(array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim);
-    if (!kSlabs) return found;
-    const int most = plan.slab_columns * sizeof(T), before = slab.index * most;
+    if (!kDimSplits) return found;
+    const int most = plan.split_columns * sizeof(T), before = dim_split.index * most;
     found.first += before, found.bytes = smaller(found.bytes - before, most);
     return found;
   }
-  // No row of this slab is wider.
-  __device__ __forceinline__ int columns(int dim) const { return kSlabs ? plan.slab_columns : dim; }
+  // No row of this head-dim split is wider.
+  __device__ __forceinline__ int columns(int dim) const {
+    return kDimSplits ? plan.split_columns : dim;
+  }
   template <class... Tiles>
   __device__ __forceinline__ void complete_dots(Tiles&... tiles) const {
-    if constexpr (kSlabs) slab.add_up(plan, tiles...);
+    if constexpr (kDimSplits) dim_split.add_up(plan, tiles...);
   }
   template <class Number = float>
   __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
@@ -79,9 +81,9 @@ struct Assignment {
       using Terms = RowTerms<float>;
       copy_async<sizeof(Terms)>(tail, &number<Terms>(p.row_terms, query, at));
       if (biased()) {
-        copy_async<4>(tail + sizeof(Terms), &number(p.residue, query, at));
+        copy_async<4>(tail + sizeof(Terms), &number(p.lse_lo, query, at));
       } else if (!kPlain) {
-        shared_at<RowTail>(tail).residue = 0;
+        shared_at<RowTail>(tail).lse_lo = 0;
       }
     };
     // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
@@ -99,7 +101,7 @@ template <class T, int kDim, Build kBuild>
 struct PatchForward {
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kPlain = kBuild == Build::kNone;
-  using Halo = Stages<T, kDim, kSide>;
+  using Halo = KvTiles<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain                   ? 80
@@ -134,10 +136,10 @@ struct PatchForward {
 
     softmaxes.normalize(output);
     output.store(at.rows(p.output, p.value_dim, at.head), site.token);
-    if (at.slab.index > 0) return;
+    if (at.dim_split.index > 0) return;
     softmaxes.for_own_row(site.token, [&](int query, const auto& softmax) {
       at.number(p.logsumexp, query, at.head) = softmax.logsumexp();
-      if (at.biased()) at.number(p.residue, query, at.head) = softmax.lse_lo();
+      if (at.biased()) at.number(p.lse_lo, query, at.head) = softmax.lse_lo();
     });
   }
 };
@@ -146,7 +148,7 @@ template <class T, int kDim, Build kBuild>
 struct PatchBackwardByQuery {
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kPlain = kBuild == Build::kNone;
-  using Halo = Stages<T, kDim, kSide>;
+  using Halo = KvTiles<T, kDim, kSide>;
   static constexpr bool kSumsBias = !kPlain;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain ? 96 : 168)
@@ -163,13 +165,13 @@ struct PatchBackwardByQuery {
     const LoadedRows<T, kDim> output_rows(at.rows(p.output, p.value_dim, at.head), site.token);
     const auto hooks = at.hooks();
     RowTerms<float> terms[2] = {{kMinusInfinity<float>, 0}, {kMinusInfinity<float>, 0}};
-    float residue[2] = {}, d_logsumexp[2] = {};
+    float lse_lo[2] = {}, d_logsumexp[2] = {};
     ScaleShare<float> d_scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (site.token[h] < 0) continue;
       terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
-      if (at.biased()) residue[h] = at.number(p.residue, site.token[h], at.head);
+      if (at.biased()) lse_lo[h] = at.number(p.lse_lo, site.token[h], at.head);
       if (p.d_logsumexp) d_logsumexp[h] = at.number(p.d_logsumexp, site.token[h], at.head);
       if (threadIdx.x % 4 == 0) d_scale[h].excess = -d_logsumexp[h];
     }
@@ -185,8 +187,8 @@ struct PatchBackwardByQuery {
     }
     PatchSums<T, kDim> d_query;
 
-    const Shared sums =
-        StagedBias<kSide>::sums_start(at.plan, at.slab, at.slab.warp()) + threadIdx.x % 4 * 4;
+    const Shared sums = StagedBias<kSide>::sums_start(at.plan, at.dim_split, at.dim_split.warp()) +
+                        threadIdx.x % 4 * 4;
     halo.finish(source, has_keys, [&](const Step& step) {
       Tile score = queries.template times<false>(step.rows, at.columns(p.dim));
       Tile weight, d_score,
@@ -197,7 +199,7 @@ struct PatchBackwardByQuery {
       for (int i = 0; i < Tile::kSize; ++i) {
         const int h = Tile::row(i);
         weight[i] =
-            hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, residue[h]);
+            hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, lse_lo[h]);
         d_logit[i] = step.sees(i) ? hooks.d_logit(weight[i], d_logit[i], terms[h].delta) : 0;
         d_score[i] = hooks.times_slope(score[i], d_logit[i]);
       }
@@ -209,7 +211,7 @@ struct PatchBackwardByQuery {
             d_scale[Tile::row(i)].add(weight[i], d_logit[i], hooks.times_slope(score[i], score[i]));
         }
       }
-      if (source.bias_part && at.slab.index == 0) {
+      if (source.bias_part && at.dim_split.index == 0) {
         // The lanes that share a copy have one key and different queries, so different cells.
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
@@ -231,7 +233,7 @@ struct PatchBackwardByQuery {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (at.has(p.d_scale)) d_scale[h] = sum_in_quad(d_scale[h]);
-      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || at.slab.index > 0) continue;
+      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || at.dim_split.index > 0) continue;
       at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
       if (at.has(p.d_scale))
         at.template number<ScaleShare<float>>(p.d_scale, site.token[h], at.head) = d_scale[h];
@@ -243,7 +245,7 @@ template <class T, int kDim, Build kBuild>
 struct PatchBackwardByKey {
   static constexpr Side kSide = Side::kKeys;
   static constexpr bool kPlain = kBuild == Build::kNone;
-  using Halo = Stages<T, kDim, kSide>;
+  using Halo = KvTiles<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
@@ -285,8 +287,7 @@ struct PatchBackwardByKey {
         for (int i = 0; i < Tile::kSize; ++i) {
           const RowTail& tail = tails[Tile::column(i)];
           const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
-          const float softmax =
-              hooks.weight(logit, tail.terms.logsumexp, kPlain ? 0 : tail.residue);
+          const float softmax = hooks.weight(logit, tail.terms.logsumexp, kPlain ? 0 : tail.lse_lo);
           weight[i] = step.sees(i) ? softmax : 0;
           d_logit[i] =
               hooks.times_slope(score, hooks.d_logit(weight[i], d_logit[i], tail.terms.delta));

@@ -1,4 +1,4 @@
-// Where a block, its warps and a stage lie on the grid. All of it counts in places.
+// Where a block, its warps and a KV tile lie on the grid. All of it counts in places.
 #pragma once
 
 #include "cuda/window_sm80/dim_splits.cuh"
@@ -38,17 +38,17 @@ class SmallDivisor {
 // One box of tokens on `kSide`, as one warp of its block sees it.
 template <Side kSide>
 struct Site {
-  const Slab slab;
+  const DimSplit dim_split;
   Window::Sublattice in;
   Box block, halo;      // the block's tokens, and what they meet
   Box patch, reach;     // the same for this warp; either may be empty
   int place[2][kAxes];  // of this lane's two rows
   int token[2];         // the same as tokens; negative past the grid's end
 
-  __device__ __forceinline__ Site(const Window& window, const PatchPlan& plan, const Slab& slab,
-                                  int box)
-      : slab(slab) {
-    const int warp = shuffle(slab.warp(), 0);
+  __device__ __forceinline__ Site(const Window& window, const PatchPlan& plan,
+                                  const DimSplit& dim_split, int box)
+      : dim_split(dim_split) {
+    const int warp = shuffle(dim_split.warp(), 0);
     bool inside[2] = {true, true};
 #pragma unroll
     for (int a = kAxes - 1; a >= 0; --a) {

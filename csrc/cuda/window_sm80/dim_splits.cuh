@@ -1,7 +1,7 @@
-// Rows too wide for a warp's registers are cut into *slabs* of columns.
+// Rows too wide for a warp's registers are cut into *head-dim splits* of columns.
 //
-// Each slab has its own warps and its own copy of the plan's shared memory, and works like a block
-// of its own. Only their dot products are added up.
+// Each head-dim split has its own warps and its own copy of the plan's shared memory, and works
+// like a block of its own. Only their dot products are added up.
 #pragma once
 
 #include "cuda/mma/fragments.cuh"
@@ -9,25 +9,25 @@
 
 namespace jaxknn::gpu {
 
-// A thread's place. Without slabs, the whole block is the first.
-struct Slab {
+// A thread's place. Without head-dim splits, the whole block is the first.
+struct DimSplit {
   int index;
   uint32_t thread, threads;
   Shared memory;
 
-  __device__ __forceinline__ static Slab whole() {
+  __device__ __forceinline__ static DimSplit whole() {
     return {0, threadIdx.x, blockDim.x, shared_start()};
   }
 
-  __device__ __forceinline__ static Slab one_of(const PatchPlan& plan) {
+  __device__ __forceinline__ static DimSplit one_of(const PatchPlan& plan) {
     const uint32_t threads = plan.warps * kWarpSize;
     const int index = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0) >> plan.warp_bits;
-    const Slab slab = {index, threadIdx.x & (threads - 1), threads,
-                       shared_start() + index * plan.slab_bytes};
-    if (index == 0 && slab.thread % kWarpSize == 0)
-      make_barrier(slab.barrier(plan), plan.slabs * kWarpSize);
+    const DimSplit dim_split = {index, threadIdx.x & (threads - 1), threads,
+                                shared_start() + index * plan.split_bytes};
+    if (index == 0 && dim_split.thread % kWarpSize == 0)
+      make_barrier(dim_split.barrier(plan), plan.dim_splits * kWarpSize);
     sync_block();
-    return slab;
+    return dim_split;
   }
 
   __device__ __forceinline__ int warp() const { return thread / kWarpSize; }
@@ -38,7 +38,7 @@ struct Slab {
     return shared_start() + plan.exchange_start + warp() * kExchangeBytes + kExchangeBytes - 16;
   }
 
-  // Replaces each tile with its sum over the slabs, which all get the same bits.
+  // Replaces each tile with its sum over the head-dim splits, which all get the same bits.
   template <class... Tiles>
   __device__ __forceinline__ void add_up(const PatchPlan& plan, Tiles&... tiles) const {
     constexpr int kHalfBytes = kWarpSize * sizeof(Words);
@@ -57,8 +57,8 @@ struct Slab {
     });
     arrive_and_wait(barrier(plan));
 #pragma unroll 1
-    for (int other = 0; other < plan.slabs; ++other) {
-      for_each_half(shared_start() + other * plan.slab_bytes + own,
+    for (int other = 0; other < plan.dim_splits; ++other) {
+      for_each_half(shared_start() + other * plan.split_bytes + own,
                     [](float (&half)[4], const Words words) {
 #pragma unroll
                       for (int i = 0; i < 4; ++i) half[i] += bit_cast<float>(words.word[i]);

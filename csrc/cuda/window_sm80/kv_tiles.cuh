@@ -6,20 +6,20 @@
 
 namespace jaxknn::gpu {
 
-// A token's row in a stage: its row of two arrays, then these 16 bytes, which also keep
+// A token's row in a KV tile: its row of two arrays, then these 16 bytes, which also keep
 // consecutive rows in different banks. A log-sum-exp of -inf hides the token.
 struct alignas(16) RowTail {
   RowTerms<float> terms;
-  float residue;
+  float lse_lo;
 };
 
 template <class T, int kDim>
-struct StageRow {
+struct KvRow {
   static constexpr int kSecond = kDim * sizeof(T), kTail = 2 * kSecond;
   static constexpr int kBytes = kTail + sizeof(RowTail);
 };
 
-// What the stages are filled from.
+// What the KV tiles are filled from.
 template <class T, class FillTail>
 struct HaloSource {
   HeadRows<T> first, second;
@@ -47,27 +47,27 @@ struct Step {
 };
 
 template <class T, int kDim, Side kSide>
-class Stages {
+class KvTiles {
  public:
-  using Row = StageRow<T, kDim>;
+  using Row = KvRow<T, kDim>;
 
-  __device__ __forceinline__ Stages(const Window& window, const PatchPlan& plan,
-                                    const Site<kSide>& site)
-      : window_(window), plan_(plan), site_(site), sheet_(window, plan, site) {
+  __device__ __forceinline__ KvTiles(const Window& window, const PatchPlan& plan,
+                                     const Site<kSide>& site)
+      : window_(window), plan_(plan), site_(site), shared_tile_(window, plan, site) {
 #pragma unroll
-    for (int a = 0; a < kAxes; ++a) stage_.along[a] = stage_from(a, site.halo.along[a].begin);
+    for (int a = 0; a < kAxes; ++a) kv_tile_.along[a] = kv_tile_from(a, site.halo.along[a].begin);
   }
 
-  // Sends for the first stage. `finish` must follow, and then another pass may start.
+  // Sends for the first KV tile. `finish` must follow, and then another pass may start.
   template <class Source>
   __device__ __forceinline__ void start(const Source& source) {
-    // Sheets past the last slot share it.
-    const int slot = smaller(number_, plan_.sheets - 1);
-    if (number_ != selected_) sheet_.select(slot, stage_);
-    if (slot == listed_ || (slot == plan_.sheets - 1 && number_ != in_last_slot_)) {
-      sheet_.list(stage_, bias(), source.biased);
+    // Shared-memory tiles past the last slot share it.
+    const int slot = smaller(number_, plan_.shared_tiles - 1);
+    if (number_ != selected_) shared_tile_.select(slot, kv_tile_);
+    if (slot == listed_ || (slot == plan_.shared_tiles - 1 && number_ != in_last_slot_)) {
+      shared_tile_.list(kv_tile_, bias(), source.biased);
       listed_ = larger(listed_, slot + 1);
-      if (slot == plan_.sheets - 1) in_last_slot_ = number_;
+      if (slot == plan_.shared_tiles - 1) in_last_slot_ = number_;
     }
     selected_ = number_;
     sync_block();
@@ -88,7 +88,7 @@ class Stages {
       walk(wanted, source.biased, some_hidden, body);
       if (source.bias_part) {
         sync_block();
-        if (site_.slab.index == 0) bias().flush(source.bias_part);
+        if (site_.dim_split.index == 0) bias().flush(source.bias_part);
       }
       if (!move_on()) return;
       start(source);
@@ -97,34 +97,34 @@ class Stages {
 
  private:
   __device__ __forceinline__ StagedBias<kSide> bias() const {
-    return {window_, plan_, site_, stage_};
+    return {window_, plan_, site_, kv_tile_};
   }
 
-  __device__ __forceinline__ Interval stage_from(int a, int begin) const {
-    return {begin, smaller(begin + plan_.axes[a].stage, site_.halo.along[a].end)};
+  __device__ __forceinline__ Interval kv_tile_from(int a, int begin) const {
+    return {begin, smaller(begin + plan_.axes[a].kv_tile, site_.halo.along[a].end)};
   }
 
   // The first axis runs fastest, since its planes share their lists.
   __device__ __forceinline__ bool move_on() {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
-      const Interval &all = site_.halo.along[a], old = stage_.along[a];
+      const Interval &all = site_.halo.along[a], old = kv_tile_.along[a];
       if (old.size() == all.size()) continue;
       staged_bias_ = nullptr;
-      stage_.along[a] = stage_from(a, old.end < all.end ? old.end : all.begin);
+      kv_tile_.along[a] = kv_tile_from(a, old.end < all.end ? old.end : all.begin);
       if (old.end < all.end) return number_ += a > 0, true;
     }
     return number_ = 0, false;
   }
 
   __device__ __forceinline__ Shared plane_at(int place) const {
-    return site_.slab.memory + (place - stage_.along[0].begin) * plan_.axes[0].pitch;
+    return site_.dim_split.memory + (place - kv_tile_.along[0].begin) * plan_.axes[0].pitch;
   }
 
   template <class Body>
   __device__ __forceinline__ void for_each_plane(Body body) const {
 #pragma unroll 1
-    for (int place = stage_.along[0].begin; place < stage_.along[0].end; ++place) {
+    for (int place = kv_tile_.along[0].begin; place < kv_tile_.along[0].end; ++place) {
       body(window_.flat ? 0 : window_.token_part(opposite(kSide), site_.in, 0, place),
            plane_at(place));
     }
@@ -140,7 +140,7 @@ class Stages {
     const int first_left = kept(source.first.bytes - column),
               second_left = kept(source.second.bytes - column);
     const Shared rows = kept(plane + column);
-    sheet_.template for_each_row<kRowLanes>([&](const SheetRow& row) {
+    shared_tile_.template for_each_row<kRowLanes>([&](const SharedTileRow& row) {
       const char* const from_first = advance(first, row.token, source.first.stride);
       const char* const from_second = advance(second, row.token, source.second.stride);
 #pragma unroll
@@ -150,7 +150,7 @@ class Stages {
       }
     });
     if (kSide == Side::kQueries && !source.hides) return;
-    sheet_.template for_each_row<1>([&](const SheetRow& row) {
+    shared_tile_.template for_each_row<1>([&](const SharedTileRow& row) {
       source.fill_tail(first_token + row.token, plane + row.offset + Row::kTail);
     });
   }
@@ -159,12 +159,12 @@ class Stages {
     return shared_at<RowTail>(row + Row::kTail).terms.logsumexp == kMinusInfinity<float>;
   }
 
-  // Waits for the whole stage. A hidden token's rows may hold NaN, which a weight of 0 would pass
+  // Waits for the whole KV tile. A hidden token's rows may hold NaN, which a weight of 0 would pass
   // on.
   __device__ __forceinline__ bool clear_hidden() const {
     const auto for_each_hidden = [&](auto body) {
       for_each_plane([&](int, Shared plane) {
-        sheet_.template for_each_row<1>([&](const SheetRow& row) {
+        shared_tile_.template for_each_row<1>([&](const SharedTileRow& row) {
           if (is_hidden(plane + row.offset)) body(plane + row.offset);
         });
       });
@@ -185,7 +185,7 @@ class Stages {
   __device__ __forceinline__ void walk(const bool (&wanted)[2], bool biased, bool some_hidden,
                                        Body body) const {
     const int lane = threadIdx.x % kWarpSize;
-    const Interval planes = site_.reach.along[0].within(stage_.along[0]);
+    const Interval planes = site_.reach.along[0].within(kv_tile_.along[0]);
 #pragma unroll 1
     for (int place = planes.begin; place < planes.end; ++place) {
       const uint32_t meeting = site_.rows_meeting(window_, plan_, 0, place);
@@ -194,19 +194,19 @@ class Stages {
       for (int h = 0; h < 2; ++h) {
         step.row_bits[h] = kept(wanted[h] ? meeting & 1u << (lane / 4 + 8 * h) : 0);
         if (!biased) continue;
-        step.row_cells[h] =
-            sheet_.row_cell(lane / 4 + 8 * h) + bias().plane_part(place - stage_.along[0].begin);
+        step.row_cells[h] = shared_tile_.row_cell(lane / 4 + 8 * h) +
+                            bias().plane_part(place - kv_tile_.along[0].begin);
         if (!window_.flat) step.row_cells[h] += bias().row_part(h, 0);
       }
       const Shared plane = kept(plane_at(place));
-      sheet_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
+      shared_tile_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
         if (some_hidden) {
 #pragma unroll
           for (int c = 0; c < 4; ++c)
             step.entries[c] = is_hidden(step.rows.columns[c]) ? 0 : step.entries[c];
         }
         if (biased) {
-          sheet_.read_for_columns(cells, step.column_cells);
+          shared_tile_.read_for_columns(cells, step.column_cells);
 #pragma unroll
           for (int i = 0; i < Tile::kSize; ++i) {
             if (step.sees(i)) step.bias[i] = shared_at<float>(step.cell(i));
@@ -220,9 +220,9 @@ class Stages {
   const Window& window_;
   const PatchPlan& plan_;
   const Site<kSide>& site_;
-  Sheet<kSide> sheet_;
-  Box stage_;
-  int number_ = 0;  // of the stage's sheet
+  SharedTile<kSide> shared_tile_;
+  Box kv_tile_;
+  int number_ = 0;  // of the shared-memory tile
   int selected_ = -1, in_last_slot_ = -1;
   int listed_ = 0;  // slots that hold lists
   const float* staged_bias_ = nullptr;

@@ -13,21 +13,22 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
                  const __grid_constant__ PatchPlan plan) {
   constexpr Side kSide = Kernel::kSide;
-  const Slab slab = kBuild == Build::kSlabs ? Slab::one_of(plan) : Slab::whole();
+  const DimSplit dim_split =
+      kBuild == Build::kDimSplits ? DimSplit::one_of(plan) : DimSplit::whole();
   // Crews run fastest, and take turns: adjacent heads share lines of memory.
   int part = blockIdx.x;
   const int crew = plan.crews.divide(part);
-  if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan, slab);
+  if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan, dim_split);
   int64_t box = part;
 #pragma unroll 1
   do {
-    const Site<kSide> site(window, plan, slab, static_cast<int>(box));
+    const Site<kSide> site(window, plan, dim_split, static_cast<int>(box));
     typename Kernel::Halo halo(window, plan, site);
 #pragma unroll 1
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
       const int head = plan.heads.divide(entry);
-      const Assignment<T, kBuild> at = {p, window, plan, slab, entry, head, part};
+      const Assignment<T, kBuild> at = {p, window, plan, dim_split, entry, head, part};
       if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
@@ -38,14 +39,14 @@ template <template <class, int, Build> class KernelOf, class T, int kDim, Build 
 void launch_patches(const Problem& p, const Window& window, Stream stream) {
   using Kernel = KernelOf<T, kDim, kBuild>;
   const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
-  const int slabs = ceil_div(larger(p.dim, p.value_dim), kDim);
+  const int dim_splits = ceil_div(larger(p.dim, p.value_dim), kDim);
   const PatchPlan plan = plan_patches(p, window,
-                                      {Kernel::kSide, StageRow<T, kDim>::kBytes, Kernel::kRegisters,
-                                       slabs, sums_bias, this_card()});
+                                      {Kernel::kSide, KvRow<T, kDim>::kBytes, Kernel::kRegisters,
+                                       dim_splits, sums_bias, this_device()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
   launch(patch_kernel<Kernel, T, kBuild>,
-         Grid(blocks, 1, slabs * plan.warps * kWarpSize, slabs * plan.slab_bytes), stream, p,
-         window, plan);
+         Grid(blocks, 1, dim_splits * plan.warps * kWarpSize, dim_splits * plan.split_bytes),
+         stream, p, window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);
 }
 
@@ -74,7 +75,7 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   if constexpr (sizeof(T) == 2) {
     if (dim <= 128) return launch_patch_pass<T, 128>(pass, p, window, stream);
   }
-  launch_patch_pass<T, slab_dim(sizeof(T)), Build::kSlabs>(pass, p, window, stream);
+  launch_patch_pass<T, split_dim(sizeof(T)), Build::kDimSplits>(pass, p, window, stream);
 }
 
 }  // namespace jaxknn::gpu

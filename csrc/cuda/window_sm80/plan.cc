@@ -11,9 +11,9 @@ using Extents = std::array<int, kAxes>;
 
 constexpr int kSharedPerBlock = 1024;  // what the system takes
 
-// Of one slab.
+// Of one head-dim split.
 int resident_warps(const PatchNeeds& needs) {
-  return threads_for(needs.registers) / kWarpSize / needs.slabs;
+  return threads_for(needs.registers) / kWarpSize / needs.dim_splits;
 }
 
 // What one axis looks like when cut into runs of some length.
@@ -42,21 +42,21 @@ Cut cut(const WindowAxis& axis, Side side, int length) {
 
 int resident_blocks(const PatchPlan& plan, const PatchNeeds& needs) {
   return smaller(resident_warps(needs) / plan.warps,
-                 (needs.card.shared_bytes + kSharedPerBlock) /
-                     (plan.slab_bytes * needs.slabs + kSharedPerBlock));
+                 (needs.device.shared_bytes + kSharedPerBlock) /
+                     (plan.split_bytes * needs.dim_splits + kSharedPerBlock));
 }
 
-// More problems for each block save set-ups, and fewer leave less of the card idle at the end.
+// More problems for each block save set-ups, and fewer leave less of the device idle at the end.
 int count_crews(const PatchPlan& plan, const PatchNeeds& needs, bool biased) {
   constexpr double kSetUp = 0.8;  // in units of one problem
   constexpr int kMostProblems = 12;
-  const int64_t at_once = resident_blocks(plan, needs) * needs.card.multiprocessors;
+  const int64_t at_once = resident_blocks(plan, needs) * needs.device.multiprocessors;
   int64_t chosen = 1;
   double lowest = INFINITY;
   for (int each = 1; each <= kMostProblems; ++each) {
     const int64_t crews = ceil_div<int64_t>(plan.problems, each);
     const double waves = ceil_div(crews * plan.parts.value(), at_once);
-    // Blocks differ in their work, and a long one at the end leaves the card partly idle.
+    // Blocks differ in their work, and a long one at the end leaves the device partly idle.
     const double length = kSetUp + ceil_div<int64_t>(plan.problems, crews);
     const bool keeps_head = crews % plan.heads.value() == 0;
     const double found = (waves + 0.1) * length * (biased && !keeps_head ? 1.1 : 1);
@@ -101,7 +101,7 @@ class Planner {
 
  private:
   // Costs are in units of one warp's step.
-  static constexpr double kSetUp = 4, kStage = 1.5;
+  static constexpr double kSetUp = 4, kKvTile = 1.5;
   double row_cost() const { return p_.dtype == DType::kFloat32 ? 0.1 : 0.3; }
 
   Extents best_patch() const {
@@ -120,27 +120,27 @@ class Planner {
   }
 
   double cost(const PatchPlan& plan) const {
-    double blocks = 1, halo = 1, stages = 1, own = 1, busiest = 1;
+    double blocks = 1, halo = 1, kv_tiles = 1, own = 1, busiest = 1;
     for (int a = 0; a < kAxes; ++a) {
       const PatchPlan::Axis& axis = plan.axes[a];
       const Cut &block = cuts_[a][axis.patch_bits + axis.warp_bits],
                 &patch = cuts_[a][axis.patch_bits];
       blocks *= block.runs, halo *= block.mean_reach, own *= patch.mean_reach;
-      stages *= ceil_div(block.max_reach, axis.stage);
-      busiest *= smaller<double>(patch.mean_reach, axis.stage);
+      kv_tiles *= ceil_div(block.max_reach, axis.kv_tile);
+      busiest *= smaller<double>(patch.mean_reach, axis.kv_tile);
     }
-    // A warp that waits at a stage's end costs about half as much as one that works.
-    const double steps = (own + larger(own, stages * busiest)) / 2 / kStepTokens;
+    // A warp that waits at a KV tile's end costs about half as much as one that works.
+    const double steps = (own + larger(own, kv_tiles * busiest)) / 2 / kStepTokens;
     // Too few warps on a multiprocessor cannot hide each other's waits.
-    const double crowd = resident_blocks(plan, needs_) * plan.warps * needs_.slabs;
+    const double crowd = resident_blocks(plan, needs_) * plan.warps * needs_.dim_splits;
     return (1 + 8 / crowd) * (1 + 0.5 / resident_blocks(plan, needs_)) * blocks *
-           (row_cost() * halo + plan.warps * (kSetUp + kStage * stages + steps));
+           (row_cost() * halo + plan.warps * (kSetUp + kKvTile * kv_tiles + steps));
   }
 
   PatchPlan lay_out(const Extents& patch, const Extents& warps) const {
     PatchPlan plan{};
     plan.warps = plan.boxes = 1;
-    Extents stage;
+    Extents kv_tile;
     for (int a = kAxes - 1, inner_bits = 0, warp_shift = 0; a >= 0; --a) {
       PatchPlan::Axis& axis = plan.axes[a];
       axis.patch_bits = patch[a], axis.inner_bits = inner_bits;
@@ -152,71 +152,76 @@ class Planner {
       axis.boxes = Divisor(blocks.runs * window_.axes[a].dilation.value());
       plan.boxes *= axis.boxes.value();
       plan.warps <<= warps[a], plan.warp_bits += warps[a];
-      stage[a] = blocks.max_reach;
+      kv_tile[a] = blocks.max_reach;
     }
 
-    const int resident = larger(
-        smaller(resident_warps(needs_), ceil_div(kWantedWarps, needs_.slabs) + plan.warps - 1) /
-            plan.warps,
-        1);
+    const int resident =
+        larger(smaller(resident_warps(needs_),
+                       ceil_div(kWantedWarps, needs_.dim_splits) + plan.warps - 1) /
+                   plan.warps,
+               1);
     const int budget =
-        ((needs_.card.shared_bytes + kSharedPerBlock) / resident - kSharedPerBlock) / needs_.slabs;
-    // Cuts the outer axes first, into stages of equal size.
-    const Extents halo = stage;
+        ((needs_.device.shared_bytes + kSharedPerBlock) / resident - kSharedPerBlock) /
+        needs_.dim_splits;
+    // Cuts the outer axes first, into KV tiles of equal size.
+    const Extents halo = kv_tile;
     for (int a = 0; a < kAxes; ++a) {
-      for (stage[a] = smaller(halo[a], kMaxStageRows); stage[a] > 0;) {
-        stage[a] = ceil_div(halo[a], ceil_div(halo[a], stage[a]));
-        if (a == kAxes - 1 && stage[a] < halo[a] && stage[a] > kStepTokens) {
-          stage[a] -= stage[a] % kStepTokens;
-          if (place_stage(plan, halo, stage, budget)) return plan;
-        } else if (place_stage(plan, halo, stage, budget)) {
+      for (kv_tile[a] = smaller(halo[a], kMaxKvRows); kv_tile[a] > 0;) {
+        kv_tile[a] = ceil_div(halo[a], ceil_div(halo[a], kv_tile[a]));
+        if (a == kAxes - 1 && kv_tile[a] < halo[a] && kv_tile[a] > kStepTokens) {
+          kv_tile[a] -= kv_tile[a] % kStepTokens;
+          if (place_kv_tile(plan, halo, kv_tile, budget)) return plan;
+        } else if (place_kv_tile(plan, halo, kv_tile, budget)) {
           return plan;
         }
-        --stage[a];
+        --kv_tile[a];
       }
-      stage[a] = 1;
+      kv_tile[a] = 1;
     }
-    throw std::logic_error("no stage fits in shared memory");
+    throw std::logic_error("no kv_tile fits in shared memory");
   }
 
-  // Returns whether the stage fits.
-  bool place_stage(PatchPlan& plan, const Extents& halo, const Extents& stage, int budget) const {
-    if (1.0 * stage[0] * stage[1] * stage[2] > kMaxStageRows) return false;
+  // Returns whether the KV tile fits.
+  bool place_kv_tile(PatchPlan& plan, const Extents& halo, const Extents& kv_tile,
+                     int budget) const {
+    if (1.0 * kv_tile[0] * kv_tile[1] * kv_tile[2] > kMaxKvRows) return false;
     const auto padded = [](int size) { return ceil_div(size, 16) * 16; };
-    const int list_bytes = 4 * padded(stage[1] * stage[2]);
+    const int list_bytes = 4 * padded(kv_tile[1] * kv_tile[2]);
     plan.cells_start = list_bytes, plan.row_cells_start = 2 * list_bytes;
-    const int64_t sheets = int64_t{ceil_div(halo[1], stage[1])} * ceil_div(halo[2], stage[2]);
-    plan.sheets = sheets <= kMaxSheets ? static_cast<int>(sheets) : 1;
+    const int64_t shared_tiles =
+        int64_t{ceil_div(halo[1], kv_tile[1])} * ceil_div(halo[2], kv_tile[2]);
+    plan.shared_tiles = shared_tiles <= kMaxSharedTiles ? static_cast<int>(shared_tiles) : 1;
     int bytes = needs_.row_bytes,
         own_bytes = p_.bias ? 2 * list_bytes + 4 * kPatchTokens : list_bytes, cells = 1;
     for (int a = kAxes - 1; a >= 0; --a) {
       PatchPlan::Axis& axis = plan.axes[a];
       // Padding keeps a list that runs on into the next line clear of bank conflicts.
       while (a == 1 && (bytes - usual_width(plan) * needs_.row_bytes) % 128 != 0) bytes += 16;
-      axis.stage = stage[a], axis.pitch = bytes, axis.masks = own_bytes,
+      axis.kv_tile = kv_tile[a], axis.pitch = bytes, axis.masks = own_bytes,
       axis.cell_pitch = 4 * cells;
-      bytes *= stage[a], own_bytes += 2 * stage[a];
-      cells *= smaller(stage[a] + axis.block - 1, window_.axes[a].offsets());
+      bytes *= kv_tile[a], own_bytes += 2 * kv_tile[a];
+      cells *= smaller(kv_tile[a] + axis.block - 1, window_.axes[a].offsets());
     }
     plan.bias_cells = p_.bias ? cells : 0;
     plan.rows_start = bytes;
     plan.warp_start = plan.rows_start + 2 * list_bytes;
     plan.warp_bytes = padded(own_bytes);
-    plan.sheet_bytes = 2 * list_bytes + plan.warps * plan.warp_bytes;
-    plan.bias_start = plan.rows_start + plan.sheets * plan.sheet_bytes;
+    plan.shared_tile_bytes = 2 * list_bytes + plan.warps * plan.warp_bytes;
+    plan.bias_start = plan.rows_start + plan.shared_tiles * plan.shared_tile_bytes;
     plan.bias_sums_start = plan.bias_start + padded(4 * plan.bias_cells);
     const int sums = needs_.sums_bias ? 4 * kBiasCopies * plan.warps * cells : 0;
     plan.exchange_start = plan.bias_sums_start + sums;
-    plan.slab_bytes = plan.exchange_start + (needs_.slabs > 1 ? plan.warps * kExchangeBytes : 0);
-    return plan.slab_bytes <= budget;
+    plan.split_bytes =
+        plan.exchange_start + (needs_.dim_splits > 1 ? plan.warps * kExchangeBytes : 0);
+    return plan.split_bytes <= budget;
   }
 
   int usual_width(const PatchPlan& plan) const {
     const PatchPlan::Axis& axis = plan.axes[kAxes - 1];
-    return smaller(cuts_[kAxes - 1][axis.patch_bits].middle_reach, axis.stage);
+    return smaller(cuts_[kAxes - 1][axis.patch_bits].middle_reach, axis.kv_tile);
   }
 
-  static constexpr int kMaxStageRows = 640, kMaxSheets = 3;
+  static constexpr int kMaxKvRows = 640, kMaxSharedTiles = 3;
   static constexpr int kWantedWarps = 12;  // on each multiprocessor
 
   const Problem& p_;
@@ -230,8 +235,8 @@ class Planner {
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs) {
   PatchPlan plan = Planner(p, window, needs).best();
   const int chunk = 16 / size_of(p.dtype);
-  plan.slabs = needs.slabs;
-  plan.slab_columns = ceil_div(larger(p.dim, p.value_dim), needs.slabs * chunk) * chunk;
+  plan.dim_splits = needs.dim_splits;
+  plan.split_columns = ceil_div(larger(p.dim, p.value_dim), needs.dim_splits * chunk) * chunk;
   plan.heads = Divisor(needs.side == Side::kQueries ? p.heads : p.key_heads);
   if (needs.sums_bias) plan.bias_parts = BiasParts(p, window.offsets, plan.boxes);
   plan.parts = Divisor(needs.sums_bias ? plan.bias_parts.count : plan.boxes);

@@ -1,4 +1,4 @@
-// The shapes of patches, blocks and stages for one launch, and its layout of shared memory.
+// The shapes of patches, blocks and KV tiles for one launch, and its layout of shared memory.
 #pragma once
 
 #include "common/bias_parts.h"
@@ -13,21 +13,21 @@ inline constexpr int kMaxPatchWarps = 8;
 // A bias's gradient is summed in a copy for each lane of a quad, whose keys differ.
 inline constexpr int kBiasCopies = 4;
 
-inline constexpr int kMaxSlabs = 8;
+inline constexpr int kMaxDimSplits = 8;
 inline constexpr int kExchangeBytes =
     2048 + 16;  // for each warp: two tiles of dot products, and a barrier
 
-// The most columns in a slab.
-constexpr int slab_dim(int element_bytes) { return element_bytes == 2 ? 96 : 64; }
+// The most columns in a head-dim split.
+constexpr int split_dim(int element_bytes) { return element_bytes == 2 ? 96 : 64; }
 
 // What a kernel needs from its plan.
 struct PatchNeeds {
   Side side;
-  int row_bytes;  // of one token in a stage: an odd multiple of 16
+  int row_bytes;  // of one token in a KV tile: an odd multiple of 16
   int registers;
-  int slabs;
+  int dim_splits;
   bool sums_bias;
-  Card card;
+  DeviceInfo device;
 };
 
 struct PatchPlan {
@@ -38,15 +38,15 @@ struct PatchPlan {
     int warp_bits, warp_shift;  // the bits of a warp's number that place it along this axis
     int block;                  // a block's extent
     Divisor boxes;              // blocks along the axis, with those of every dilation group
-    int stage;                  // a stage's largest extent
-    int pitch;                  // bytes from one of a stage's places to the next
+    int kv_tile;                // a KV tile's largest extent
+    int pitch;                  // bytes from one of a KV tile's places to the next
     int masks;                  // where a warp's masks for this axis start
     int cell_pitch;             // the same as `pitch` for the entries of the staged bias
   };
 
   Axis axes[kAxes];
-  int warps, warp_bits;  // of a slab
-  int slabs, slab_columns;
+  int warps, warp_bits;  // of a head-dim split
+  int dim_splits, split_columns;
   int boxes;
   Divisor parts;  // blocks that share the boxes
   int problems;
@@ -54,13 +54,13 @@ struct PatchPlan {
   Divisor heads;
   BiasParts bias_parts;
 
-  // The stage comes first, then room for some sheets: the list of rows, and for each warp its list,
-  // its cells and masks.
-  int sheets, sheet_bytes;
+  // The KV tile comes first, then room for some shared-memory tiles: the list of rows, and for each
+  // warp its list, its cells and masks.
+  int shared_tiles, shared_tile_bytes;
   int rows_start, warp_start, warp_bytes, cells_start, row_cells_start;
   int bias_start, bias_sums_start, bias_cells;
   int exchange_start;
-  int slab_bytes;  // all of the above
+  int split_bytes;  // all of the above
 };
 
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs);

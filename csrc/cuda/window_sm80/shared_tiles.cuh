@@ -1,7 +1,7 @@
-// The lists that describe a stage's *sheet*: its extent along the last two axes.
+// The lists that describe a *shared-memory tile*: one plane of a KV tile, along the last two axes.
 //
 // They hold for every plane along the first axis, for every head and for every batch entry, so a
-// block makes them once if it has room for all its sheets.
+// block makes them once if it has room for all its shared-memory tiles.
 #pragma once
 
 #include "cuda/window_sm80/bias.cuh"
@@ -9,23 +9,23 @@
 namespace jaxknn::gpu {
 
 // Both count from the start of a plane.
-struct alignas(8) SheetRow {
+struct alignas(8) SharedTileRow {
   int token;
   int offset;
 };
 
 template <Side kSide>
-class Sheet {
+class SharedTile {
  public:
-  __device__ __forceinline__ Sheet(const Window& window, const PatchPlan& plan,
-                                   const Site<kSide>& site)
+  __device__ __forceinline__ SharedTile(const Window& window, const PatchPlan& plan,
+                                        const Site<kSide>& site)
       : window_(window), plan_(plan), site_(site) {}
 
   // Turns to the lists in a slot of shared memory.
-  __device__ __forceinline__ void select(int slot, const Box& stage) {
-    const Box box = site_.reach.within(stage);
-    start_ = site_.slab.memory + slot * plan_.sheet_bytes;
-    rows_ = stage.along[1].size() * stage.along[2].size();
+  __device__ __forceinline__ void select(int slot, const Box& kv_tile) {
+    const Box box = site_.reach.within(kv_tile);
+    start_ = site_.dim_split.memory + slot * plan_.shared_tile_bytes;
+    rows_ = kv_tile.along[1].size() * kv_tile.along[2].size();
     const uint32_t count = box.along[1].size() * box.along[2].size();
     steps_ = shuffle(ceil_div<uint32_t>(count, kStepTokens), 0);  // shows that all lanes agree
   }
@@ -35,7 +35,7 @@ class Sheet {
   }
 
   // Fills the selected slot. A barrier must follow.
-  __device__ __forceinline__ void list(const Box& stage, const StagedBias<kSide>& bias,
+  __device__ __forceinline__ void list(const Box& kv_tile, const StagedBias<kSide>& bias,
                                        bool biased) const {
     sync_warp();  // other lanes may still be reading the slot's old lists
     if (biased && threadIdx.x % 4 == 0) {
@@ -45,23 +45,23 @@ class Sheet {
             bias.row_part(h, 1) + bias.row_part(h, 2);
       }
     }
-    list_rows(stage);
-    list_steps(stage, bias, biased);
+    list_rows(kv_tile);
+    list_steps(kv_tile, bias, biased);
   }
 
-  // Shares the sheet's rows out among the slab, kLanes threads to each.
+  // Shares the shared-memory tile's rows out among the head-dim split, kLanes threads to each.
   template <int kLanes, class Body>
   __device__ __forceinline__ void for_each_row(Body body) const {
     constexpr int kUnroll = kLanes == 1 ? 1 : 4;
-    const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SheetRow);
-    const int stride = site_.slab.threads / kLanes * sizeof(SheetRow);
+    const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SharedTileRow);
+    const int stride = site_.dim_split.threads / kLanes * sizeof(SharedTileRow);
 #pragma unroll 1
-    for (Shared at = first + site_.slab.thread / kLanes * sizeof(SheetRow); at < end;
+    for (Shared at = first + site_.dim_split.thread / kLanes * sizeof(SharedTileRow); at < end;
          at += kUnroll * stride) {
-      SheetRow rows[kUnroll];
+      SharedTileRow rows[kUnroll];
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i)
-        rows[i] = shared_at<SheetRow>(smaller(at + i * stride, end - 8));
+        rows[i] = shared_at<SharedTileRow>(smaller(at + i * stride, end - 8));
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
         if (at + i * stride < end) body(rows[i]);
@@ -110,31 +110,31 @@ class Sheet {
   static constexpr int kRowBits = kPatchTokens;
 
   __device__ __forceinline__ Shared own_list() const {
-    return start_ + plan_.warp_start + site_.slab.warp() * plan_.warp_bytes;
+    return start_ + plan_.warp_start + site_.dim_split.warp() * plan_.warp_bytes;
   }
 
   __device__ __forceinline__ int offset_of(int line, int column) const {
     return line * plan_.axes[1].pitch + column * plan_.axes[2].pitch;
   }
 
-  __device__ __forceinline__ void list_rows(const Box& stage) const {
-    const SmallDivisor width(stage.along[2].size());
+  __device__ __forceinline__ void list_rows(const Box& kv_tile) const {
+    const SmallDivisor width(kv_tile.along[2].size());
 #pragma unroll 1
-    for (int i = site_.slab.thread; i < rows_; i += site_.slab.threads) {
+    for (int i = site_.dim_split.thread; i < rows_; i += site_.dim_split.threads) {
       int line = i;
       const int column = width.divide(line);
       const auto part = [&](int a, int at) {
-        return window_.token_part(opposite(kSide), site_.in, a, stage.along[a].begin + at);
+        return window_.token_part(opposite(kSide), site_.in, a, kv_tile.along[a].begin + at);
       };
-      shared_at<SheetRow>(start_ + plan_.rows_start + i * sizeof(SheetRow)) = {
+      shared_at<SharedTileRow>(start_ + plan_.rows_start + i * sizeof(SharedTileRow)) = {
           part(1, line) + part(2, column), offset_of(line, column)};
     }
   }
 
   // Lists the tokens that this warp meets, and pads the last step with repeats that meet no row.
-  __device__ __forceinline__ void list_steps(const Box& stage, const StagedBias<kSide>& bias,
+  __device__ __forceinline__ void list_steps(const Box& kv_tile, const StagedBias<kSide>& bias,
                                              bool biased) const {
-    const Box box = site_.reach.within(stage);
+    const Box box = site_.reach.within(kv_tile);
     const int lane = threadIdx.x % kWarpSize, count = box.along[1].size() * box.along[2].size();
     const auto mask_at = [&](int a, int i) -> uint16_t& {
       return shared_at<uint16_t>(own_list() + plan_.axes[a].masks + 2 * i);
@@ -152,8 +152,8 @@ class Sheet {
     for (int i = lane; i < steps_ * kStepTokens; i += kWarpSize) {
       int line = smaller(i, count - 1), column = width.divide(line);
       const uint32_t mask = i < count ? mask_at(1, line) & mask_at(2, column) : 0;
-      line += box.along[1].begin - stage.along[1].begin;
-      column += box.along[2].begin - stage.along[2].begin;
+      line += box.along[1].begin - kv_tile.along[1].begin;
+      column += box.along[2].begin - kv_tile.along[2].begin;
       shared_at<uint32_t>(own_list() + 4 * i) =
           static_cast<uint32_t>(offset_of(line, column)) << (kRowBits - 4) | mask;
       if (biased)

@@ -1,12 +1,13 @@
-// What a team does with a tile: in the forward pass, and in the backward pass by query and by key.
+// What a consumer does with a tile: in the forward pass, and in the backward pass by query and by
+// key.
 //
-// `start_dots` and `start_sums` start the products before and after `weigh`. A team waits for each:
-// the other teams fill the gaps better than overlapping its own steps did.
+// `start_dots` and `start_sums` start the products before and after `weigh`. A consumer waits for
+// each: the other consumers fill the gaps better than overlapping its own steps did.
 #pragma once
 
 #include "cuda/device/column.cuh"
-#include "cuda/window_sm90/masks.cuh"
 #include "cuda/mma/softmax.cuh"
+#include "cuda/window_sm90/masks.cuh"
 
 namespace jaxknn::gpu {
 
@@ -26,13 +27,13 @@ struct Task {
   }
 };
 
-template <class T, int kDimension, int kTileTokens, int kTeamCount>
+template <class T, int kDimension, int kTileTokens, int kConsumerCount>
 struct TileShape {
   using Element = T;
-  static constexpr int kDim = kDimension, kWidth = kTileTokens, kTeams = kTeamCount;
+  static constexpr int kDim = kDimension, kWidth = kTileTokens, kConsumers = kConsumerCount;
 
-  __device__ __forceinline__ static void send_own_terms(const Problem&, const Brief&, int, Shared) {
-  }
+  __device__ __forceinline__ static void send_own_terms(const Problem&, const WorkTileParams&, int,
+                                                        Shared) {}
 };
 
 template <class Shape>
@@ -126,7 +127,7 @@ __device__ __forceinline__ float factor_for(PairNumbers<kWidth>& scores, float s
 template <class Shape>
 class TileBackwardByQuery : public Shape {
   using T = typename Shape::Element;
-  using Own = Panels<Shape::kDim, kTeamTokens>;
+  using Own = Panels<Shape::kDim, kConsumerTokens>;
 
  public:
   static constexpr Side kSide = Side::kQueries;
@@ -135,10 +136,11 @@ class TileBackwardByQuery : public Shape {
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
 
   // In place of delta comes the log-sum-exp's cotangent.
-  __device__ __forceinline__ static void send_own_terms(const Problem& p, const Brief& brief,
-                                                        int query, Shared to) {
+  __device__ __forceinline__ static void send_own_terms(const Problem& p,
+                                                        const WorkTileParams& params, int query,
+                                                        Shared to) {
     const auto send = [&](Shared into, const Operand& from) {
-      const Column numbers(from.at<float>(p.batch, brief.entry), brief.head, from.token_bytes);
+      const Column numbers(from.at<float>(p.batch, params.entry), params.head, from.token_bytes);
       copy_async<sizeof(float)>(into, &numbers[query]);
     };
     send(to, p.logsumexp);
@@ -222,7 +224,7 @@ class TileBackwardByQuery : public Shape {
       const auto d_outputs = load(task.p.d_output), outputs = load(task.p.output);
       dots[0] = d_outputs.dot(outputs, 0), dots[1] = d_outputs.dot(outputs, 1);
     } else {
-      const TeamRows<Shape::kDim> d_outputs(d_outputs_), outputs(d_outputs_ + Own::kBytes);
+      const ConsumerRows<Shape::kDim> d_outputs(d_outputs_), outputs(d_outputs_ + Own::kBytes);
 #pragma unroll
       for (int i = 0; i < Shape::kDim / 2; ++i) {
         const int step = i / 8, word = i / 2 % 4;
@@ -260,7 +262,7 @@ class TileBackwardByKey : public Shape {
 
   __device__ __forceinline__ TileBackwardByKey(const Task&, float scale, Shared own,
                                                const RowTerms<float>*)
-      : keys_(own), values_(own + Panels<Shape::kDim, kTeamTokens>::kBytes), scale_(scale) {}
+      : keys_(own), values_(own + Panels<Shape::kDim, kConsumerTokens>::kBytes), scale_(scale) {}
 
   __device__ __forceinline__ void start_dots(Shared queries, Shared d_outputs) {
     weight_.template start_dots<T, Shape::kDim>(keys_, queries);

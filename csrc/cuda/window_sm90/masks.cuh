@@ -26,7 +26,7 @@ struct Mask {
   }
 };
 
-// The masks of one item. A window is a product of axes, so a mask is that of theirs.
+// The masks of one work tile. A window is a product of axes, so a mask is that of theirs.
 template <class Kernel>
 class Masks {
  public:
@@ -34,7 +34,7 @@ class Masks {
   __device__ __forceinline__ Masks(const TilePlan& plan, const Memory<Kernel>& memory,
                                    const OwnToken* own, int tiled_axes)
       : plan_(plan),
-        tables_(shared_address(&memory.board().columns_before[0][threadIdx.x % 4])),
+        tables_(shared_address(&memory.storage().columns_before[0][threadIdx.x % 4])),
         own_(own),
         tiled_axes_(tiled_axes),
         unknown_axes_(plan.real_axes) {}

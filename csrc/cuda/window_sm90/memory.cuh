@@ -1,4 +1,4 @@
-// A block's shared memory, and the ring of tiles in it.
+// A block's shared memory, and the pipeline of tiles in it.
 #pragma once
 
 #include <cstddef>
@@ -21,11 +21,11 @@ struct Panels {
   }
 };
 
-// What a team is told about an item.
-struct alignas(16) Brief {
+// What a consumer is told about a work tile.
+struct alignas(16) WorkTileParams {
   int entry, head;
   float scale;
-  int before, tiles, after;  // the team's run among the item's tiles
+  int before, tiles, after;  // the consumer's run among the work tile's tiles
   int tiled_axes;            // a bit for each axis with more than one tile
 };
 
@@ -46,74 +46,78 @@ struct Barriers {
   uint64_t full[kCount], empty[kCount];
 };
 
-// `Kernel` gives its side, dim, teams, tile's width and own arrays.
+// `Kernel` gives its side, dim, consumers, tile's width and own arrays.
 template <class Kernel>
 struct Memory {
-  using Own = Panels<Kernel::kDim, kTeamTokens>;
+  using Own = Panels<Kernel::kDim, kConsumerTokens>;
   using Tile = Panels<Kernel::kDim, Kernel::kWidth>;
-  static constexpr int kTeams = Kernel::kTeams;
+  static constexpr int kConsumers = Kernel::kConsumers;
   static constexpr bool kByKey = Kernel::kSide == Side::kKeys;
   static constexpr int kAlignment = 1024, kLimit = 227 * 1024;
 
-  // A slot holds one array of a tile, so a tile takes two.
-  template <int kSlotCount>
-  struct BoardOf {
-    Corner corners[kSlotCount];
-    RowTerms<float> terms[kByKey ? kSlotCount : 1][kByKey ? Kernel::kWidth : 2];
-    // For even and odd items, so that the next can be prepared.
-    Brief briefs[2][kTeams];
-    OwnToken tokens[2][kTeams][kTeamTokens];
-    RowTerms<float> own_terms[2][kTeams][kTeamTokens];
+  // A stage holds one array of a tile, so a tile takes two.
+  template <int kStageCount>
+  struct SharedStorageOf {
+    Corner corners[kStageCount];
+    RowTerms<float> terms[kByKey ? kStageCount : 1][kByKey ? Kernel::kWidth : 2];
+    // For even and odd work tiles, so that the next can be prepared.
+    WorkTileParams params[2][kConsumers];
+    OwnToken tokens[2][kConsumers][kConsumerTokens];
+    RowTerms<float> own_terms[2][kConsumers][kConsumerTokens];
     // For each axis, offset in a tile and lane of a quad: a bit for each of the lane's columns
     // that lies before it.
     uint32_t columns_before[Kernel::kWidth + 2 * kAxes][4];
-    Barriers<kSlotCount> ring;
-    Barriers<kTeams> own;
+    Barriers<kStageCount> pipeline;
+    Barriers<kConsumers> own;
     uint64_t head_start;
   };
 
-  static constexpr int kOwnBytes = kTeams * Kernel::kOwnArrays * Own::kBytes;
-  static constexpr int kSlotBytes = Tile::kBytes + sizeof(BoardOf<2>) - sizeof(BoardOf<1>);
-  static constexpr int kSlots =
-      smaller<int>((kLimit - kAlignment - kOwnBytes - sizeof(BoardOf<1>)) / kSlotBytes, 24);
-  using Board = BoardOf<kSlots>;
-  static constexpr int kBoardStart = kOwnBytes + kSlots * Tile::kBytes;
-  static constexpr int kBytes = kAlignment + kBoardStart + sizeof(Board);
-  static_assert(kSlots >= 4 && kBytes <= kLimit);
+  static constexpr int kOwnBytes = kConsumers * Kernel::kOwnArrays * Own::kBytes;
+  static constexpr int kStageBytes =
+      Tile::kBytes + sizeof(SharedStorageOf<2>) - sizeof(SharedStorageOf<1>);
+  static constexpr int kStages = smaller<int>(
+      (kLimit - kAlignment - kOwnBytes - sizeof(SharedStorageOf<1>)) / kStageBytes, 24);
+  using SharedStorage = SharedStorageOf<kStages>;
+  static constexpr int kSharedStorageStart = kOwnBytes + kStages * Tile::kBytes;
+  static constexpr int kBytes = kAlignment + kSharedStorageStart + sizeof(SharedStorage);
+  static_assert(kStages >= 4 && kBytes <= kLimit);
 
   // The shuffle keeps the assembler from deriving it afresh, from a slow special register.
   const Shared start = shuffle((shared_start() + kAlignment - 1) / kAlignment * kAlignment, 0);
 
-  __device__ __forceinline__ Board& board() const { return shared_at<Board>(start + kBoardStart); }
-  __device__ __forceinline__ Shared own(int team, int array) const {
-    return start + (team * Kernel::kOwnArrays + array) * Own::kBytes;
+  __device__ __forceinline__ SharedStorage& storage() const {
+    return shared_at<SharedStorage>(start + kSharedStorageStart);
   }
-  __device__ __forceinline__ Shared tile(int slot) const {
-    return start + kOwnBytes + slot * Tile::kBytes;
+  __device__ __forceinline__ Shared own(int consumer, int array) const {
+    return start + (consumer * Kernel::kOwnArrays + array) * Own::kBytes;
+  }
+  __device__ __forceinline__ Shared tile(int stage) const {
+    return start + kOwnBytes + stage * Tile::kBytes;
   }
 
-  // A place in the ring. Each warp keeps its own.
+  // A place in the pipeline. Each warp keeps its own.
   struct Cursor {
-    int slot = 0;
+    int stage = 0;
     uint32_t parity = 0;
 
     __device__ __forceinline__ void advance() {
-      if (++slot == kSlots) slot = 0, parity ^= 1;
+      if (++stage == kStages) stage = 0, parity ^= 1;
     }
   };
 
   // For the whole block.
   __device__ __forceinline__ void prepare(const TilePlan& plan) const {
-    Board& shared = board();
-    if (threadIdx.x < kSlots) {
-      make_barrier(shared_address(&shared.ring.full[threadIdx.x]), kWarpSize);
-      make_barrier(shared_address(&shared.ring.empty[threadIdx.x]), kTeams * kTeamThreads);
+    SharedStorage& shared = storage();
+    if (threadIdx.x < kStages) {
+      make_barrier(shared_address(&shared.pipeline.full[threadIdx.x]), kWarpSize);
+      make_barrier(shared_address(&shared.pipeline.empty[threadIdx.x]),
+                   kConsumers * kWarpgroupThreads);
     }
-    if (threadIdx.x < kTeams) {
+    if (threadIdx.x < kConsumers) {
       make_barrier(shared_address(&shared.own.full[threadIdx.x]), kWarpSize);
-      make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kTeamThreads);
+      make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kWarpgroupThreads);
     }
-    if (threadIdx.x == 0) make_barrier(shared_address(&shared.head_start), kTeamThreads);
+    if (threadIdx.x == 0) make_barrier(shared_address(&shared.head_start), kWarpgroupThreads);
     clear_spare_columns(plan.tile_volume);
     list_columns(plan);
     publish_shared();
@@ -123,7 +127,7 @@ struct Memory {
  private:
   // No copy writes them, and a weight of 0 would pass on a NaN there.
   __device__ __forceinline__ void clear_spare_columns(int volume) const {
-    constexpr int kPanels = kSlots * Tile::kCount;
+    constexpr int kPanels = kStages * Tile::kCount;
     const int first = volume * Tile::kRowBytes + threadIdx.x % kWarpSize * 16;
     for (int panel = threadIdx.x / kWarpSize; panel < kPanels; panel += blockDim.x / kWarpSize) {
       for (int at = first; at < Tile::kPanelBytes; at += kWarpSize * 16)
@@ -141,7 +145,7 @@ struct Memory {
       for (int a = kAxes - 1; a >= job / 4; --a) offset = plan.axes[a].tile.divide(column);
       for (int end = 0; end <= axis.tile.value(); ++end) {
         const uint32_t bits = warp_ballot(exists && offset < end);
-        if (lane == 0) board().columns_before[axis.table + end][job % 4] = bits;
+        if (lane == 0) storage().columns_before[axis.table + end][job % 4] = bits;
       }
     }
   }

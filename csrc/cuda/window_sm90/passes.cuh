@@ -40,15 +40,15 @@ struct EachOf {
   }
 };
 
-// Each is as wide, or has as many teams, as its registers and shared memory allow.
+// Each is as wide, or has as many consumers, as its registers and shared memory allow.
 template <class T, int kDim>
 struct BuildsFor {
-  template <int kWidth, int kTeams>
-  using F = TileForward<TileShape<T, kDim, kWidth, kTeams>>;
-  template <int kWidth, int kTeams>
-  using Q = TileBackwardByQuery<TileShape<T, kDim, kWidth, kTeams>>;
-  template <int kWidth, int kTeams, Gradients kGradients = Gradients::kBoth>
-  using K = TileBackwardByKey<TileShape<T, kDim, kWidth, kTeams>, kGradients>;
+  template <int kWidth, int kConsumers>
+  using F = TileForward<TileShape<T, kDim, kWidth, kConsumers>>;
+  template <int kWidth, int kConsumers>
+  using Q = TileBackwardByQuery<TileShape<T, kDim, kWidth, kConsumers>>;
+  template <int kWidth, int kConsumers, Gradients kGradients = Gradients::kBoth>
+  using K = TileBackwardByKey<TileShape<T, kDim, kWidth, kConsumers>, kGradients>;
   // For a dim of 64, 128, 192 and 256.
   template <class... Choices>
   using ByDim = std::tuple_element_t<kDim / 64 - 1, std::tuple<Choices...>>;

@@ -1,4 +1,4 @@
-// The warp that sends each item's tiles through the ring.
+// The warp that sends each work tile's tiles through the pipeline.
 #pragma once
 
 #include "cuda/device/column.cuh"
@@ -7,10 +7,10 @@
 namespace jaxknn::gpu {
 
 template <class Kernel>
-class RingLoader {
+class PipelineLoader {
  public:
-  __device__ __forceinline__ RingLoader(const Problem& p, const Window& window,
-                                        const TilePlan& plan)
+  __device__ __forceinline__ PipelineLoader(const Problem& p, const Window& window,
+                                            const TilePlan& plan)
       : p_(p), window_(window), plan_(plan) {
 #pragma unroll
     for (int run = 0; run < kRuns && M::kByKey; ++run) {
@@ -26,24 +26,24 @@ class RingLoader {
 
   __device__ __forceinline__ void run() {
 #pragma unroll 1
-    for (int number = blockIdx.x; number < plan_.items; number += gridDim.x) {
-      const Item<kSide> item(window_, plan_, number);
-      const int planes[2] = {first_plane_of(p_, window_, kOther, plan_.other[0], item.entry),
-                             first_plane_of(p_, window_, kOther, plan_.other[1], item.entry)};
+    for (int number = blockIdx.x; number < plan_.work_tiles; number += gridDim.x) {
+      const WorkTile<kSide> work(window_, plan_, number);
+      const int planes[2] = {first_plane_of(p_, window_, kOther, plan_.other[0], work.entry),
+                             first_plane_of(p_, window_, kOther, plan_.other[1], work.entry)};
       const int last_plane =
-          window_.axes[0].count_on(kOther, item.in.count[0]) - plan_.axes[0].tile.value();
-      int at[kAxes] = {item.halo[0].begin, item.halo[1].begin, item.halo[2].begin};
+          window_.axes[0].count_on(kOther, work.in.count[0]) - plan_.axes[0].tile.value();
+      int at[kAxes] = {work.halo[0].begin, work.halo[1].begin, work.halo[2].begin};
 #pragma unroll 1
-      for (int left = item.tiles[0] * item.tiles[1] * item.tiles[2]; left > 0; --left) {
+      for (int left = work.tiles[0] * work.tiles[1] * work.tiles[2]; left > 0; --left) {
         const Corner corner = {{smaller(at[0], last_plane), at[1], at[2]}, at[0]};
         if constexpr (M::kByKey) {
 #pragma unroll 1
           for (int member = 0; member < p_.group.value(); ++member)
-            send(item, planes, item.head * p_.group.value() + member, corner);
+            send(work, planes, work.head * p_.group.value() + member, corner);
         } else {
-          send(item, planes, p_.group.quotient(item.head), corner);
+          send(work, planes, p_.group.quotient(work.head), corner);
         }
-        move_on(item, at);
+        move_on(work, at);
       }
     }
     wait_for_copies();
@@ -53,12 +53,12 @@ class RingLoader {
   using M = Memory<Kernel>;
   static constexpr Side kSide = Kernel::kSide, kOther = opposite(kSide);
 
-  __device__ __forceinline__ void move_on(const Item<kSide>& item, int (&at)[kAxes]) const {
+  __device__ __forceinline__ void move_on(const WorkTile<kSide>& work, int (&at)[kAxes]) const {
     bool carries = true;
     const auto step = [&](int a, bool now) {
       const int next = at[a] + plan_.axes[a].tile.value();
-      const bool moves = carries && now, wraps = next >= item.halo[a].end;
-      at[a] += moves * (plan_.axes[a].tile.value() - wraps * (next - item.halo[a].begin));
+      const bool moves = carries && now, wraps = next >= work.halo[a].end;
+      at[a] += moves * (plan_.axes[a].tile.value() - wraps * (next - work.halo[a].begin));
       carries = moves ? wraps : carries;
     };
 #pragma unroll
@@ -67,44 +67,44 @@ class RingLoader {
     for (int a = 0; a < kAxes; ++a) step(a, a == plan_.stacked);
   }
 
-  __device__ __forceinline__ void send(const Item<kSide>& item, const int (&planes)[2], int head,
-                                       const Corner& corner) {
-    auto& barriers = memory_.board().ring;
+  __device__ __forceinline__ void send(const WorkTile<kSide>& work, const int (&planes)[2],
+                                       int head, const Corner& corner) {
+    auto& barriers = memory_.storage().pipeline;
     const int panel_bytes = plan_.tile_volume * M::Tile::kRowBytes;
 #pragma unroll
     for (int array = 0; array < 2; ++array, cursor_.advance()) {
-      const Shared slot = memory_.tile(cursor_.slot),
-                   full = shared_address(&barriers.full[cursor_.slot]);
-      wait_for_phase(shared_address(&barriers.empty[cursor_.slot]), cursor_.parity ^ 1);
+      const Shared stage = memory_.tile(cursor_.stage),
+                   full = shared_address(&barriers.full[cursor_.stage]);
+      wait_for_phase(shared_address(&barriers.empty[cursor_.stage]), cursor_.parity ^ 1);
       for_each_panel<typename M::Tile>(
-          window_, item.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
-            copy_box(slot + offset, plan_.other[array].map, at, panel_bytes, full);
+          window_, work.in, planes[array], head, corner.place, [&](int offset, const auto& at) {
+            copy_box(stage + offset, plan_.other[array].map, at, panel_bytes, full);
           });
       if (array == 0 && threadIdx.x % kWarpSize == 0)
-        memory_.board().corners[cursor_.slot] = corner;
-      if (array == 1 && M::kByKey) send_terms(item, head, corner, full);
+        memory_.storage().corners[cursor_.stage] = corner;
+      if (array == 1 && M::kByKey) send_terms(work, head, corner, full);
       arrive(full);
     }
   }
 
-  // They lie too far apart for the copy engine. A column past the tile or the grid gets zeros.
-  __device__ __forceinline__ void send_terms(const Item<kSide>& item, int head,
+  // They lie too far apart for TMA. A column past the tile or the grid gets zeros.
+  __device__ __forceinline__ void send_terms(const WorkTile<kSide>& work, int head,
                                              const Corner& corner, Shared full) const {
     uint32_t first = 0, room = 0;  // a byte's top bit gets set by an offset that is too large
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       first +=
-          (item.in.group[a] + window_.axes[a].dilation.value() * corner.place[a]) * query_step(a);
-      room |= (128 - smaller(item.in.count[a] - corner.place[a], plan_.axes[a].tile.value()))
+          (work.in.group[a] + window_.axes[a].dilation.value() * corner.place[a]) * query_step(a);
+      room |= (128 - smaller(work.in.count[a] - corner.place[a], plan_.axes[a].tile.value()))
               << 8 * a;
     }
     using Terms = RowTerms<float>;
-    const Column terms(p_.row_terms.at<Terms>(item.entry), head, p_.row_terms.token_bytes);
+    const Column terms(p_.row_terms.at<Terms>(work.entry), head, p_.row_terms.token_bytes);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int column = run * kWarpSize + threadIdx.x % kWarpSize;
       if (column >= Kernel::kWidth) continue;
-      copy_or_clear<sizeof(Terms)>(shared_address(&memory_.board().terms[cursor_.slot][column]),
+      copy_or_clear<sizeof(Terms)>(shared_address(&memory_.storage().terms[cursor_.stage][column]),
                                    &terms[first + tokens_[run]],
                                    ((offsets_[run] + room) & 0x808080) == 0);
     }

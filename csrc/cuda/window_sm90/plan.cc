@@ -30,7 +30,7 @@ Mapped map(const Problem& p, const Window& window, Side side, const Features& fe
 }  // namespace
 
 TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
-                    const Card& card) {
+                    const DeviceInfo& device) {
   TilePlan plan = {};
   static_cast<Tiling&>(plan) = find_tiling(window, needs);
   const Features of_queries[] = {{p.query, p.heads, p.dim},
@@ -51,12 +51,14 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
   for (int a = 0; a < kAxes; ++a)
     plan.real_axes |= (a == kAxes - 1 || window.axes[a].length + window.axes[a].surplus > 1) << a;
   plan.heads = Divisor(own->heads), plan.boxes = Divisor(boxes);
-  plan.items = p.batch.size * own->heads * boxes;
-  // Short items need a block that stays, so that their loads overlap, and heads that share lines
-  // of memory. Long ones need the card to share them out, and one head's keys to stay in L2.
-  constexpr int kLongItem = 4096;
-  plan.heads_first = plan.tiles_per_item * needs.tile_tokens < kLongItem;
-  plan.blocks = plan.heads_first ? smaller(plan.items, card.multiprocessors) : plan.items;
+  plan.work_tiles = p.batch.size * own->heads * boxes;
+  // Short work tiles need a block that stays, so that their loads overlap, and heads that share
+  // lines of memory. Long ones need the device to share them out, and one head's keys to stay in
+  // L2.
+  constexpr int kLongWorkTile = 4096;
+  plan.heads_first = plan.tiles_per_work_tile * needs.tile_tokens < kLongWorkTile;
+  plan.blocks =
+      plan.heads_first ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;
   return plan;
 }
 

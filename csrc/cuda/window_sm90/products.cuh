@@ -1,10 +1,10 @@
-// A team's rows and their matrix products with a tile.
+// A consumer's rows and their matrix products with a tile.
 //
 // Lane 4g + t of a warp holds parts of its rows g and g + 8, and of columns 8n + 2t + c.
 #pragma once
 
-#include "cuda/window_sm90/memory.cuh"
 #include "cuda/mma/fragments.cuh"
+#include "cuda/window_sm90/memory.cuh"
 
 namespace jaxknn::gpu {
 
@@ -24,14 +24,14 @@ __device__ __forceinline__ uint64_t descriptor(Shared start, int offset) {
   return join(start / 16 + (offset / 16 + (Panels::kPanelBytes / 16 << 16)), kHigh);
 }
 
-// A team's rows of one array, in registers.
+// A consumer's rows of one array, in registers.
 template <int kDim>
-struct TeamRows {
+struct ConsumerRows {
   uint32_t words[kDim / 16][4];
 
-  __device__ __forceinline__ explicit TeamRows(Shared start) {
-    using Own = Panels<kDim, kTeamTokens>;
-    const int row = threadIdx.x % kTeamThreads / kWarpSize * 16 + threadIdx.x % 16;
+  __device__ __forceinline__ explicit ConsumerRows(Shared start) {
+    using Own = Panels<kDim, kConsumerTokens>;
+    const int row = threadIdx.x % kWarpgroupThreads / kWarpSize * 16 + threadIdx.x % 16;
     const int first = row * Own::kRowBytes + threadIdx.x / 16 % 2 * 16;
     const int swizzled = first ^ (first / 128 % (Own::kRowBytes / 16) * 16);
 #pragma unroll
@@ -44,7 +44,7 @@ struct TeamRows {
   }
 };
 
-// A number for each pair of a team's row and a tile's token.
+// A number for each pair of a consumer's row and a tile's token.
 template <int kWidth>
 struct PairNumbers {
   static constexpr int kSize = kWidth / 2;
@@ -56,7 +56,7 @@ struct PairNumbers {
   // keeps, and gives wrong results.
   template <class T, int kDim>
   __device__ __forceinline__ void start_dots(Shared own, Shared tile) {
-    using Own = Panels<kDim, kTeamTokens>;
+    using Own = Panels<kDim, kConsumerTokens>;
     using Other = Panels<kDim, kWidth>;
     wgmma<false>(T{}, at, descriptor<Own>(own, 0), descriptor<Other>(tile, 0));
 #pragma unroll

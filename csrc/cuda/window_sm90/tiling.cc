@@ -1,4 +1,4 @@
-// Searches the shapes of teams and tiles for the cheapest.
+// Searches the shapes of consumers and tiles for the cheapest.
 #include <array>
 #include <map>
 #include <vector>
@@ -8,7 +8,7 @@
 namespace jaxknn::gpu {
 namespace {
 
-// One axis under one choice of extents. The counts are means over its items.
+// One axis under one choice of extents. The counts are means over its work tiles.
 struct Cut {
   int runs = 0;
   double loaded = 0, busiest = 0;  // tiles
@@ -18,21 +18,22 @@ struct Cut {
 int widest_box(const WindowAxis& axis) { return MapShape::kMaxSpan / axis.dilation.value(); }
 
 // A cut for each extent of a tile, from 1.
-std::vector<Cut> cuts_of(const WindowAxis& axis, const TileNeeds& needs, int own, int teams) {
+std::vector<Cut> cuts_of(const WindowAxis& axis, const TileNeeds& needs, int own, int consumers) {
   constexpr int kSample = 16;
   const int count = axis.count(0), places = axis.count_on(needs.side, count);
-  const int runs = ceil_div(places, own * teams), looked = smaller(runs, kSample);
+  const int runs = ceil_div(places, own * consumers), looked = smaller(runs, kSample);
   const int others = axis.count_on(opposite(needs.side), axis.count(axis.dilation.value() - 1));
   std::vector<Cut> cuts(smaller(smaller(needs.tile_tokens, others), widest_box(axis)), {runs});
   for (int i = 0; i < looked; ++i) {
-    const int begin = static_cast<int>((2 * i + int64_t{1}) * runs / (2 * looked)) * own * teams;
+    const int begin =
+        static_cast<int>((2 * i + int64_t{1}) * runs / (2 * looked)) * own * consumers;
     const auto reach = [&](int first, int length) {
       return axis.reach(needs.side, Interval{first, smaller(first + length, places)}, count);
     };
-    const Interval halo = reach(begin, own * teams);
+    const Interval halo = reach(begin, own * consumers);
     for (int tile = 1; tile <= static_cast<int>(cuts.size()); ++tile) {
       int busiest = 0;
-      for (int first = begin; first < smaller(begin + own * teams, places); first += own) {
+      for (int first = begin; first < smaller(begin + own * consumers, places); first += own) {
         const Interval met = reach(first, own);
         busiest =
             larger(busiest, ceil_div(met.end - halo.begin, tile) - (met.begin - halo.begin) / tile);
@@ -51,15 +52,15 @@ class Planner {
   Planner(const Window& window, const TileNeeds& needs) : window_(window), needs_(needs) {
     best.cost = INFINITY;
     for (int a = 0; a < kAxes; ++a) {
-      for (int bits = 0; bits <= kTeamBits && 1 << bits <= widest_box(window.axes[a]); ++bits) {
+      for (int bits = 0; bits <= kConsumerBits && 1 << bits <= widest_box(window.axes[a]); ++bits) {
         cuts_[a][bits][0] = cuts_of(window.axes[a], needs, 1 << bits, 1);
-        cuts_[a][bits][1] = cuts_of(window.axes[a], needs, 1 << bits, needs.teams);
+        cuts_[a][bits][1] = cuts_of(window.axes[a], needs, 1 << bits, needs.consumers);
       }
     }
     for (int stacked = 0; stacked < kAxes; ++stacked) {
-      for (int first = 0; first <= kTeamBits; ++first) {
-        for (int second = 0; first + second <= kTeamBits; ++second)
-          try_tiles({first, second, kTeamBits - first - second}, stacked);
+      for (int first = 0; first <= kConsumerBits; ++first) {
+        for (int second = 0; first + second <= kConsumerBits; ++second)
+          try_tiles({first, second, kConsumerBits - first - second}, stacked);
       }
     }
   }
@@ -87,27 +88,27 @@ class Planner {
 
   void consider(const Extents& bits, int stacked, const Extents& tile, const Cut (&cuts)[kAxes]) {
     constexpr double kSetUp = 110, kStep = 16, kLoad = 0.3, kMask = 0.1;
-    constexpr int kBusyTiles = 2;  // of the ring: one in use, and one on its way
-    double items = 1, loaded = 1, busiest = 1, spare = 0;
-    for (const WindowAxis& axis : window_.axes) items *= axis.dilation.value();
+    constexpr int kBusyTiles = 2;  // of the pipeline: one in use, and one on its way
+    double work_tiles = 1, loaded = 1, busiest = 1, spare = 0;
+    for (const WindowAxis& axis : window_.axes) work_tiles *= axis.dilation.value();
     for (const Cut& cut : cuts)
-      items *= cut.runs, loaded *= cut.loaded, busiest *= cut.busiest, spare += cut.spare;
-    // The teams cannot be further apart than the ring is long.
-    const double steps = larger(busiest, loaded - larger(needs_.ring_tiles - kBusyTiles, 1));
+      work_tiles *= cut.runs, loaded *= cut.loaded, busiest *= cut.busiest, spare += cut.spare;
+    // The consumers cannot be further apart than the pipeline is long.
+    const double steps = larger(busiest, loaded - larger(needs_.pipeline_tiles - kBusyTiles, 1));
     const int volume = tile[0] * tile[1] * tile[2];
     const bool masks = spare > 0 || volume < needs_.tile_tokens;
-    const double team = kSetUp + steps * (needs_.tile_tokens * (1 + kMask * masks) + kStep);
-    // Two teams leave some of each other's waits unhidden.
+    const double consumer = kSetUp + steps * (needs_.tile_tokens * (1 + kMask * masks) + kStep);
+    // Two consumers leave some of each other's waits unhidden.
     const double cost =
-        items * (team * larger<double>(needs_.teams, 2.25) + kLoad * loaded * volume);
+        work_tiles * (consumer * larger<double>(needs_.consumers, 2.25) + kLoad * loaded * volume);
     if (cost >= best.cost * (1 - 1e-6)) return;
 
     best.stacked = stacked, best.tile_volume = volume;
-    best.tiles_per_item = busiest, best.cost = cost;
+    best.tiles_per_work_tile = busiest, best.cost = cost;
     for (int a = kAxes - 1, inner_bits = 0, table = 0; a >= 0; --a) {
       best.axes[a] = {bits[a],
                       inner_bits,
-                      (a == stacked ? needs_.teams : 1) << bits[a],
+                      (a == stacked ? needs_.consumers : 1) << bits[a],
                       Divisor(cuts[a].runs * window_.axes[a].dilation.value()),
                       Divisor(tile[a]),
                       table};
@@ -117,7 +118,8 @@ class Planner {
 
   const Window& window_;
   const TileNeeds& needs_;
-  std::vector<Cut> cuts_[kAxes][kTeamBits + 1][2];  // by a team's extent, and whether they stack
+  std::vector<Cut> cuts_[kAxes][kConsumerBits + 1]
+                        [2];  // by a consumer's extent, and whether they stack
 };
 
 }  // namespace
@@ -126,8 +128,8 @@ class Planner {
 Tiling find_tiling(const Window& window, const TileNeeds& needs) {
   constexpr size_t kMostKept = 1024;
   thread_local std::map<std::vector<int>, Tiling> known;
-  std::vector<int> key = {static_cast<int>(needs.side), needs.teams, needs.tile_tokens,
-                          needs.ring_tiles};
+  std::vector<int> key = {static_cast<int>(needs.side), needs.consumers, needs.tile_tokens,
+                          needs.pipeline_tiles};
   for (const WindowAxis& a : window.axes)
     key.insert(key.end(),
                {a.length, a.surplus, a.size, a.dilation.value(), a.stride.value(), a.causal});

@@ -1,4 +1,4 @@
-// Where an item and its boxes lie. Only the loading warps work this out.
+// Where a work tile and its boxes lie. Only the loading warps work this out.
 #pragma once
 
 #include "cuda/window_sm90/memory.cuh"
@@ -6,14 +6,14 @@
 namespace jaxknn::gpu {
 
 template <Side kSide>
-struct Item {
+struct WorkTile {
   int entry, head;
   Window::Sublattice in;
   int begin[kAxes];
   Interval halo[kAxes];
   int tiles[kAxes];
 
-  __device__ __forceinline__ Item(const Window& window, const TilePlan& plan, int number)
+  __device__ __forceinline__ WorkTile(const Window& window, const TilePlan& plan, int number)
       : entry(number) {
     if (plan.heads_first) head = plan.heads.divide(entry);
     int box = plan.boxes.divide(entry);

@@ -12,8 +12,8 @@ namespace jaxknn::gpu {
 
 inline bool is_hopper() { return std::getenv("EMULATE_HOPPER"); }
 
-// Small, so that small tests take the paths of problems that fill a card.
-inline Card this_card() { return {2, (is_hopper() ? 227 : 99) * 1024, 2048}; }
+// Small, so that small tests take the paths of problems that fill a device.
+inline DeviceInfo this_device() { return {2, (is_hopper() ? 227 : 99) * 1024, 2048}; }
 
 template <class Kernel>
 bool runs_here(Kernel) {
@@ -22,7 +22,7 @@ bool runs_here(Kernel) {
 
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), const Grid& grid, Stream, const Arguments&... arguments) {
-  if (grid.shared_bytes > this_card().shared_bytes) emulator::fail("too much shared memory");
+  if (grid.shared_bytes > this_device().shared_bytes) emulator::fail("too much shared memory");
   if (!grid.empty()) emulator::run_grid(grid, [&] { kernel(arguments...); });
 }
 

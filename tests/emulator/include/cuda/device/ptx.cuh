@@ -121,7 +121,7 @@ using Shared = uint32_t;
 void make_barrier(Shared barrier, int arrivals);
 void arrive_and_wait(Shared barrier);
 
-// Not 0, as on a card.
+// Not 0, as on a device.
 inline Shared shared_start() { return 1024; }
 
 template <class T>
