@@ -19,11 +19,12 @@ def main() -> None:
         parser.error(f"no case matches; there are {', '.join(case.name for case in CASES)}")
     for case, result in measure.results([] if options.docs else chosen, not options.quick):
         shown = (f"{name}: {text}" for name, text in report.cells(result).items() if text)
-        print(case.name, *shown, sep=" | ", flush=True)
+        print(case.name, *shown, report.rivals(result), sep=" | ", flush=True)
         if not options.quick:
             report.save(case.name, result)
     if not options.quick:
         report.PAGE.write_text(report.page(CASES))
+        report.README.write_text(report.readme(CASES))
         chart.draw(CASES)
 
 

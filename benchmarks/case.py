@@ -1,6 +1,7 @@
 """What a benchmark case consists of."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 
 # (the inputs that get gradients, by name; the other arrays) -> results
 Function = Callable[[dict[str, jax.Array], Any], Any]
+Take = Callable[[jax.Array, Any], jax.Array]  # (x, index) -> x[index]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Workload:
     differentiable: bool = True
     scipy: Callable[[], Any] | None = None  # on a CPU, it stands in for the plain forms
     fused: bool = True  # whether the bound on temporary memory applies
+    cudnn: Function | None = None
+    flex: dict[str, Any] | None = None  # the problem, for flex.py
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Case:
     description: str
     # Takes whether to cut the case down to what `jax.numpy` can do on a CPU.
     build: Callable[[bool], Workload]
-    # The fastest other library on an H100, in ms, measured apart from this program.
+    # The fastest other library on an H100, measured apart from this program. It ends with the ms.
     peer: str = ""
 
 
@@ -42,3 +46,20 @@ def normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
 def features(shape: tuple[int, ...], dtype: Any) -> dict[str, jax.Array]:
     return {name: normal(i, shape, dtype) for i, name in enumerate(("query", "key", "value"))}
+
+
+def _take_in_float32(x: jax.Array, index: Any) -> jax.Array:
+    return x.astype("float32")[index].astype(x.dtype)
+
+
+def with_each_scatter(forms: Mapping[str, Callable[..., Any]], dtype: str) -> dict[str, Function]:
+    """Gives each form its first argument, a `Take`. Its gradient is a scatter, and XLA's is often
+    several times as fast in float32 as in 16 bits."""
+    takes: dict[str, Take] = {"": lambda x, index: x[index]}
+    if dtype != "float32":
+        takes[", float32 scatter"] = _take_in_float32
+    return {
+        name + suffix: functools.partial(form, take)
+        for name, form in forms.items()
+        for suffix, take in takes.items()
+    }

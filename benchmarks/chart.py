@@ -1,8 +1,5 @@
 """Draws the H100's times against the peers, plain `jax.numpy` and the floor."""
 
-import json
-import re
-
 from matplotlib.figure import Figure
 
 from benchmarks import report
@@ -12,13 +9,8 @@ PICTURE = report.PAGE.with_suffix(".png")
 _MARKS = {"floor": ("|", "black"), "plain jax.numpy": ("x", "gray"), "peer": ("s", "tab:orange")}
 
 
-def _peer_times(case: Case, count: int) -> list[float]:
-    """They end its description."""
-    return [float(x) for x in re.findall(r"\d+(?:\.\d+)?", case.peer)[-count:]]
-
-
 def draw(cases: list[Case]) -> None:
-    results = json.loads(next(report.RESULTS.glob("*h100*.json")).read_text())["cases"]
+    results = report.h100_results()
     shown = [case for case in cases if case.peer and case.name in results]
     figure = Figure(figsize=(10, 7.5), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
@@ -32,7 +24,7 @@ def draw(cases: list[Case]) -> None:
             others = (
                 result["floor_ms"],
                 result.get("plain_ms"),
-                _peer_times(case, len(result["ms"])),
+                [min(x) for x in zip(*report.peer_times(case, result).values(), strict=True)],
             )
             for (label, (marker, color)), times in zip(_MARKS.items(), others, strict=True):
                 if times:

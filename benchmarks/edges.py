@@ -75,6 +75,13 @@ def edge_workload(
     if only_scores:
         del inputs["value"]
     plain = {"segments": plain_scores if only_scores else plain_attention}
+    if dtype != "float32":
+
+        def widened(x: _Inputs, edges: Edges) -> jax.Array:
+            found = plain["segments"]({k: y.astype("f") for k, y in x.items()}, edges)
+            return found if only_scores else found.astype(dtype)
+
+        plain["segments, float32 scatter"] = widened
     return Workload(
         inputs, edges, ours, plain, (lambda *x: ours(*x)[rows], reference), heads * count, count
     )

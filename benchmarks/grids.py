@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxknn
-from benchmarks.case import Case, Function, Workload, features, normal
+from benchmarks.case import Case, Function, Take, Workload, features, normal, with_each_scatter
 from jaxknn import Window
 from jaxknn.compat import natten
 
@@ -46,19 +46,23 @@ def _by_gather(window: Window, x: _Inputs, _: None) -> jax.Array:
     )
 
 
+def _line(window: Window, axis: int) -> Window:
+    return Window(**{k: v[axis : axis + 1] for k, v in dataclasses.asdict(window).items()})
+
+
 @functools.cache
 def _keys_on(line: Window, length: int) -> np.ndarray:
     with jax.default_device(jax.devices("cpu")[0]):
         return np.asarray(jax.jit(lambda: line.indices([length])).lower().compile()())
 
 
-def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
+def _by_tiles(window: Window, take: Take, x: _Inputs, _: None) -> jax.Array:
     """Matrix products between each tile of queries and the box of keys around it, under a mask."""
     grid = x["query"].shape[1:-2]
     query, key, value = x["query"], x["key"], x["value"]
     tiles, masks, offsets = [], [], []
     for axis, length in enumerate(grid):
-        line = Window(**{k: v[axis : axis + 1] for k, v in dataclasses.asdict(window).items()})
+        line = _line(window, axis)
         keys = _keys_on(line, length)
         step = line.dilation[0]
         most = max((64, 8, 4)[len(grid) - 1], line.stride[0])
@@ -93,13 +97,13 @@ def _by_tiles(window: Window, x: _Inputs, _: None) -> jax.Array:
     product = functools.partial(jnp.einsum, precision="highest")
     logits = product(
         "btqhd,btkhd->bthqk",
-        _flat(query)[:, queries],
-        _flat(key)[:, boxes],
+        take(_flat(query), np.s_[:, queries]),
+        take(_flat(key), np.s_[:, boxes]),
         preferred_element_type="f",
     )
     weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5 + bias).astype(value.dtype)
-    output = product("bthqk,btkhd->btqhd", weights, _flat(value)[:, boxes])
-    return _flat(output)[:, jnp.argsort(queries.ravel())].reshape(query.shape)
+    output = product("bthqk,btkhd->btqhd", weights, take(_flat(value), np.s_[:, boxes]))
+    return take(_flat(output), np.s_[:, jnp.argsort(queries.ravel())]).reshape(query.shape)
 
 
 def grid_workload(
@@ -124,11 +128,34 @@ def grid_workload(
     plain: dict[str, Function] = {}
     on_cpu = jax.default_backend() == "cpu"
     if pairs < (2**28 if on_cpu else 2**31):  # beyond that the scores alone outgrow the memory
-        plain["tiles"] = functools.partial(_by_tiles, window)
+        plain |= with_each_scatter({"tiles": functools.partial(_by_tiles, window)}, dtype)
     if on_cpu and pairs * shape[-1] <= 2**28:
         plain["gather"] = functools.partial(_by_gather, window)
     checked = (lambda *x: _flat(ours(*x))[:, rows]), reference
     return Workload(inputs, None, ours, plain, checked, pairs)
+
+
+def _with_rivals(work: Workload, window: Window) -> Workload:
+    """cuDNN can say a causal window on a sequence, and FlexAttention any."""
+
+    def cudnn(x: _Inputs, _: None) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            *(x[name] for name in ("query", "key", "value")),
+            is_causal=True,
+            local_window_size=(window.size[0] - 1, 0),
+            implementation="cudnn",
+        )
+
+    shape = work.inputs["query"].shape
+    rows = np.linspace(0, math.prod(shape[1:-2]) - 1, 8).astype(int)
+    places = np.transpose(np.unravel_index(rows, shape[1:-2]))
+    keys = [_keys_on(_line(window, axis), length) for axis, length in enumerate(shape[1:-2])]
+    flex: dict[str, Any] = {"shape": shape, "window": dataclasses.asdict(window)}
+    flex["rows"] = {
+        int(row): [own[at][own[at] >= 0].tolist() for own, at in zip(keys, place, strict=True)]
+        for row, place in zip(rows, places, strict=True)
+    }
+    return dataclasses.replace(work, cudnn=cudnn if window.causal == (True,) else None, flex=flex)
 
 
 def _case(
@@ -141,7 +168,8 @@ def _case(
 ) -> Case:
     def build(small: bool) -> Workload:
         if not small:
-            return grid_workload(shape, window, dtype, bias)
+            work = grid_workload(shape, window, dtype, bias)
+            return _with_rivals(work, window) if peer and dtype == "bfloat16" else work
         # The batch, then the heads, then the grid shrink, to about 2^26 gathered numbers.
         cut, least = list(shape), [1, *np.multiply(window.size, window.dilation), 1]
         for axis in itertools.chain(

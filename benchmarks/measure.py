@@ -1,7 +1,11 @@
 """Checks one workload against the reference, and measures its time and memory."""
 
 import functools
+import importlib.util
+import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +105,16 @@ def _error(
     return jnp.stack(jax.tree.leaves(jax.tree.map(relative, *map(run, checked)))).max()
 
 
+def _start_flex(problem: dict[str, Any]) -> Callable[[], list[float]]:
+    """Returns once FlexAttention has compiled, with the function that times it."""
+    command, pipe = [sys.executable, "-m", "benchmarks.flex"], subprocess.PIPE
+    process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+    print(json.dumps(problem), file=process.stdin, flush=True)
+    if not process.stdout.readline():
+        raise RuntimeError("FlexAttention failed, as its process has said above.")
+    return lambda: json.loads(process.communicate("time\n")[0])
+
+
 def prepare(work: Workload, with_plain: bool = True) -> Callable[[], dict[str, Any]]:
     """Compiles a workload's programs, and gives the function that measures them."""
     forward = work.inputs, work.fixed
@@ -115,15 +129,18 @@ def prepare(work: Workload, with_plain: bool = True) -> Callable[[], dict[str, A
         check = work.checked and build(
             functools.partial(_error, work, work.checked), forward, xla_gpu_autotune_level=0
         )
+        others = {**work.plain, **({"cuDNN": work.cudnn} if work.cudnn else {})}
         programs = {
             name: [(build(wrap(function), given), given) for wrap, given in passes]
-            for name, function in {"ours": work.ours, **(work.plain if with_plain else {})}.items()
+            for name, function in {"ours": work.ours, **(others if with_plain else {})}.items()
         }
-    return functools.partial(_measure, work, check, programs, with_plain)
+        has_torch = with_plain and importlib.util.find_spec("torch")
+        flex = _start_flex(work.flex) if work.flex and has_torch else None
+    return functools.partial(_measure, work, check, programs, flex, with_plain)
 
 
 def _measure(
-    work: Workload, check: Any, programs: dict[str, Any], with_plain: bool
+    work: Workload, check: Any, programs: dict[str, Any], flex: Any, with_plain: bool
 ) -> dict[str, Any]:
     """Each time is a list: forward, and then forward and backward together."""
     forward = work.inputs, work.fixed
@@ -146,6 +163,9 @@ def _measure(
         "floor_ms": _floor(work),
         "temporary_bytes": temporary["ours"],
     }
+    rivals = {"cuDNN": times.pop("cuDNN", None), "FlexAttention": flex and flex()}
+    if any(rivals.values()):
+        found["rival_ms"] = {name: ms for name, ms in rivals.items() if ms}
     if work.fused:
         found["temporary_bound"] = 3 * work.inputs["query"].nbytes + 24 * work.stored_slots
     if times:

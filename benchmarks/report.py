@@ -13,7 +13,16 @@ from benchmarks.case import Case
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+README = PAGE.parents[1] / "README.md"
 _START, _END = "<!-- results -->\n", "<!-- end of results -->\n"
+_HEADLINES = {
+    "K1": "343,274 points, 16 neighbors, 1x64 float32",
+    "G1": "64 images of 56x56, window 7x7, 2x32 bfloat16",
+    "G8": "video of 30x48x80, window 18x24x24, 8x128 bfloat16",
+    "E1": "800,000 edges, 6x16 float32",
+    "M1": "stereo matches, 2x384x384, 4x32 float16",
+    "S1": "16 nearest of a million points",
+}
 
 
 def device_name() -> str:
@@ -34,6 +43,17 @@ def save(name: str, result: dict[str, Any]) -> None:
 
 def _figures(values: list[float]) -> str:
     return " / ".join(f"{float(f'{value:.3g}'):g}" for value in values)
+
+
+def h100_results() -> dict[str, Any]:
+    return json.loads(next(RESULTS.glob("*h100*.json")).read_text())["cases"]
+
+
+def peer_times(case: Case, result: dict[str, Any]) -> dict[str, list[float]]:
+    """Those of other libraries, whether measured in the same run or separately."""
+    separate = [float(x) for x in re.findall(r"\d+(?:\.\d+)?", case.peer)[-len(result["ms"]) :]]
+    name = re.split("[ ,]", case.peer)[0]
+    return result.get("rival_ms", {}) | ({f"{name}*": separate} if separate else {})
 
 
 def cells(result: dict[str, Any]) -> dict[str, str]:
@@ -57,12 +77,17 @@ def cells(result: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def rivals(result: dict[str, Any]) -> str:
+    return ", ".join(f"{k} {_figures(ms)}" for k, ms in result.get("rival_ms", {}).items())
+
+
 def _table(device: str, results: dict[str, Any], cases: list[Case]) -> str:
     rows = []
     for case in (case for case in cases if case.name in results):
         row = {"case": case.name} | cells(results[case.name])
         if "H100" in device:
             row["peer, measured separately"] = case.peer
+            row["peer, in this run"] = rivals(results[case.name])
         rows.append(row)
     versions = ", ".join(sorted({result["jax"] for result in results.values()}))
     return f"### {device} (jax {versions})\n\n{_markdown(rows)}"
@@ -78,5 +103,29 @@ def page(cases: list[Case]) -> str:
     files = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"), reverse=True)]
     tables = [_table(file["device"], file["cases"], cases) for file in files]
     legend = _markdown([{"case": case.name, "work": case.description} for case in cases])
-    before, _, rest = PAGE.read_text().partition(_START)
-    return before + _START + "\n".join([legend, *tables]) + _END + rest.partition(_END)[2]
+    return _with_results(PAGE, "\n".join([legend, *tables]))
+
+
+def readme(cases: list[Case]) -> str:
+    results, rows = h100_results(), []
+    for case in (case for case in cases if case.name in _HEADLINES):
+        result = results[case.name]
+        others = peer_times(case, result) | {"plain JAX": result.get("plain_ms", [])}
+        best = [
+            min((ms[i], name) for name, ms in others.items() if ms)
+            for i in range(len(result["ms"]))
+        ]
+        rows.append(
+            {
+                "work": _HEADLINES[case.name],
+                "jaxknn": _figures(result["ms"]),
+                "the best other": _figures([ms for ms, _ in best]),
+                "which is": " / ".join(dict.fromkeys(name for _, name in best)).replace("*", "\\*"),
+            }
+        )
+    return _with_results(README, _markdown(rows))
+
+
+def _with_results(path: Path, results: str) -> str:
+    before, _, rest = path.read_text().partition(_START)
+    return before + _START + results + _END + rest.partition(_END)[2]

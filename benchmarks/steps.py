@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxknn
-from benchmarks.case import Workload, features, normal
+from benchmarks.case import Take, Workload, features, normal, with_each_scatter
 
 _Inputs = dict[str, jax.Array]
 
@@ -37,10 +37,10 @@ def step_workload(
         own, others = (x[name] for name in inputs)
         return kernel(own, others, window or indices)
 
-    def plain(x: _Inputs, indices: jax.Array) -> jax.Array:
+    def plain(take: Take, x: _Inputs, indices: jax.Array) -> jax.Array:
         own, others = (x[name] for name in inputs)
-        return form(own, others.reshape(-1, heads, dim)[indices])
+        return form(own, take(others.reshape(-1, heads, dim), indices))
 
-    forms = {"sums": plain}
+    forms = with_each_scatter({"sums": plain}, dtype)
     pairs = indices.size * heads
-    return Workload(inputs, jnp.asarray(indices), ours, forms, (ours, plain), pairs, fused=False)
+    return Workload(inputs, jnp.asarray(indices), ours, forms, (ours, forms["sums"]), pairs, fused=False)

@@ -8,19 +8,21 @@ import numpy as np
 
 import jaxknn
 from benchmarks import points
-from benchmarks.case import Case, Workload, features
+from benchmarks.case import Case, Take, Workload, features, with_each_scatter
 
 
-def _by_einsum(x: dict[str, jax.Array], indices: jax.Array) -> jax.Array:
-    logits = jnp.einsum("nhd,nkhd->nkh", x["query"], x["key"][indices], preferred_element_type="f")
+def _by_einsum(take: Take, x: dict[str, jax.Array], indices: jax.Array) -> jax.Array:
+    logits = jnp.einsum(
+        "nhd,nkhd->nkh", x["query"], take(x["key"], indices), preferred_element_type="f"
+    )
     weights = jax.nn.softmax(logits * x["query"].shape[-1] ** -0.5, 1)
-    return jnp.einsum("nkh,nkhd->nhd", weights.astype(x["value"].dtype), x["value"][indices])
+    return jnp.einsum("nkh,nkhd->nhd", weights.astype(x["value"].dtype), take(x["value"], indices))
 
 
-def _by_sums(x: dict[str, jax.Array], indices: jax.Array) -> jax.Array:
-    logits = (x["query"][:, None].astype("f") * x["key"][indices]).sum(-1)
+def _by_sums(take: Take, x: dict[str, jax.Array], indices: jax.Array) -> jax.Array:
+    logits = (x["query"][:, None].astype("f") * take(x["key"], indices)).sum(-1)
     weights = jax.nn.softmax(logits * x["query"].shape[-1] ** -0.5, 1)
-    return (weights[..., None] * x["value"][indices]).sum(1).astype(x["value"].dtype)
+    return (weights[..., None] * take(x["value"], indices)).sum(1).astype(x["value"].dtype)
 
 
 def table_workload(indices: np.ndarray, heads: int, dim: int, dtype: str) -> Workload:
@@ -33,7 +35,7 @@ def table_workload(indices: np.ndarray, heads: int, dim: int, dtype: str) -> Wor
         query, table = x["query"][..., rows, :, :], indices[..., rows, :]
         return jaxknn.knn_attention(query, x["key"], x["value"], table, implementation="reference")
 
-    plain = {"einsum": _by_einsum, "sums": _by_sums}
+    plain = with_each_scatter({"einsum": _by_einsum, "sums": _by_sums}, dtype)
     return Workload(
         features((*indices.shape[:-1], heads, dim), dtype),
         jnp.asarray(indices),

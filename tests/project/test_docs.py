@@ -38,6 +38,7 @@ def test_code_runs_and_links_lead_somewhere(page):
 def test_generated_pages_are_current():
     assert make_api.PAGE.read_text() == make_api.page(), "run `make docs`"
     assert report.PAGE.read_text() == report.page(CASES), "run `make docs`"
+    assert report.README.read_text() == report.readme(CASES), "run `make docs`"
 
 
 def test_the_installation_check(capsys):
