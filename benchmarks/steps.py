@@ -43,4 +43,6 @@ def step_workload(
 
     forms = with_each_scatter({"sums": plain}, dtype)
     pairs = indices.size * heads
-    return Workload(inputs, jnp.asarray(indices), ours, forms, (ours, forms["sums"]), pairs, fused=False)
+    return Workload(
+        inputs, jnp.asarray(indices), ours, forms, (ours, forms["sums"]), pairs, fused=False
+    )

@@ -111,8 +111,9 @@ def _forward(pattern: Pattern, x: Arrays) -> Arrays:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
     """Both passes get the whole softmax's output and log-sum-exp, so no cotangent is rounded."""
-    runs, found = _Runs(x), fused.gradients(pattern, _window_alone(x), perturbed)
-    extra = fused.gradients(runs.pattern(pattern.strict), runs.operands(), perturbed & {"scale"})
+    runs, gradients = _Runs(x), functools.partial(fused.gradients, is_part=True)
+    found = gradients(pattern, _window_alone(x), perturbed)
+    extra = gradients(runs.pattern(pattern.strict), runs.operands(), perturbed & {"scale"})
     extra = runs.joined(extra)
     found |= {"d_extra_key": extra["d_key"], "d_extra_value": extra["d_value"]}
     for name in sorted(extra.keys() & {"d_query", "d_scale"}):

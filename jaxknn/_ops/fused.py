@@ -69,8 +69,22 @@ def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> 
     return results | {"lse_lo": jnp.zeros_like(results["logsumexp"])}
 
 
-def _backward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
+def _as_whole(pattern: Pattern, x: Arrays) -> Arrays:
+    """The operands of a pass over all of a softmax's keys, for those of one over some of them."""
+    real = x["scale"].dtype
+    x = x | {name: x[name].astype(real) for name in ("query", "key", "value", "output", "d_output")}
+    own = _forward_definition(pattern, x, frozenset())
+    exponent = own["logsumexp"] - x["logsumexp"] - x.get("lse_lo", 0)
+    share = jnp.where(own["logsumexp"] == -jnp.inf, 0, jnp.exp(exponent))
+    lead = (x["d_output"] * (own["output"] - x["output"])).sum(-1) + x.get("d_logsumexp", 0)
+    return x | {"d_output": share[..., None] * x["d_output"], "d_logsumexp": share * lead}
+
+
+def _backward_definition(
+    pattern: Pattern, x: Arrays, wanted: frozenset[str], is_part: bool
+) -> Arrays:
     """Recomputes what the forward pass saved, so those operands' tangents count exactly once."""
+    x = _as_whole(pattern, x) if is_part else x
     inputs, rows = x | {"scale": x["scale"][..., None, None]}, x["query"].shape[-3:-1]
     shapes = {name: x[name].shape[-3:] for name in ("query", "key", "value")}
     shapes |= {"scale": rows} if "d_scale" in wanted else {}
@@ -101,10 +115,15 @@ def forward(pattern: Pattern, x: Arrays) -> Arrays:
     return _FORWARD(pattern, x, wanted=frozenset({"lse_lo"} if x.keys() & _BIASES else ()))
 
 
-def gradients(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
-    """They come for the whole batch, and that of the scale for each row."""
+def gradients(
+    pattern: Pattern, x: Arrays, perturbed: frozenset[str], is_part: bool = False
+) -> Arrays:
+    """They come for the whole batch, and that of the scale for each row.
+
+    If `is_part`, the saved results are those of a softmax that has other keys too.
+    """
     wanted = vjp.gradients_of(perturbed & {"scale", *_BIASES})
-    return _BACKWARD(pattern.transposed(), x, wanted=wanted)
+    return _BACKWARD(pattern.transposed(), x, wanted=wanted, is_part=is_part)
 
 
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:

@@ -100,14 +100,16 @@ def test_second_derivatives():
     assert_close(CPU.run(second_order, *arguments), oracle(second_order, *arguments))
 
 
-def test_a_platform_without_kernels(monkeypatch):
-    arguments = problem(tokens=1031, dim=2)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_platform_without_kernels(monkeypatch, dtype):
+    arguments = problem(dtype, tokens=1031, dim=2)
+    arguments[1][5:12] = False
     want = oracle(BOTH, *arguments)
     monkeypatch.setattr(native, "obstacle", lambda platform: "No kernels.")
     function = jax.jit(functools.partial(BOTH))
     with warnings.catch_warnings(action="ignore"):
         assert launches(function.lower(*arguments)) == []
-        assert_close(function(*arguments), want)
+        assert_close(function(*arguments), want, dtype)
 
 
 def test_an_exported_function_needs_no_particular_device():
