@@ -69,22 +69,30 @@ def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> 
     return results | {"lse_lo": jnp.zeros_like(results["logsumexp"])}
 
 
-def _as_whole(pattern: Pattern, x: Arrays) -> Arrays:
-    """The operands of a pass over all of a softmax's keys, for those of one over some of them."""
-    real = x["scale"].dtype
+def _backward_of_part(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
+    """A pass over some of a softmax's keys is one over all of its own, with other cotangents."""
+    real, d_logsumexp = x["scale"].dtype, x.get("d_logsumexp", 0)
     x = x | {name: x[name].astype(real) for name in ("query", "key", "value", "output", "d_output")}
-    own = _forward_definition(pattern, x, frozenset())
+    own, slopes = jax.jvp(
+        lambda scale: _in_steps(pattern, x, scale[..., None, None, None]),
+        (x["scale"],),
+        (jnp.ones_like(x["scale"]),),
+    )
     exponent = own["logsumexp"] - x["logsumexp"] - x.get("lse_lo", 0)
     share = jnp.where(own["logsumexp"] == -jnp.inf, 0, jnp.exp(exponent))
-    lead = (x["d_output"] * (own["output"] - x["output"])).sum(-1) + x.get("d_logsumexp", 0)
-    return x | {"d_output": share[..., None] * x["d_output"], "d_logsumexp": share * lead}
+    d_logits = share * ((x["d_output"] * (own["output"] - x["output"])).sum(-1) + d_logsumexp)
+    x |= {"d_output": share[..., None] * x["d_output"], "d_logsumexp": d_logits}
+    found = _backward_definition(pattern, x, wanted)
+    rest = vjp.scale_sums(excess=d_logits - d_logsumexp, mean_score=share * slopes["logsumexp"])
+    return found | ({"d_scale": found["d_scale"] + rest} if "d_scale" in wanted else {})
 
 
 def _backward_definition(
-    pattern: Pattern, x: Arrays, wanted: frozenset[str], is_part: bool
+    pattern: Pattern, x: Arrays, wanted: frozenset[str], is_part: bool = False
 ) -> Arrays:
     """Recomputes what the forward pass saved, so those operands' tangents count exactly once."""
-    x = _as_whole(pattern, x) if is_part else x
+    if is_part:
+        return _backward_of_part(pattern, x, wanted)
     inputs, rows = x | {"scale": x["scale"][..., None, None]}, x["query"].shape[-3:-1]
     shapes = {name: x[name].shape[-3:] for name in ("query", "key", "value")}
     shapes |= {"scale": rows} if "d_scale" in wanted else {}

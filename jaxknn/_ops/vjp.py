@@ -75,9 +75,9 @@ def gradients_of(names: frozenset[str]) -> frozenset[str]:
     return frozenset(f"d_{name}" for name in names)
 
 
-def scale_sums(share: Any = 0, excess: Any = 0) -> jax.Array:
+def scale_sums(share: Any = 0, excess: Any = 0, mean_score: Any = 0) -> jax.Array:
     """The three sums for each row in which the kernels give its share of the scale's gradient."""
-    return jnp.stack(jnp.broadcast_arrays(share, excess, 0), -1)
+    return jnp.stack(jnp.broadcast_arrays(share, excess, mean_score), -1)
 
 
 def input_cotangents(gradients: Arrays, x: Arrays, names: frozenset[str]) -> Arrays:

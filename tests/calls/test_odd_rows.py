@@ -61,4 +61,4 @@ def test_short_rows_of_a_gather_need_only_8_bytes(kind, padded):
 
 def test_the_cpu_pads_nothing_even_beside_a_gpu():
     traced = jax.jit(attend).trace(*table_problem(**DIMS))
-    assert "x2x32x" not in traced.lower(lowering_platforms=["cpu"]).as_text()
+    assert "x2x32x" not in traced.lower(lowering_platforms=("cpu",)).as_text()

@@ -12,7 +12,7 @@ void print_links(const Window& window, int length) {
   relative.relative = true;
   relative.complete();
   for (int token = 0; token < length; ++token) {
-    const Window::Row<kSide> row(&window, nullptr, token), bias_row(&relative, nullptr, token);
+    const Window::Row<kSide> row(&window, {}, token), bias_row(&relative, {}, token);
     for (int position = 0; position < row.size; ++position) {
       const Link link = link_at(row, position);
       if (link.token < 0) continue;
