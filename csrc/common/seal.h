@@ -29,6 +29,8 @@ struct Seal {
   JAXKNN_PORTABLE int parts() const { return array_count * chunks; }
 
   // The terms of one of `workers`. Together they add up to 0, modulo 2^32, if the part is intact.
+  // A GPU needs `kAtOnce` loads in flight, also in a last round that is not full.
+  template <int kAtOnce = 1>
   JAXKNN_PORTABLE uint32_t difference(int entry, int part, int worker, int workers) const {
     const Array& array = arrays[part / chunks];
     const uint32_t chunk = part % chunks, length = ceil_div<uint32_t>(array.count, chunks);
@@ -37,10 +39,14 @@ struct Seal {
     const uint32_t stored =
         array.checksums.at<const uint32_t>(batch, entry)[array.row * chunks + chunk];
     uint32_t sum = worker == 0 ? -stored : 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 16
-#endif
-    for (int64_t at = chunk * length + worker; at < end; at += workers) sum += mixed(words[at], at);
+    for (int64_t first = chunk * length + worker; first < end; first += kAtOnce * workers) {
+      uint32_t loaded[kAtOnce];
+      const int left = static_cast<int>(end - first);
+      for (int i = 0; i < kAtOnce; ++i)
+        loaded[i] = i == 0 || i * workers < left ? words[first + i * workers] : 0;
+      for (int i = 0; i < kAtOnce; ++i)
+        sum += i == 0 || i * workers < left ? mixed(loaded[i], first + i * workers) : 0;
+    }
     return sum;
   }
 

@@ -66,6 +66,10 @@ const Sealed kSealedInEdges = {
     {"query_seal", {"senders", "receivers", "query_offsets", "query_order", "sorted_senders"}},
     {"key_seal", {"key_offsets", "key_order", "sorted_receivers"}}};
 
+// For a pass that reads no order by query.
+const Sealed kSealedInEdgesByKey = {{"query_seal", {"senders", "receivers"}},
+                                    {"key_seal", kSealedInEdges.at("key_seal")}};
+
 Seal decode_seal(const Reader& in, const Sealed& sealed) {
   Seal seal{};
   seal.batch = in.batch, seal.chunks = in.count("chunks");
@@ -160,7 +164,8 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   if (p.d_position_bias) p.workspace = arena.bytes(bias_parts_bytes(p, in.extent("offsets")));
   if (on_gpu && kind != "window")
     take_gather_scratch(p, int64_t{rows} * slots, by_key || kind == "edges", arena);
-  return {pass, p, geometry, decode_seal(in, kind == "edges" ? kSealedInEdges : kSealedInTable)};
+  const Sealed& in_edges = pass == Pass::kAggregateToKeys ? kSealedInEdgesByKey : kSealedInEdges;
+  return {pass, p, geometry, decode_seal(in, kind == "edges" ? in_edges : kSealedInTable)};
 }
 
 Transposition decode_transposition(const Reader& in, Arena& arena, bool on_gpu) {

@@ -127,8 +127,8 @@ def test_a_window_stores_nothing_for_its_pairs():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("many", ["queries", "keys"])
-def test_the_most_tokens(many):
+def test_the_most_tokens():
+    """One test for both sides, since two processes would not fit on the device."""
     most, few = 2**31 - 1, jnp.arange(3, dtype=jnp.bfloat16).reshape(3, 1, 1)
 
     @jax.jit
@@ -145,8 +145,7 @@ def test_the_most_tokens(many):
         indices = jax.lax.broadcasted_iota(jnp.int32, (most, 1), 0) % 3
         return jaxknn.knn_attention(jnp.broadcast_to(one, (most, 1, 1)), few, few, indices)[-4:]
 
-    if many == "keys":
-        got = [x.ravel().tolist() for x in to_the_last_keys(few[1])]
-        assert got == [[1, 1, 1], [2, 0], [0, 4]]
-    else:
-        assert from_the_last_queries(few[1]).ravel().tolist() == [0, 1, 2, 0]
+    # The larger first, so that the allocator can reuse its memory.
+    assert from_the_last_queries(few[1]).ravel().tolist() == [0, 1, 2, 0]
+    got = [x.ravel().tolist() for x in to_the_last_keys(few[1])]
+    assert got == [[1, 1, 1], [2, 0], [0, 4]]

@@ -18,8 +18,9 @@ from jax.sharding import PartitionSpec as P
 import jaxknn
 
 
-def round_trip(function, *arguments, order=0):
-    exported = export.export(jax.jit(function), disabled_checks=jaxknn.export_checks())(*arguments)
+def round_trip(function, *arguments, order=0, **options):
+    checks = jaxknn.export_checks()
+    exported = export.export(jax.jit(function), disabled_checks=checks, **options)(*arguments)
     return export.deserialize(exported.serialize(vjp_order=order)).call
 
 
@@ -64,7 +65,7 @@ def on_mesh(kind, mesh):
     specs = jax.tree.map(lambda x: P("batch") if x.shape[:1] == (4,) else P(), arguments)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     types = jax.tree.map(
-        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), arguments, shardings
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=s), arguments, shardings
     )
     return arguments, shardings, types
 
@@ -76,15 +77,16 @@ def test_a_sharded_call_and_its_gradient(kind, axis_type):
     want = with_gradients(kind.attend)(*arguments)
     with jax.set_mesh(mesh):
         placed = jax.device_put(arguments, shardings)
-        assert_close(
-            jax.jit(with_gradients(round_trip(kind.attend, *placed, order=1)))(*placed), want
-        )
+        loaded = round_trip(kind.attend, *placed, order=1, platforms=("cpu",))
+        assert_close(jax.jit(with_gradients(loaded))(*placed), want)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_an_abstract_mesh(kind, axis_type):
     *_, types = on_mesh(kind, AbstractMesh((2,), ("batch",), (axis_type,)))
-    lowered = jax.jit(with_gradients(kind.attend)).trace(*types).lower(lowering_platforms=("cpu",))
+    with jax.default_device(jax.devices("cpu")[0]):
+        traced = jax.jit(with_gradients(kind.attend)).trace(*types)
+        lowered = traced.lower(lowering_platforms=("cpu",))
     compiled = lowered.compile(device_assignment=tuple(jax.devices("cpu")[4:6]))
     assert f"{kind.operation}_backward" in launches(compiled)
     assert collectives(compiled) <= {"all-reduce"}

@@ -13,7 +13,7 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 __global__ void seal_kernel(const __grid_constant__ Seal seal) {
   int* const sums = shared_memory<int>();
   const int lane = threadIdx.x % kWarpSize;
-  const int own = warp_sum(seal.difference(blockIdx.x, blockIdx.y, threadIdx.x, kThreads));
+  const int own = warp_sum(seal.difference<16>(blockIdx.x, blockIdx.y, threadIdx.x, kThreads));
   if (lane == 0) sums[threadIdx.x / kWarpSize] = own;
   sync_block();
   if (warp_sum(lane < kWarps ? sums[lane] : 0) != 0) seal.spoil(blockIdx.x, threadIdx.x, kThreads);
