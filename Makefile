@@ -7,7 +7,7 @@ NEWEST := $(abspath build/newest)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 INSTALL := $(BIN)/pip install --no-compile -c constraints.txt
-PYTEST := -m pytest -n auto --maxprocesses 8
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # This machine's GPUs that the kernels support, such as "80;90", and the newest CUDA that their
 # driver runs. Both are empty without an NVIDIA GPU.

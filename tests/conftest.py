@@ -87,6 +87,13 @@ def either_method(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Tests that differ only in their backend compile the same oracle."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("cache")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True)
 def workspaces_are_within_their_bounds(monkeypatch):
     """Only exports with symbolic shapes rely on the bounds, so every other test checks them."""
