@@ -65,7 +65,9 @@ def on_mesh(kind, mesh):
     specs = jax.tree.map(lambda x: P("batch") if x.shape[:1] == (4,) else P(), arguments)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     types = jax.tree.map(
-        lambda x, s: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=s), arguments, shardings
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=s),
+        arguments,
+        shardings,
     )
     return arguments, shardings, types
 
