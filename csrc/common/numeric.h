@@ -35,34 +35,18 @@ inline constexpr float kLog2E = 1.4426950408889634f;
 inline DType real_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 inline int size_of(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat64:
-      return 8;
-    case DType::kFloat16:
-    case DType::kBFloat16:
-      return 2;
-    case DType::kBool:
-      return 1;
-    default:
-      return 4;
-  }
+  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kBool ? 1 : 4;
 }
 
 // Calls `body` with a value of the C++ type that a floating `dtype` stands for.
 template <class Body>
 void with_float_type(DType dtype, Body body) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return body(float{});
-    case DType::kFloat64:
-      return body(double{});
-    case DType::kFloat16:
-      return body(Float16{});
-    case DType::kBFloat16:
-      return body(BFloat16{});
-    default:
-      throw std::invalid_argument("features must have a floating dtype");
-  }
+  if (dtype == DType::kFloat32) return body(float{});
+  if (dtype == DType::kFloat64) return body(double{});
+  if (dtype == DType::kFloat16) return body(Float16{});
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  throw std::invalid_argument("features must have a floating dtype");
 }
 
 }  // namespace jaxknn

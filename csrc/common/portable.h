@@ -6,7 +6,9 @@
 
 #ifdef __CUDACC__
 #define JAXKNN_PORTABLE __host__ __device__ __forceinline__
+#define JAXKNN_DEVICE __device__ __forceinline__
 #else
+#define JAXKNN_DEVICE inline
 #define JAXKNN_PORTABLE inline
 #endif
 

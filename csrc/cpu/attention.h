@@ -94,12 +94,6 @@ struct Forward {
     M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
     a.save(token, head, softmax);
   }
-
-  template <class Visit>
-  void gathered(Visit visit) const {
-    visit(a.key);
-    visit(a.value);
-  }
 };
 
 template <class M>
@@ -155,12 +149,6 @@ struct BackwardByQuery {
     if (p.d_scale)
       p.d_scale.at<ScaleShare<Real>>(a.entry)[a.row_of(token, head)] = d_scale.as<Real>();
   }
-
-  template <class Visit>
-  void gathered(Visit visit) const {
-    visit(a.key);
-    visit(a.value);
-  }
 };
 
 template <class M>
@@ -212,12 +200,6 @@ struct BackwardByKey {
     }
     M::flush(d_key.row(token, key_head), a.hooks.scale, sums, p.dim);
     M::flush(d_value.row(token, key_head), 1, sums + p.dim, p.value_dim);
-  }
-
-  template <class Visit>
-  void gathered(Visit visit) const {
-    visit(a.query);
-    visit(a.d_output);
   }
 };
 

@@ -2,8 +2,6 @@
 #pragma once
 
 #include "common/arena.h"
-#include "common/choice.h"
-#include "common/problem.h"
 #include "cpu/workers.h"
 #include "geometry/geometry.h"
 #include "geometry/match.h"

@@ -11,17 +11,19 @@
 namespace jaxknn::cpu {
 
 // Asks for the rows that a token will gather. Without this, a cloud in no order waits for memory.
-template <class Kernel, class Row>
-void prefetch(const Kernel& kernel, const Row& row) {
+template <Side kSide, class T, class Row>
+void prefetch(const AllFeatures<T>& all, const Row& row) {
   constexpr int kLine = 64, kMaxBytes = 1024;
+  constexpr bool kByQuery = kSide == Side::kQueries;
   for (int position = 0; position < smaller(row.size, kBlock); ++position) {
     const int token = link_at(row, position).token;
-    if (token < 0) continue;
-    kernel.gathered([&](const auto& array) {
+    const auto fetch = [&](const Features<T>& array) {
+      if (token < 0 || !array.data) return;
       const char* first = reinterpret_cast<const char*>(array.row(token, 0));
-      const int64_t bytes = smaller<int64_t>(array.stride * sizeof(*array.data), kMaxBytes);
+      const int64_t bytes = smaller<int64_t>(array.stride * sizeof(T), kMaxBytes);
       for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(first + at, 0, 2);
-    });
+    };
+    fetch(kByQuery ? all.key : all.query), fetch(kByQuery ? all.value : all.d_output);
   }
 }
 
@@ -34,12 +36,13 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
   std::vector<typename Kernel::Real> sums(p.dim + p.value_dim);
   for (int entry = static_cast<int>(begin / tokens); int64_t{entry} * tokens < end; ++entry) {
     const Kernel kernel(p, entry);
+    const AllFeatures<typename Kernel::T> features(p, entry);
     const auto row_of = rows_by<kSide>(geometry, p.batch, entry);
     const int64_t offset = int64_t{entry} * tokens;
     const int last = static_cast<int>(smaller<int64_t>(end - offset, tokens));
     for (int token = static_cast<int>(larger<int64_t>(begin - offset, 0)); token < last; ++token) {
       if constexpr (std::is_same_v<G, Table> || std::is_same_v<G, Edges>) {
-        if (token + 1 < last) prefetch(kernel, row_of(token + 1));
+        if (token + 1 < last) prefetch<kSide>(features, row_of(token + 1));
       }
       const auto row = row_of(token);
       for (int head = 0; head < heads; ++head) kernel.run(row, token, head, sums.data());

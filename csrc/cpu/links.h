@@ -1,7 +1,6 @@
 // Walks one (token, head)'s row of links in blocks, without its empty slots.
 #pragma once
 
-#include "common/problem.h"
 #include "cpu/simd.h"
 #include "geometry/geometry.h"
 

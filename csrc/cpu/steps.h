@@ -36,11 +36,6 @@ struct Scores {
       for (int i = 0; i < links.count; ++i) s.pairs.store(token, links.slot[i], head, score[i]);
     });
   }
-
-  template <class Visit>
-  void gathered(Visit visit) const {
-    visit(s.key);
-  }
 };
 
 // The weighted sum, for each token on `kOwnSide`, of the rows on the other side.
@@ -66,11 +61,6 @@ struct Aggregate {
       });
     }
     M::flush((kByQuery ? s.query : s.key).row(token, own_head), 1, sums, s.p.dim);
-  }
-
-  template <class Visit>
-  void gathered(Visit visit) const {
-    visit(kByQuery ? s.key : s.query);
   }
 };
 

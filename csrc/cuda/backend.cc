@@ -2,11 +2,6 @@
 
 #include "cuda/built.h"
 #include "cuda/choice.h"
-#include "cuda/gather/gather.h"
-#include "cuda/match/match.h"
-#include "cuda/search/launch.h"
-#include "cuda/window_sm80/launch.h"
-#include "cuda/window_sm90/launch.h"
 
 namespace jaxknn::gpu {
 namespace {

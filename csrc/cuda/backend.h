@@ -1,9 +1,10 @@
 // The CUDA kernels' entry points. They only enqueue work on the stream.
 #pragma once
 
+#include <optional>
+
 #include "common/arena.h"
-#include "common/choice.h"
-#include "common/problem.h"
+#include "common/bias_parts.h"
 #include "cuda/device/stream.h"
 #include "geometry/geometry.h"
 #include "geometry/match.h"
@@ -25,5 +26,32 @@ class Backend {
  private:
   Stream stream_;
 };
+
+// The families. Each is defined in its passes.cuh, which is compiled once for each element type.
+template <class T>
+void run_gather(Family family, const AttentionTask& task, Stream stream);
+template <class T>
+void run_match(const MatchTask& task, Stream stream);
+template <class T>
+void run_patches(Pass pass, const Problem& problem, const Window& window, Stream stream);
+template <class T>
+struct Sm90 {
+  // That of the forward pass's best Tiling; none if this device cannot run the kernels.
+  static std::optional<double> cost(const Problem& problem, const Window& window);
+  static void run(Pass pass, const Problem& problem, const Window& window, Stream stream);
+};
+Choice launch_search(const Search& search, const Arena& arena, Stream stream);
+
+void run_short_scores(const Problem& problem, const Edges& edges, Stream stream);
+void clear_empty_edges(Pass pass, const Problem& problem, const Edges& edges, Stream stream);
+void check_seal(const Seal& seal, Stream stream);
+// From `cells`, fills the rest of a match's workspace.
+void sort_cells(const Problem& problem, const Match& match, Stream stream);
+// Adds the parts up into the problem's d_position_bias.
+void sum_bias_parts(const Problem& p, const BiasParts& parts, Stream stream);
+
+// Versions of CUDA, as 1000 * major + 10 * minor. The driver's is the newest that it runs, or 0.
+int toolkit_version();
+int driver_version();
 
 }  // namespace jaxknn::gpu

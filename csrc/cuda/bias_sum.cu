@@ -1,6 +1,6 @@
 // Adds up the parts of a position bias's gradient. Each warp leaves its sums in shared memory, and
 // after one block barrier the first adds them in order.
-#include "cuda/bias_sum.h"
+#include "cuda/backend.h"
 
 #include "cuda/device/launch.cuh"
 #include "cuda/device/ptx.cuh"

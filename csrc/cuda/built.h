@@ -9,7 +9,7 @@
 
 namespace jaxknn::gpu {
 
-// The .cu file that holds a family's kernels. The search has one for all types, which is `void`.
+// A family's source file for a type. The search has one for all types, which is `void`.
 template <class T>
 inline constexpr std::string_view kFileOf = std::is_same_v<T, float>      ? "float32"
                                             : std::is_same_v<T, double>   ? "float64"

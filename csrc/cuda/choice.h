@@ -4,12 +4,12 @@
 #include <functional>
 #include <optional>
 
-#include "common/choice.h"
 #include "geometry/geometry.h"
 #include "search/search.h"
 
 namespace jaxknn::gpu {
 
+inline constexpr int kSm90MaxDim = 256;
 inline constexpr int kShortScoreBytes = 48;
 inline constexpr int kCountingBlockKeys = 704;
 inline constexpr int kMostBytesIn8ByteChunks = 64;

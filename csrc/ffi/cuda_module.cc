@@ -1,5 +1,4 @@
 #include "cuda/backend.h"
-#include "cuda/device/versions.h"
 #include "ffi/handler.h"
 
 namespace jaxknn {

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "common/arena.h"
-#include "common/choice.h"
 #include "ffi/reader.h"
 #include "geometry/geometry.h"
 #include "geometry/match.h"

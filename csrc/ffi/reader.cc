@@ -42,20 +42,16 @@ Reader::Reader(const Call& call) : call(call), batch_shape_(call.batch_rank, 1) 
       if (buffer.shape[axis] != 1) batch_shape_[axis] = buffer.shape[axis];
     }
   }
-  read_batch();
-  for (const char* name : {"points", "key"}) {
-    if (has(name)) dtype = call.buffers.at(name).dtype;
-  }
-  for (const std::string& name : given) check(name);
-}
-
-void Reader::read_batch() {
   if (std::count(batch_shape_.begin(), batch_shape_.end(), 0)) batch.size = 0;
   for (int axis = call.batch_rank; axis-- > 0 && batch.size > 0;) {
     if (batch_shape_[axis] == 1) continue;
     batch.size = to_int(batch.size * batch_shape_[axis], "the batch");
     batch.extents[batch.rank++] = Divisor(static_cast<int>(batch_shape_[axis]));
   }
+  for (const char* name : {"points", "key"}) {
+    if (has(name)) dtype = call.buffers.at(name).dtype;
+  }
+  for (const std::string& name : given) check(name);
 }
 
 void Reader::check(const std::string& name) {

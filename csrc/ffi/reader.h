@@ -62,7 +62,6 @@ class Reader {
   std::vector<std::string> results;  // those that the call has
 
  private:
-  void read_batch();
   void check(const std::string& name);
   bool is_result(const std::string& name) const;
   int64_t entries(const std::string& name) const;

@@ -1,7 +1,6 @@
 // One axis of a sliding window, in closed form both ways. Every kernel takes its windows from here.
 #pragma once
 
-#include "common/portable.h"
 #include "geometry/link.h"
 
 namespace jaxknn {

@@ -5,7 +5,6 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jaxknn._base import checks
-from jaxknn._base.checks import FusedImplementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._neighborhoods import edge_lists
 from jaxknn._neighborhoods.edge_lists import Edges
@@ -22,7 +21,7 @@ def edge_attention(
     bias: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     return_logsumexp: bool = False,
-    implementation: FusedImplementation = None,
+    implementation: checks.FusedImplementation = None,
 ) -> Any:
     """Attention in which each receiver sees the senders of its edges.
 
@@ -51,7 +50,7 @@ def edge_attention(
             bias, {"edges": edges.senders.shape[-1], "heads": query.shape[-2]}, query.dtype
         )
         inputs["bias"], shapes["bias"] = bias[..., None, :, :], (bias.shape, 2)
-    checks.batch(shapes | edge_lists.batch_shapes("edges", pattern))
+    checks.batch(shapes | pattern.batch_shapes("edges"))
     inputs["scale"] = checks.scale(scale, query)
     output, logsumexp = fused.attention(pattern, inputs, implementation)
     return (output, logsumexp) if return_logsumexp else output

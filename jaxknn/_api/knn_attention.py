@@ -1,42 +1,16 @@
 """Fused attention over an index table."""
 
-from typing import Any, Literal, overload
+from typing import Any
 
-import jax
 from jax.typing import ArrayLike
 
 from jaxknn._base import checks
-from jaxknn._base.checks import FusedImplementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._neighborhoods import tables
 from jaxknn._neighborhoods.tables import Table
 from jaxknn._ops import fused
 
 
-@overload
-def knn_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    indices: ArrayLike | Table,
-    *,
-    bias: ArrayLike | None = ...,
-    scale: ArrayLike | None = ...,
-    return_logsumexp: Literal[False] = ...,
-    implementation: FusedImplementation = ...,
-) -> jax.Array: ...
-@overload
-def knn_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    indices: ArrayLike | Table,
-    *,
-    bias: ArrayLike | None = ...,
-    scale: ArrayLike | None = ...,
-    return_logsumexp: Literal[True],
-    implementation: FusedImplementation = ...,
-) -> tuple[jax.Array, jax.Array]: ...
 @checks_only_results
 def knn_attention(
     query: ArrayLike,
@@ -47,7 +21,7 @@ def knn_attention(
     bias: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     return_logsumexp: bool = False,
-    implementation: FusedImplementation = None,
+    implementation: checks.FusedImplementation = None,
 ) -> Any:
     """Attention in which each query sees the keys that its row of `indices` lists.
 
@@ -82,7 +56,7 @@ def knn_attention(
         axes = {"queries": queries, "slots": slots, "heads": query.shape[-2]}
         inputs["bias"] = checks.bias(bias, axes, query.dtype)
     shapes = {name: (x.shape, 3) for name, x in inputs.items()}
-    checks.batch(shapes | tables.batch_shapes("indices", pattern))
+    checks.batch(shapes | pattern.batch_shapes("indices"))
     inputs["scale"] = checks.scale(scale, query)
     output, logsumexp = fused.attention(pattern, inputs, implementation)
     return (output, logsumexp) if return_logsumexp else output

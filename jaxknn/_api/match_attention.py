@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.types import real_dtype
 from jaxknn._neighborhoods import grids
@@ -81,7 +80,7 @@ def match_attention(
     metric: Metric = "l1",
     scale: ArrayLike | None = None,
     return_weights: bool = False,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> Any:
     """Attention in which each query sees a small window around a trainable position in an image.
 

@@ -6,7 +6,6 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._ops import extra_keys
 
@@ -16,7 +15,7 @@ def merge_attention(
     outputs: Sequence[ArrayLike],
     logsumexps: Sequence[ArrayLike],
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Merges attention over several sets of keys into attention over all of them.
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxknn._base import checks
-from jaxknn._base.checks import FusedImplementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.types import Arrays, Shape, real_dtype
 from jaxknn._neighborhoods import grids
@@ -64,7 +63,7 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
 
 
 def _attend_in_window(
-    others: Arrays, implementation: FusedImplementation, window: Window, on_grid: Arrays
+    others: Arrays, implementation: checks.FusedImplementation, window: Window, on_grid: Arrays
 ) -> Arrays:
     pattern = grids.as_pattern("window", window, implementation == "kernel", on_grid["query"])
     inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()} | others
@@ -83,7 +82,11 @@ def _outputs(results: Arrays) -> fused.Outputs:
 
 
 def _with_second_pass(
-    own: Arrays, query: jax.Array, others: Arrays, grid: Shape, implementation: FusedImplementation
+    own: Arrays,
+    query: jax.Array,
+    others: Arrays,
+    grid: Shape,
+    implementation: checks.FusedImplementation,
 ) -> fused.Outputs:
     """For the steps and the reference, and for a grid split over devices."""
 
@@ -111,7 +114,7 @@ def neighborhood_attention(
     scale: ArrayLike | None = None,
     return_logsumexp: bool = False,
     axis_name: Sequence[halos.MeshAxis | None] | None = None,
-    implementation: FusedImplementation = None,
+    implementation: checks.FusedImplementation = None,
 ) -> Any:
     """Attention in which each token of a grid sees a window around itself.
 

@@ -7,7 +7,6 @@ from jax.typing import ArrayLike
 
 from jaxknn._api import search_checks
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.types import Arrays, exactly
 from jaxknn._ops import searches
@@ -41,7 +40,7 @@ def _find(
     exclude_self: bool,
     given: dict[str, Any],
     cosine: bool,
-    implementation: Implementation,
+    implementation: checks.Implementation,
 ) -> Arrays:
     checks.implementation(implementation)
     k = checks.count(*width, search_checks.MAX_NEIGHBORS)
@@ -67,7 +66,7 @@ def knn(
     exclude_self: bool = False,
     box: Any = None,
     metric: Literal["euclidean", "cosine"] = "euclidean",
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> Neighbors:
     """The `k` nearest points to each query, exactly: nearest first, and ties to the lower index.
 
@@ -117,7 +116,7 @@ def radius_neighbors(
     query_segment_ids: ArrayLike | None = None,
     exclude_self: bool = False,
     box: Any = None,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> RadiusNeighbors:
     """The nearest `max_neighbors` points at a distance of at most `radius`, and their true count.
 
@@ -153,7 +152,7 @@ def farthest_point_sample(
     *,
     segment_ids: ArrayLike | None = None,
     sample_segment_ids: ArrayLike | None = None,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """Samples a cloud's first valid point, and then always the one farthest from all samples.
 
@@ -183,7 +182,7 @@ def morton_order(
     points: ArrayLike,
     *,
     segment_ids: ArrayLike | None = None,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """A permutation that keeps near points near, in which `knn_attention` runs faster.
 

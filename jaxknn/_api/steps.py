@@ -11,7 +11,6 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.types import Arrays, Named, real_dtype
 from jaxknn._neighborhoods import edge_lists, grids, tables
@@ -34,7 +33,7 @@ def _kind(neighborhood: Any) -> tuple[ModuleType, int]:
 
 def _pattern(
     neighborhood: Any,
-    implementation: Implementation,
+    implementation: checks.Implementation,
     query: jax.Array | None = None,
     keys: Named | None = None,
     pairs: Named | None = None,
@@ -46,7 +45,7 @@ def _pattern(
     shapes = {name: (x.shape, token_axes + 2) for name, x in sorted(rows.items(), reverse=True)}
     if pairs:
         shapes[pairs[0]] = pairs[1].shape, len(pattern.geometry.pair_axes(pattern.arrays)) + 1
-    checks.batch(shapes | kind.batch_shapes("neighborhood", pattern))
+    checks.batch(shapes | pattern.batch_shapes("neighborhood"))
     return pattern
 
 
@@ -56,7 +55,7 @@ def scores(
     key: ArrayLike,
     neighborhood: Neighborhood,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """The dot product of each query with each key that it sees, unscaled.
 
@@ -88,7 +87,7 @@ def softmax(
     logits: ArrayLike,
     neighborhood: Table | Edges | Window | tuple[int, ...],
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """The softmax over each query's slots.
 
@@ -118,7 +117,7 @@ def aggregate(
     value: ArrayLike,
     neighborhood: Neighborhood,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """The weighted sum of the values that each query sees.
 

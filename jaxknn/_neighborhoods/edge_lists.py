@@ -238,7 +238,3 @@ def as_pattern(
     if pairs:
         checks.pairs(pairs, shape[-1:], (name, shape))
     return Pattern(edges._arrays, edges._geometry, strict)
-
-
-def batch_shapes(name: str, pattern: Pattern) -> dict[str, tuple[Shape, int]]:
-    return {name: (pattern.arrays["senders"].shape, 1)}

@@ -78,7 +78,3 @@ def as_pattern(
     for other in others:
         same_grid(first, other, (grid, other[1][-2 - rank : -2]))
     return Pattern({}, GridGeometry(axes_on(window, grid, f" of {first[0]} {first[1]}")), strict)
-
-
-def batch_shapes(name: str, pattern: Pattern) -> dict[str, tuple[Shape, int]]:
-    return {}

@@ -183,7 +183,3 @@ def as_pattern(
     if pairs is not None:
         checks.pairs(pairs, shape[-2:], (name, shape))
     return pattern
-
-
-def batch_shapes(name: str, pattern: Pattern) -> dict[str, tuple[Shape, int]]:
-    return {name: (pattern.arrays["indices"].shape, 2)}

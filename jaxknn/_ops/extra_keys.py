@@ -13,7 +13,6 @@ from jaxknn._base.checks import FusedImplementation
 from jaxknn._base.types import Arrays, real_dtype
 from jaxknn._neighborhoods.grids import GridGeometry
 from jaxknn._ops import fused, vjp
-from jaxknn._ops.fused import Outputs
 from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.schema import QUERIES, axes
@@ -63,7 +62,7 @@ class _Runs:
 
 
 @jax.jit
-def merge(values: list[jax.Array], sums: list[jax.Array]) -> Outputs:
+def merge(values: list[jax.Array], sums: list[jax.Array]) -> fused.Outputs:
     """One softmax's output and log-sum-exp, from those of its parts."""
     dtype, real = values[0].dtype, real_dtype(values[0].dtype)
     shape = jnp.broadcast_shapes(*(x.shape for x in values), *((*x.shape, 1) for x in sums))
@@ -80,7 +79,7 @@ def merge(values: list[jax.Array], sums: list[jax.Array]) -> Outputs:
     return sum(terms[1:], terms[0]).astype(dtype), logsumexp[..., 0]
 
 
-def merge_into(own: Outputs, x: Arrays, implementation: FusedImplementation) -> Outputs:
+def merge_into(own: fused.Outputs, x: Arrays, implementation: FusedImplementation) -> fused.Outputs:
     """Adds the extra keys to any attention. JAX differentiates the merge."""
     runs = _Runs(x)
     found = fused.attention(
@@ -144,7 +143,7 @@ _with_vjp = vjp.with_vjp(_forward, _backward)
 
 
 @jax.jit
-def attention(pattern: Pattern, inputs: Arrays) -> Outputs:
+def attention(pattern: Pattern, inputs: Arrays) -> fused.Outputs:
     """`fused.attention` on the kernels, with `extra_key` and `extra_value` among the inputs."""
     results = _with_vjp(*vjp.made_alike(pattern, inputs))
     return results["output"], results["logsumexp"]

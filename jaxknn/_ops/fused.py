@@ -13,7 +13,6 @@ from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Operation
 from jaxknn._runtime.schema import batch_shape
-from jaxknn.reference import EdgeNeighbors, WindowNeighbors
 
 Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
 _BIASES = {"bias", "position_bias"}
@@ -24,7 +23,7 @@ def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
     if "position_bias" not in x:
         return x
     others = {name: array for name, array in x.items() if name != "position_bias"}
-    window = cast(WindowNeighbors, pattern.reference())
+    window = cast(reference.WindowNeighbors, pattern.reference())
     with sharding.on_mesh_of(x["position_bias"]):
         return others | {"bias": window.pair_bias(x["position_bias"])}
 
@@ -32,7 +31,7 @@ def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
 def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outputs:
     """Weights and log-sum-exp. XLA serves all but edges, where it would add atomically."""
     neighbors = pattern.reference()
-    if not isinstance(neighbors, EdgeNeighbors):
+    if not isinstance(neighbors, reference.EdgeNeighbors):
         return neighbors.softmax(logits)
     ones = jnp.ones((pattern.geometry.num_keys, 1, 1), logits.dtype)
 

@@ -10,8 +10,8 @@ import jax
 
 from jaxknn._base.types import Arrays, Shape
 from jaxknn._runtime import sharding
-from jaxknn._runtime.schema import NEIGHBORHOOD_ARRAYS
-from jaxknn.reference import Neighbors
+from jaxknn._runtime.schema import NEIGHBORHOOD_ARRAYS, axes
+from jaxknn.reference import TableNeighbors
 
 
 class Geometry(abc.ABC):
@@ -47,7 +47,7 @@ class Neighborhood(Geometry):
         """The same for the user's per-pair arrays."""
 
     @abc.abstractmethod
-    def reference(self, arrays: Arrays) -> Neighbors:
+    def reference(self, arrays: Arrays) -> TableNeighbors:
         """The same neighborhood in plain `jax.numpy`."""
 
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
@@ -86,7 +86,12 @@ class Pattern:
     def pair_shape(self) -> Shape:
         return self.geometry.pair_shape(self.arrays)
 
-    def reference(self) -> Neighbors:
+    def batch_shapes(self, name: str) -> dict[str, tuple[Shape, int]]:
+        """For `checks.batch`: the shape of the user's indices, and how many axes are no batch."""
+        leaf = next((k for k in ("indices", "senders") if k in self.arrays), None)
+        return {name: (self.arrays[leaf].shape, len(axes(leaf)))} if leaf else {}
+
+    def reference(self) -> TableNeighbors:
         return self.geometry.reference(self.arrays)
 
     def plainly(self, function: "Callable[[Pattern, Arrays], Arrays]", operands: Arrays) -> Arrays:

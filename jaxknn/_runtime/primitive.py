@@ -16,7 +16,6 @@ from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Buffers, exactly
 from jaxknn._runtime import native, partitioning, schema, sharding
 from jaxknn._runtime.geometry import Geometry, Pattern
-from jaxknn._runtime.schema import batch_shape, with_equal_rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Operation:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
 
     def __call__(self, pattern: Pattern, operands: Arrays, **options: Any) -> Arrays:
-        operands = with_equal_rank(operands | pattern.arrays)
+        operands = schema.with_equal_rank(operands | pattern.arrays)
         call = Call(tuple(operands), pattern.geometry, pattern.strict, tuple(options.items()))
         return self.bind(call, operands)
 
@@ -103,7 +102,7 @@ class Operation:
         ad.primitive_jvps[self.primitive] = self._jvp_of_definition
 
     def _result_types(self, call: Call, operands: Arrays) -> Buffers:
-        batch, options = batch_shape(operands), dict(call.options)
+        batch, options = schema.batch_shape(operands), dict(call.options)
         # `vmap` adds batch axes after the public functions have checked theirs.
         checks.within_limit(f"The size of the batch {batch}", math.prod(batch))
         lengths = call.geometry.lengths(operands) | options
@@ -202,7 +201,7 @@ class Operation:
             read[k] = jnp.pad(read[k], widths)
         written = {k: wide.get(k, x) for k, x in types.items()}
         written |= schema.workspace(name, geometry, read | written, on_gpu)
-        found = native.call(name, geometry, len(batch_shape(shard)), read, written, records)
+        found = native.call(name, geometry, len(schema.batch_shape(shard)), read, written, records)
         return {
             k: found[k][..., : x.shape[-1]] if k in wide else found[k] for k, x in types.items()
         }

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxknn._api import steps
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._neighborhoods.edge_lists import Edges
 
 
@@ -18,7 +17,7 @@ def sum_into_rows(
     senders: Any,
     receivers: tuple[str, Any],
     num_rows: int | None,
-    implementation: Implementation,
+    implementation: checks.Implementation,
 ) -> jax.Array:
     """The rows' number is only a guess by default, so a receiver past them is not padding.
 

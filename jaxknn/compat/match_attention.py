@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from jaxknn._api import match_attention
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn.compat._arguments import shaped
 
 __all__ = ["fused_forward"]
@@ -47,7 +46,7 @@ def fused_forward(
     attn_type: str = "l1_norm",
     scale: ArrayLike = 1.0,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`match_attention` on flattened images. Positions and `win_r` are in (x, y) order.
 

@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from jaxknn._api import steps
 from jaxknn._api.neighborhood_attention import neighborhood_attention
 from jaxknn._base import checks
-from jaxknn._base.checks import FusedImplementation, Implementation
 from jaxknn._neighborhoods.windows import Window, axes_on
 
 __all__ = ["na1d", "na2d", "na3d", "natten_av", "natten_qkrpb"]
@@ -45,7 +44,7 @@ def _with_rank(rank: int) -> Callable[..., Any]:
         additional_values: ArrayLike | None = None,
         return_lse: bool = False,
         *,
-        implementation: FusedImplementation = None,
+        implementation: checks.FusedImplementation = None,
     ) -> Any:
         """`neighborhood_attention` on `[batch, *grid, heads, dim]`, under NATTEN's names."""
         size: Any = kernel_size if isinstance(kernel_size, tuple | list) else (kernel_size,) * rank
@@ -83,7 +82,11 @@ def _heads_first(last: str, **given: Any) -> list[jax.Array]:
 
 
 def natten_qkrpb(
-    query: ArrayLike, key: ArrayLike, rpb: ArrayLike, *, implementation: Implementation = None
+    query: ArrayLike,
+    key: ArrayLike,
+    rpb: ArrayLike,
+    *,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """Unscaled dot products in a `k` by `k` window, plus a relative position bias.
 
@@ -121,7 +124,7 @@ def natten_qkrpb(
 
 
 def natten_av(
-    attn: ArrayLike, value: ArrayLike, *, implementation: Implementation = None
+    attn: ArrayLike, value: ArrayLike, *, implementation: checks.Implementation = None
 ) -> jax.Array:
     """The weighted sum of the values in a `k` by `k` window.
 

@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 
 from jaxknn._api import search, search_checks, steps
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._base.types import real_dtype
 from jaxknn._neighborhoods import edge_lists
 from jaxknn._neighborhoods.edge_lists import Edges
@@ -36,7 +35,7 @@ def attention_relation_step(
     index_target: ArrayLike,
     index_refer: ArrayLike,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """`[m, g]`: the sum over `c` of `query[target[m], g, c] * key[refer[m], g, c] * weight[c]`."""
     query, key, weight, receivers, senders = shaped(
@@ -63,7 +62,7 @@ def attention_fusion_step(
     index_refer: ArrayLike,
     *,
     num_rows: int | None = None,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """`weight[m, g] * value[refer[m], g]`, summed into row `target[m]` of `[num_rows, g, c]`.
 
@@ -85,7 +84,7 @@ def aggregation(
     weight: ArrayLike,
     idx: ArrayLike,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """The sum over `j` of `(input[idx[n, j], c] + position[n, j, c]) * weight[n, j, c % w_c]`.
 
@@ -158,7 +157,7 @@ def knn_query(
     new_xyz: ArrayLike | None = None,
     new_offset: ArrayLike | None = None,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`(idx, dist)`, both `[m, nsample]`: the nearest in the same cloud, or -1 and 1e5."""
     if (new_xyz is None) != (new_offset is None):
@@ -179,7 +178,7 @@ def farthest_point_sampling(
     new_offset: ArrayLike,
     num_samples: int | None = None,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """The indices of each cloud's samples, whose running ends are `new_offset`.
 

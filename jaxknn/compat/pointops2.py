@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 
 from jaxknn._api import steps
 from jaxknn._base import checks
-from jaxknn._base.checks import Implementation
 from jaxknn._neighborhoods.edge_lists import Edges, are_filled
 from jaxknn.compat._arguments import shaped
 from jaxknn.compat._sums import sum_into_rows
@@ -58,7 +57,7 @@ def attention_step1(
     index0: ArrayLike,
     index1: ArrayLike,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """`[m, heads]`: each edge's dot product."""
     q, k, index0, index1 = shaped(
@@ -79,7 +78,7 @@ def attention_step1_v2(
     index0_offsets: ArrayLike,
     n_max: Any,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """The same for edges sorted by receiver, whose offsets are `[n + 1]`."""
     q, k, index1 = shaped(
@@ -100,7 +99,7 @@ def attention_step2(
     index1: ArrayLike,
     *,
     num_rows: int | None = None,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """`attn[m] * v[index1[m]]`, summed into row `index0[m]` of `num_rows`, by default `len(v)`.
 
@@ -125,7 +124,7 @@ def dot_prod_with_idx_v3(
     table_k: ArrayLike,
     rel_idx: ArrayLike,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """`[m, heads]`: `q . Tq(m) + k . Tk(m)` for each edge."""
     q, k, index_k, table_q, table_k, rel_idx = shaped(
@@ -155,7 +154,7 @@ def attention_step2_with_rel_pos_value_v2(
     table: ArrayLike,
     rel_idx: ArrayLike,
     *,
-    implementation: Implementation = None,
+    implementation: checks.Implementation = None,
 ) -> jax.Array:
     """`[n, heads, dim]`: `attn[m] * (v[index1[m]] + T(m))`, summed over each receiver's edges."""
     attn, v, index1, table, rel_idx = shaped(

@@ -7,7 +7,7 @@ with `implementation="reference"`.
 from jaxknn.reference.edges import EdgeNeighbors
 from jaxknn.reference.hooks import logits
 from jaxknn.reference.match import Match
-from jaxknn.reference.neighbors import Neighbors, softmax
+from jaxknn.reference.rows import softmax
 from jaxknn.reference.table import TableNeighbors
 from jaxknn.reference.window import Axis, WindowNeighbors
 
@@ -15,7 +15,6 @@ __all__ = [
     "Axis",
     "EdgeNeighbors",
     "Match",
-    "Neighbors",
     "TableNeighbors",
     "WindowNeighbors",
     "logits",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxknn.reference import hooks
-from jaxknn.reference.neighbors import softmax
+from jaxknn.reference.rows import softmax
 
 
 def _place(center: jax.Array, radius: int, extent: int) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxknn.reference import hooks
-from jaxknn.reference.neighbors import softmax
+from jaxknn.reference.rows import softmax
 
 
 def _widen(x: jax.Array) -> jax.Array:
@@ -27,6 +27,8 @@ def keep(mask: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
 
 @dataclasses.dataclass
 class TableNeighbors:
+    """Every neighborhood is spelled out as one of these."""
+
     indices: jax.Array
     num_keys: int
 
@@ -64,6 +66,7 @@ class TableNeighbors:
         return terms.sum(-3)
 
     def to_pairs(self, rows: jax.Array) -> jax.Array:
+        """A number for each (query, head), made to broadcast against per-pair arrays."""
         return self.from_queries(rows[..., None])[..., 0]
 
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
@@ -83,6 +86,7 @@ class TableNeighbors:
         return self.to_queries(terms).astype(value.dtype)
 
     def aggregate_to_keys(self, weights: jax.Array, rows: jax.Array, key_heads: int) -> jax.Array:
+        """The transpose of `aggregate` in its values."""
         terms = self._weigh(weights, self.from_queries(rows))
         return self.to_keys(terms, key_heads).astype(rows.dtype)
 
@@ -94,6 +98,7 @@ class TableNeighbors:
         scale: jax.Array,
         bias: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
+        """Output and log-sum-exp. All have equally many batch axes; `scale` has only those."""
         heads = query.shape[-2]
         seen = (self.filled if bias is None else self.filled & (bias != -jnp.inf))[..., None]
         queries = keep(seen, self.from_queries(query))

@@ -8,16 +8,16 @@ namespace jaxknn::gpu {
 template <class T>
 class Column {
  public:
-  __device__ __forceinline__ Column(T* array, int head, int stride)
+  JAXKNN_DEVICE Column(T* array, int head, int stride)
       : first_(reinterpret_cast<char*>(array + head)), stride_(stride) {}
 
-  __device__ __forceinline__ Column shifted(int heads) const {
+  JAXKNN_DEVICE Column shifted(int heads) const {
     Column result = *this;
     result.first_ = advance(first_, heads, sizeof(T));
     return result;
   }
 
-  __device__ __forceinline__ T& operator[](int token) const {
+  JAXKNN_DEVICE T& operator[](int token) const {
     return *reinterpret_cast<T*>(advance(first_, token, stride_));
   }
 

@@ -6,7 +6,7 @@
 namespace jaxknn::gpu {
 
 template <class T>
-__device__ __forceinline__ RealOf<T> widen(T element) {
+JAXKNN_DEVICE RealOf<T> widen(T element) {
   if constexpr (sizeof(T) == 2) {
     return unpack(T{}, element.bits, 0);
   } else {
@@ -15,7 +15,7 @@ __device__ __forceinline__ RealOf<T> widen(T element) {
 }
 
 template <class T>
-__device__ __forceinline__ T narrow(RealOf<T> value) {
+JAXKNN_DEVICE T narrow(RealOf<T> value) {
   if constexpr (sizeof(T) == 2) {
     return T{static_cast<uint16_t>(pack(T{}, value, 0.0f))};
   } else {

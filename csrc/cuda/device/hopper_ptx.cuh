@@ -8,26 +8,26 @@ namespace jaxknn::gpu {
 
 // For a whole warpgroup. What one gives up, others can claim.
 template <int kCount>
-__device__ __forceinline__ void give_up_registers() {
+JAXKNN_DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 template <int kCount>
-__device__ __forceinline__ void claim_registers() {
+JAXKNN_DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 // Every lane arrives. One for the warp is no faster, and racecheck could not follow it.
-__device__ __forceinline__ void arrive(Shared barrier) {
+JAXKNN_DEVICE void arrive(Shared barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Makes the phase wait for this thread's `copy_async` calls too.
-__device__ __forceinline__ void expect_own_copies(Shared barrier) {
+JAXKNN_DEVICE void expect_own_copies(Shared barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits until the barrier is not in a phase of this parity.
-__device__ __forceinline__ void wait_for_phase(Shared barrier, uint32_t parity) {
+JAXKNN_DEVICE void wait_for_phase(Shared barrier, uint32_t parity) {
   asm volatile(
       "{.reg .pred done;"
       " again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -37,14 +37,12 @@ __device__ __forceinline__ void wait_for_phase(Shared barrier, uint32_t parity) 
 }
 
 // Shows this thread's writes to shared memory to TMA and the tensor cores.
-__device__ __forceinline__ void publish_shared() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+JAXKNN_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // For a whole warp. Starts to copy a map's box of so many bytes, and makes the phase wait for it.
 // What lies outside the array comes as zeros.
-__device__ __forceinline__ void copy_box(Shared to, const TensorMap& map, const int (&at)[kMapAxes],
-                                         int bytes, Shared barrier) {
+JAXKNN_DEVICE void copy_box(Shared to, const TensorMap& map, const int (&at)[kMapAxes], int bytes,
+                            Shared barrier) {
   asm volatile(
       "{.reg .pred leads; elect.sync _|leads, 0xffffffff;"
       " @leads mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%7], %8;"
@@ -56,7 +54,7 @@ __device__ __forceinline__ void copy_box(Shared to, const TensorMap& map, const 
 }
 
 // The same, only into L2.
-__device__ __forceinline__ void prefetch_box(const TensorMap& map, const int (&at)[kMapAxes]) {
+JAXKNN_DEVICE void prefetch_box(const TensorMap& map, const int (&at)[kMapAxes]) {
   asm volatile(
       "{.reg .pred leads; elect.sync _|leads, 0xffffffff;"
       " @leads cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];}" ::"l"(&map),
@@ -64,31 +62,25 @@ __device__ __forceinline__ void prefetch_box(const TensorMap& map, const int (&a
 }
 
 // clamp(a + b, 0, most), in one instruction.
-__device__ __forceinline__ int add_and_clamp(int a, int b, int most) {
-  return __viaddmin_s32_relu(a, b, most);
-}
+JAXKNN_DEVICE int add_and_clamp(int a, int b, int most) { return __viaddmin_s32_relu(a, b, most); }
 
 // A warpgroup's matrix products run in the background, in batches.
-__device__ __forceinline__ void begin_products() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-__device__ __forceinline__ void end_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-__device__ __forceinline__ void wait_for_products() {
+JAXKNN_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+JAXKNN_DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+JAXKNN_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // The compiler's own form would do the arithmetic around it in 64 bits.
-__device__ __forceinline__ uint64_t join(uint32_t low, uint32_t high) {
+JAXKNN_DEVICE uint64_t join(uint32_t low, uint32_t high) {
   uint64_t both;
   asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "r"(high));
   return both;
 }
 
 // Keeps the compiler from moving a register's uses across the instructions above.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+JAXKNN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+JAXKNN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 #define JAXKNN_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define JAXKNN_16(i) JAXKNN_8(i), JAXKNN_8(i + 1)
@@ -110,21 +102,20 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
 // shared memory. The first form adds a b for a 64x16 `a` in registers and 16 rows of `b`. The
 // second gives, or with kAdds adds, the products of 16 columns of each row of `a` with those of
 // each row of `b`.
-#define JAXKNN_DEFINE_WGMMA(T, type, N, i0, i1, i2, i3, i4)                                \
-  __device__ __forceinline__ void wgmma(T, float (&c)[N / 8][4], const uint32_t (&a)[4],   \
-                                        uint64_t b) {                                      \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type           \
-                 " {" JAXKNN_NAMES_##N "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4   \
-                                       ", 1, 1, 1, 1;"                                     \
-                 : JAXKNN_SUMS_##N                                                         \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                    \
-  }                                                                                        \
-  template <bool kAdds>                                                                    \
-  __device__ __forceinline__ void wgmma(T, float (&c)[N / 8][4], uint64_t a, uint64_t b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type           \
-                 " {" JAXKNN_NAMES_##N "}, %" #i0 ", %" #i1 ", %" #i2 ", 1, 1, 0, 0;"      \
-                 : JAXKNN_SUMS_##N                                                         \
-                 : "l"(a), "l"(b), "n"(int{kAdds}));                                       \
+#define JAXKNN_DEFINE_WGMMA(T, type, N, i0, i1, i2, i3, i4)                               \
+  JAXKNN_DEVICE void wgmma(T, float (&c)[N / 8][4], const uint32_t (&a)[4], uint64_t b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type          \
+                 " {" JAXKNN_NAMES_##N "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4  \
+                                       ", 1, 1, 1, 1;"                                    \
+                 : JAXKNN_SUMS_##N                                                        \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                   \
+  }                                                                                       \
+  template <bool kAdds>                                                                   \
+  JAXKNN_DEVICE void wgmma(T, float (&c)[N / 8][4], uint64_t a, uint64_t b) {             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type          \
+                 " {" JAXKNN_NAMES_##N "}, %" #i0 ", %" #i1 ", %" #i2 ", 1, 1, 0, 0;"     \
+                 : JAXKNN_SUMS_##N                                                        \
+                 : "l"(a), "l"(b), "n"(int{kAdds}));                                      \
   }
 // The width, and the numbers of the operands that follow the sums.
 #define JAXKNN_DEFINE_WIDTH(...)                     \

@@ -6,7 +6,7 @@
 namespace jaxknn::gpu {
 
 // Turns `count` numbers into `first` plus the sum of those before each. For one whole warp.
-__device__ __forceinline__ void exclusive_scan(int* numbers, int count, int first) {
+JAXKNN_DEVICE void exclusive_scan(int* numbers, int count, int first) {
   const int lane = threadIdx.x % kWarpSize;
   for (int base = 0; base < count; base += kWarpSize) {
     const int own = base + lane < count ? numbers[base + lane] : 0;

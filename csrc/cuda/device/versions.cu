@@ -1,6 +1,6 @@
 #include <cuda_runtime.h>
 
-#include "cuda/device/versions.h"
+#include "cuda/backend.h"
 
 namespace jaxknn::gpu {
 

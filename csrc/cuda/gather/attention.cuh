@@ -33,7 +33,7 @@ struct Forward {
   }
 
   template <bool kPlain, class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const int key_head = p.group.quotient(at.head);
     const auto queries = at.rows(p.query, p.dim, at.head);
@@ -88,8 +88,8 @@ struct PairGradient {
   Real weight, d_logit, d_score;
 
   template <class H>
-  __device__ __forceinline__ PairGradient(const H& hooks, const Link& link, Real score, Real bias,
-                                          Real d_weight, const RowTerms<Real>& terms, Real lse_lo) {
+  JAXKNN_DEVICE PairGradient(const H& hooks, const Link& link, Real score, Real bias, Real d_weight,
+                             const RowTerms<Real>& terms, Real lse_lo) {
     const Real softmax = hooks.weight(hooks.logit(score, bias), terms.logsumexp, lse_lo);
     weight = link.token < 0 ? 0 : softmax;
     d_logit = link.token < 0 ? 0 : hooks.d_logit(softmax, d_weight, terms.delta);
@@ -106,7 +106,7 @@ struct BackwardByQuery {
   static RowSums results(const Problem& p) { return {{p.d_query}, {p.dim}, p.d_scale}; }
 
   template <bool kPlain, class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const int key_head = p.group.quotient(at.head);
     const auto queries = at.rows(p.query, p.dim, at.head);
@@ -171,7 +171,7 @@ struct BackwardByKey {
   static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
 
   template <bool kPlain, class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const int first_head = at.head * at.group();
     const auto keys = at.rows(p.key, p.dim, at.head);

@@ -14,20 +14,20 @@ struct OwnRow {
   const int token;
   const Fragment<L> fragment;
 
-  __device__ __forceinline__ OwnRow(const Rows<L>& rows, int token)
+  JAXKNN_DEVICE OwnRow(const Rows<L>& rows, int token)
       : rows(rows), token(token), fragment(rows.load(token)) {}
 };
 
 // What a dot product sums. A distance has other terms.
 struct Product {
   template <class Real>
-  __device__ __forceinline__ static Real add(Real a, Real b, Real sum) {
+  JAXKNN_DEVICE static Real add(Real a, Real b, Real sum) {
     return fma(a, b, sum);
   }
 };
 
 template <class Term, class L>
-__device__ __forceinline__ typename L::Real lane_dot(const Fragment<L>& a, const Fragment<L>& b) {
+JAXKNN_DEVICE typename L::Real lane_dot(const Fragment<L>& a, const Fragment<L>& b) {
   typename L::Real sum = 0;
 #pragma unroll
   for (int i = 0; i < L::kSize; ++i) sum = Term::add(a[i], b[i], sum);
@@ -36,9 +36,8 @@ __device__ __forceinline__ typename L::Real lane_dot(const Fragment<L>& a, const
 
 // This lane's share of a dot product.
 template <class Term, class L>
-__device__ __forceinline__ typename L::Real partial_dot(const OwnRow<L>& own, const Rows<L>& rows,
-                                                        int token, const Fragment<L>& other,
-                                                        const Lanes& lanes) {
+JAXKNN_DEVICE typename L::Real partial_dot(const OwnRow<L>& own, const Rows<L>& rows, int token,
+                                           const Fragment<L>& other, const Lanes& lanes) {
   if (is_whole<L>(lanes)) return lane_dot<Term>(own.fragment, other);
   typename L::Real sum = 0;
   for (int dim_split = 0; dim_split < lanes.dim_splits; ++dim_split) {
@@ -49,8 +48,7 @@ __device__ __forceinline__ typename L::Real partial_dot(const OwnRow<L>& own, co
 }
 
 template <class L>
-__device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow<L>& b,
-                                                const Lanes& lanes) {
+JAXKNN_DEVICE typename L::Real dot(const OwnRow<L>& a, const OwnRow<L>& b, const Lanes& lanes) {
   if constexpr (kStaysPacked<L>) {
     Fragment<L> copies[L::kInFlight];
     for (Fragment<L>& copy : copies) copy = b.fragment;
@@ -64,8 +62,8 @@ __device__ __forceinline__ typename L::Real dot(const OwnRow<L>& a, const OwnRow
 
 // Each lane gets the product for its own link.
 template <class L, class Term = Product>
-__device__ __forceinline__ typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
-                                                const Lanes& lanes) {
+JAXKNN_DEVICE typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
+                                   const Lanes& lanes) {
   if constexpr (kStaysPacked<L> && std::is_same_v<Term, Product>) {
     if (is_whole<L>(lanes)) return packed_dot(own.fragment, others.fragment, lanes);
   }

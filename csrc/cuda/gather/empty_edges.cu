@@ -1,8 +1,8 @@
 // Writes zeros for the edges that no row holds. Threads stride over them, and exchange nothing.
 #include "common/empty_edges.h"
 
+#include "cuda/backend.h"
 #include "cuda/device/launch.cuh"
-#include "cuda/gather/gather.h"
 
 namespace jaxknn::gpu {
 

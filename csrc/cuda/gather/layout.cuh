@@ -75,11 +75,11 @@ struct Fragment {
   using T = typename L::Element;
   std::conditional_t<L::kPacked, WordsOf<L::kChunkBytes>, T> chunk[L::kChunks];
 
-  __device__ __forceinline__ uint32_t word(int i) const {
+  JAXKNN_DEVICE uint32_t word(int i) const {
     return chunk[i / L::kChunkWords].word[i % L::kChunkWords];
   }
 
-  __device__ __forceinline__ typename L::Real operator[](int i) const {
+  JAXKNN_DEVICE typename L::Real operator[](int i) const {
     if constexpr (!L::kPacked) {
       return widen(chunk[i]);
     } else if constexpr (sizeof(T) == 2) {
@@ -96,18 +96,18 @@ struct Sum {
   using Real = typename L::Real;
   Real element[L::kSize] = {};
 
-  __device__ __forceinline__ void add(Real weight, const Fragment<L>& row) {
+  JAXKNN_DEVICE void add(Real weight, const Fragment<L>& row) {
 #pragma unroll
     for (int i = 0; i < L::kSize; ++i) element[i] += weight * row[i];
   }
 
-  __device__ __forceinline__ void scale(Real factor) {
+  JAXKNN_DEVICE void scale(Real factor) {
 #pragma unroll
     for (int i = 0; i < L::kSize; ++i) element[i] *= factor;
   }
 
   // Unrounded, into a row of `dim` numbers.
-  __device__ __forceinline__ void store(Real* row, int dim, const Lanes& lanes) const {
+  JAXKNN_DEVICE void store(Real* row, int dim, const Lanes& lanes) const {
     const int first = L::first_column(lanes);
 #pragma unroll
     for (int i = 0; i < L::kSize; ++i) {
@@ -123,13 +123,13 @@ class Rows {
  public:
   using T = typename L::Element;
 
-  __device__ __forceinline__ Rows(T* array, int head, int stride, int dim, const Lanes& lanes)
+  JAXKNN_DEVICE Rows(T* array, int head, int stride, int dim, const Lanes& lanes)
       : first_(reinterpret_cast<char*>(array + (head * dim + L::first_column(lanes)))),
         stride_(stride),
         columns_left_(dim - L::first_column(lanes)) {}
 
   // For rows that an inner loop reads: the same columns, of this head or a later one.
-  __device__ __forceinline__ Rows hot(int elements_later = 0) const {
+  JAXKNN_DEVICE Rows hot(int elements_later = 0) const {
     Rows result = *this;
     result.first_ = kept(first_ + elements_later * sizeof(T));
     return result;
@@ -137,7 +137,7 @@ class Rows {
 
   // Zeros stand in for a negative token and for columns past the end: neither is read.
   template <bool kMayBeEmpty = true>
-  __device__ __forceinline__ Fragment<L> load(int token, int column_shift = 0) const {
+  JAXKNN_DEVICE Fragment<L> load(int token, int column_shift = 0) const {
     Fragment<L> fragment = {};
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
@@ -148,14 +148,14 @@ class Rows {
     return fragment;
   }
 
-  __device__ __forceinline__ Fragment<L> load_unguarded(int token) const {
+  JAXKNN_DEVICE Fragment<L> load_unguarded(int token) const {
     Fragment<L> fragment;
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) fragment.chunk[c] = read(address(token, c));
     return fragment;
   }
 
-  __device__ __forceinline__ void store(int token, const Sum<L>& sum) const {
+  JAXKNN_DEVICE void store(int token, const Sum<L>& sum) const {
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {
       if (c * L::kChunkStride >= columns_left_) continue;
@@ -178,11 +178,11 @@ class Rows {
   }
 
  private:
-  __device__ __forceinline__ T* address(int token, int c) const {
+  JAXKNN_DEVICE T* address(int token, int c) const {
     return reinterpret_cast<T*>(advance(first_, token, stride_)) + c * L::kChunkStride;
   }
 
-  __device__ __forceinline__ static auto read(const T* chunk) {
+  JAXKNN_DEVICE static auto read(const T* chunk) {
     if constexpr (L::kPacked) {
       return load_words<L::kChunkBytes>(chunk);
     } else {

@@ -9,13 +9,13 @@ namespace jaxknn::gpu {
 
 // Which of the links in flight is this lane's.
 template <class L>
-__device__ __forceinline__ int own_link() {
+JAXKNN_DEVICE int own_link() {
   return threadIdx.x % L::kInFlight;
 }
 
 // Combines the numbers of the links in flight. Each of their lanes gets the same result.
 template <class L, class Real, class Combine>
-__device__ __forceinline__ Real over_links(Real value, Combine combine) {
+JAXKNN_DEVICE Real over_links(Real value, Combine combine) {
 #pragma unroll
   for (int mask = 1; mask < L::kInFlight; mask *= 2)
     value = combine(value, shuffle_xor(value, mask));
@@ -23,19 +23,19 @@ __device__ __forceinline__ Real over_links(Real value, Combine combine) {
 }
 
 template <class L, class Real>
-__device__ __forceinline__ Real sum_over_links(Real value) {
+JAXKNN_DEVICE Real sum_over_links(Real value) {
   return over_links<L>(value, [](Real a, Real b) { return a + b; });
 }
 
 template <class L, class Real>
-__device__ __forceinline__ ScaleShare<Real> sum_over_links(const ScaleShare<Real>& own) {
+JAXKNN_DEVICE ScaleShare<Real> sum_over_links(const ScaleShare<Real>& own) {
   return {sum_over_links<L>(own.sum), sum_over_links<L>(own.excess),
           sum_over_links<L>(own.mean_score)};
 }
 
 // Completes a sum over a row's lanes that already covers kCovered adjacent ones.
 template <class L, int kCovered = L::kInFlight, class Real>
-__device__ __forceinline__ Real sum_over_lanes(Real value, const Lanes& lanes) {
+JAXKNN_DEVICE Real sum_over_lanes(Real value, const Lanes& lanes) {
 #pragma unroll
   for (int mask = kCovered; mask < L::kMaxLanes; mask *= 2) {
     if (mask >= L::kMinLanes && mask >= lanes.count) break;
@@ -54,7 +54,7 @@ struct Span {
   // Past the end of its own, a lane gets links whose slot is negative too. `read` runs a step
   // early, and should only start loads.
   template <class L, class Read, class Body>
-  __device__ __forceinline__ void for_each(Read read, Body body) const {
+  JAXKNN_DEVICE void for_each(Read read, Body body) const {
     int position = own_link<L>();
     decltype(row.fetch(0)) stored = {}, later = {};
     if (position < size) stored = row.fetch(begin + position);
@@ -83,10 +83,10 @@ struct Gathered {
   int token[L::kInFlight];
   Fragment<L> fragment[L::kInFlight];
 
-  __device__ __forceinline__ explicit Gathered(const Rows<L>& rows) : rows(rows) {}
+  JAXKNN_DEVICE explicit Gathered(const Rows<L>& rows) : rows(rows) {}
 
   // Each lane brings the weight of its own link.
-  __device__ __forceinline__ void add_to(Sum<L>& sum, typename L::Real weight) const {
+  JAXKNN_DEVICE void add_to(Sum<L>& sum, typename L::Real weight) const {
 #pragma unroll
     for (int i = 0; i < L::kInFlight; ++i) {
       sum.add(shuffle_within<L::kInFlight>(weight, i), fragment[i]);
@@ -96,7 +96,7 @@ struct Gathered {
 
 // Loads the rows of the links in flight from one or more arrays. Each lane brings its own token.
 template <class L, class... Arrays>
-__device__ __forceinline__ void gather(int own_token, const Lanes& lanes, Arrays&... arrays) {
+JAXKNN_DEVICE void gather(int own_token, const Lanes& lanes, Arrays&... arrays) {
   const auto load = [&](auto load_row) {
 #pragma unroll
     for (int i = 0; i < L::kInFlight; ++i) {

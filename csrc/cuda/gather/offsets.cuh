@@ -5,17 +5,15 @@
 // queries, and after one block barrier thread 0 adds the groups in order.
 #pragma once
 
-#include "cuda/bias_sum.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/attention.cuh"
-#include "geometry/window.h"
 
 namespace jaxknn::gpu {
 
 inline constexpr int kOffsetThreads = 128;
 
 // The key at an entry of a query's position bias, or -1.
-__device__ __forceinline__ int key_at(const Window::Row<Side::kQueries>& row, int offset) {
+JAXKNN_DEVICE int key_at(const Window::Row<Side::kQueries>& row, int offset) {
   int place[kAxes];
 #pragma unroll
   for (int a = kAxes - 1; a >= 0; --a) {

@@ -14,13 +14,13 @@ inline constexpr bool kStaysPacked =
 
 // A row in head-dim splits takes the general way.
 template <class L>
-__device__ __forceinline__ bool is_whole(const Lanes& lanes) {
+JAXKNN_DEVICE bool is_whole(const Lanes& lanes) {
   return !L::kDimSplits || lanes.dim_splits == 1;
 }
 
 // Each lane gets the sum for its own link. `quad_sums(first, sums)` fills in those of two links.
 template <class L, class QuadSums>
-__device__ __forceinline__ float own_sum(const Lanes& lanes, QuadSums quad_sums) {
+JAXKNN_DEVICE float own_sum(const Lanes& lanes, QuadSums quad_sums) {
   float own = 0;
 #pragma unroll
   for (int first = 0; first < L::kInFlight; first += 2) {
@@ -33,9 +33,8 @@ __device__ __forceinline__ float own_sum(const Lanes& lanes, QuadSums quad_sums)
 
 // Of the products of every quad's rows with every quad's, those on the diagonal count.
 template <class L>
-__device__ __forceinline__ float packed_dot(const Fragment<L>& own,
-                                            const Fragment<L> (&others)[L::kInFlight],
-                                            const Lanes& lanes) {
+JAXKNN_DEVICE float packed_dot(const Fragment<L>& own, const Fragment<L> (&others)[L::kInFlight],
+                               const Lanes& lanes) {
   return own_sum<L>(lanes, [&](int first, float (&sums)[2]) {
     const Fragment<L>&a = others[first], &b = others[first + 1];
     float c[4] = {};

@@ -1,9 +1,7 @@
 // Launches the kernels of a pass.
 #pragma once
 
-#include "cuda/gather/attention.cuh"
 #include "cuda/gather/choice.cuh"
-#include "cuda/gather/gather.h"
 #include "cuda/gather/offsets.cuh"
 #include "cuda/gather/steps.cuh"
 #include "cuda/gather/table_sums.cuh"
@@ -54,5 +52,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
   };
   std::visit(run, task.geometry);
 }
+
+template void run_gather<JAXKNN_ELEMENT>(Family, const AttentionTask&, Stream);
 
 }  // namespace jaxknn::gpu

@@ -14,12 +14,12 @@ class Pairs {
  public:
   using Real = RealOf<T>;
 
-  __device__ __forceinline__ Pairs(const PairOperand& operand, char* data, int head, bool present)
+  JAXKNN_DEVICE Pairs(const PairOperand& operand, char* data, int head, bool present)
       : operand_(operand), data_(data), head_(head), present_(present) {}
 
   // Starts to read the number of a link of a token on `kSide`; only `number` waits for it.
   template <Side kSide>
-  __device__ __forceinline__ Real fetch(int own_token, const Link& link) const {
+  JAXKNN_DEVICE Real fetch(int own_token, const Link& link) const {
     if (!present_ || link.token < 0) return 0;
     const int64_t at =
         operand_.offset(kSide == Side::kQueries ? own_token : link.token, link.slot, head_);
@@ -29,7 +29,7 @@ class Pairs {
     return as<Real>()[at];
   }
 
-  __device__ __forceinline__ Real number(Real fetched) const {
+  JAXKNN_DEVICE Real number(Real fetched) const {
     if constexpr (sizeof(T) == 2) {
       if (is_narrow()) return unpack(T{}, bit_cast<uint32_t>(fetched), 0);
     }
@@ -37,14 +37,14 @@ class Pairs {
   }
 
   // A link whose number is `empty` becomes an empty slot, so that its row is never read.
-  __device__ __forceinline__ Real number(Real fetched, Link& link, Real empty) const {
+  JAXKNN_DEVICE Real number(Real fetched, Link& link, Real empty) const {
     if (!present_) return 0;
     const Real found = number(fetched);
     if (found == empty) link.token = -1;
     return found;
   }
 
-  __device__ __forceinline__ void write(int query, const Link& link, Real number) const {
+  JAXKNN_DEVICE void write(int query, const Link& link, Real number) const {
     if (!present_ || link.slot < 0) return;
     const int64_t at = operand_.offset(query, link.slot, head_);
     if (is_narrow()) {
@@ -55,10 +55,10 @@ class Pairs {
   }
 
  private:
-  __device__ __forceinline__ bool is_narrow() const { return sizeof(T) == 2 && operand_.narrow; }
+  JAXKNN_DEVICE bool is_narrow() const { return sizeof(T) == 2 && operand_.narrow; }
 
   template <class Stored>
-  __device__ __forceinline__ Stored* as() const {
+  JAXKNN_DEVICE Stored* as() const {
     return reinterpret_cast<Stored*>(data_);
   }
 
@@ -80,40 +80,39 @@ struct Place {
   int head;  // on the kernel's own side
   Lanes lanes;
 
-  __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
-  __device__ __forceinline__ int group() const { return kPlain ? 1 : p.group.value(); }
+  JAXKNN_DEVICE bool has(const Operand& option) const { return !kPlain && option; }
+  JAXKNN_DEVICE int group() const { return kPlain ? 1 : p.group.value(); }
 
-  __device__ __forceinline__ Rows<L> rows(const Operand& array, int dim, int at_head) const {
+  JAXKNN_DEVICE Rows<L> rows(const Operand& array, int dim, int at_head) const {
     return Rows<L>(data<typename L::Element>(array), at_head, array.token_bytes, dim, lanes);
   }
 
   template <class T = typename L::Real>
-  __device__ __forceinline__ Column<T> column(const Operand& array, int at_head) const {
+  JAXKNN_DEVICE Column<T> column(const Operand& array, int at_head) const {
     return Column<T>(data<T>(array), at_head, array.token_bytes);
   }
 
-  __device__ __forceinline__ Pairs<typename L::Element> bias(const PairOperand& array,
-                                                             int at_head) const {
+  JAXKNN_DEVICE Pairs<typename L::Element> bias(const PairOperand& array, int at_head) const {
     return {array, data<char>(array), at_head, has(array)};
   }
 
-  __device__ __forceinline__ Pairs<typename L::Element> pairs(int at_head) const {
+  JAXKNN_DEVICE Pairs<typename L::Element> pairs(int at_head) const {
     return {p.pairs, data<char>(p.pairs), at_head, true};
   }
 
   // One query's numbers by slot, for an inner loop that knows how they are stored.
   template <class Stored>
-  __device__ __forceinline__ Column<Stored> pairs_of(int query) const {
+  JAXKNN_DEVICE Column<Stored> pairs_of(int query) const {
     Stored* const first = data<Stored>(p.pairs) + p.pairs.offset(query, 0, head);
     return Column<Stored>(kept(first), 0, p.pairs.slot_stride * sizeof(Stored));
   }
 
-  __device__ __forceinline__ Hooks<Math, typename L::Real, kPlain> hooks() const {
+  JAXKNN_DEVICE Hooks<Math, typename L::Real, kPlain> hooks() const {
     return {p.score_mod, *data<typename L::Real>(p.scale)};
   }
 
   template <class T>
-  __device__ __forceinline__ T* data(const Operand& array) const {
+  JAXKNN_DEVICE T* data(const Operand& array) const {
     return array.at<T, kPlain>(p.batch, entry);
   }
 };

@@ -19,13 +19,11 @@ struct Grouping {
   int far;         // least neighbors this far apart come from rows that outgrow L2
   bool is_square;  // whether a neighbor has a row too
 
-  __device__ __forceinline__ Reordering own() const {
-    return {reordering.at<int>(blockIdx.y), tokens};
-  }
+  JAXKNN_DEVICE Reordering own() const { return {reordering.at<int>(blockIdx.y), tokens}; }
 
   // Shares them out among the blocks from `first_block` on.
   template <class Body>
-  __device__ __forceinline__ void for_each_token(int first_block, Body body) const {
+  JAXKNN_DEVICE void for_each_token(int first_block, Body body) const {
     for (int token = (blockIdx.x - first_block) * kThreads + threadIdx.x; token < tokens;
          token += (gridDim.x - first_block) * kThreads) {
       body(token);
@@ -40,7 +38,7 @@ struct SomeLinks {
   uint32_t tokens[kCount];
 
   template <class Row>
-  __device__ __forceinline__ SomeLinks(const Row& row, int first) {
+  JAXKNN_DEVICE SomeLinks(const Row& row, int first) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       tokens[i] = row.size ? link_at(row, smaller(first + i, row.size - 1)).token : kEmpty;
@@ -49,7 +47,7 @@ struct SomeLinks {
 
 // Among a row's first links. A row with none gives the token itself.
 template <class RowOf>
-__device__ __forceinline__ int least_neighbor(RowOf row_of, int token) {
+JAXKNN_DEVICE int least_neighbor(RowOf row_of, int token) {
   const auto row = row_of(token);
   uint32_t least = SomeLinks::kEmpty;
 #pragma unroll 1
@@ -60,7 +58,7 @@ __device__ __forceinline__ int least_neighbor(RowOf row_of, int token) {
 }
 
 template <class RowOf>
-__device__ __forceinline__ bool share_a_third(RowOf row_of, uint32_t a, uint32_t b) {
+JAXKNN_DEVICE bool share_a_third(RowOf row_of, uint32_t a, uint32_t b) {
   const SomeLinks of_a(row_of(a), 0), of_b(row_of(b), 0);
   bool found = false;
   for (uint32_t x : of_a.tokens) {

@@ -8,20 +8,16 @@ namespace jaxknn::gpu {
 // What a kernel reads of one batch entry's order. `is_planned` comes from `plan_reordering`.
 class TokenOrder {
  public:
-  __device__ __forceinline__ TokenOrder(const Problem& p, int entry, int tokens, bool is_planned)
+  JAXKNN_DEVICE TokenOrder(const Problem& p, int entry, int tokens, bool is_planned)
       : p_(p),
         entry_(entry),
         tokens_(tokens),
         applies_(is_planned && load_lasting(&own().are_grouped())) {}
 
-  __device__ __forceinline__ int operator[](int index) const {
-    return applies_ ? own().order()[index] : index;
-  }
+  JAXKNN_DEVICE int operator[](int index) const { return applies_ ? own().order()[index] : index; }
 
  private:
-  __device__ __forceinline__ Reordering own() const {
-    return {p_.reordering.at<int>(entry_), tokens_};
-  }
+  JAXKNN_DEVICE Reordering own() const { return {p_.reordering.at<int>(entry_), tokens_}; }
 
   const Problem& p_;
   const int entry_, tokens_;

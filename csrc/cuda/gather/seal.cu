@@ -1,8 +1,8 @@
 // Compares a neighborhood's arrays with their seal: see common/seal.h. Each warp leaves its part of
 // the difference in shared memory, and after one block barrier all of them add the parts up.
+#include "cuda/backend.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/device/ptx.cuh"
-#include "cuda/gather/gather.h"
 
 namespace jaxknn::gpu {
 namespace {

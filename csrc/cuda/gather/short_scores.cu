@@ -2,10 +2,10 @@
 // for every edge costs less than walking rows of uneven length.
 //
 // s = query[receiver] . key[sender]. Threads exchange nothing.
+#include "cuda/backend.h"
 #include "cuda/choice.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/dots.cuh"
-#include "cuda/gather/gather.h"
 
 namespace jaxknn::gpu {
 namespace {

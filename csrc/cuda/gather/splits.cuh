@@ -5,10 +5,8 @@
 // merge.cu adds each row's records in a fixed order.
 #pragma once
 
-#include "common/problem.h"
 #include "cuda/backend.h"
 #include "cuda/gather/layout.cuh"
-#include "geometry/ranges.h"
 
 namespace jaxknn::gpu {
 
@@ -60,18 +58,17 @@ struct Splits {
     return splits;
   }
 
-  __device__ __forceinline__ bool is_long(int size) const { return size > length.value(); }
+  JAXKNN_DEVICE bool is_long(int size) const { return size > length.value(); }
 
   template <class G>
-  __device__ __forceinline__ bool any_long(const G& geometry, Side side, const Problem& p,
-                                           int entry) const {
+  JAXKNN_DEVICE bool any_long(const G& geometry, Side side, const Problem& p, int entry) const {
     const int token = witnesses[entry];
     return in_range(token, side == Side::kQueries ? p.queries : p.keys) &&
            is_long(geometry.ranges(side, p.batch, entry).of(token).size);
   }
 
   template <class Real>
-  __device__ __forceinline__ Real* record(int entry, int split, int head) const {
+  JAXKNN_DEVICE Real* record(int entry, int split, int head) const {
     return reinterpret_cast<Real*>(records) +
            ((int64_t{entry} * count + split) * heads + head) * record_size;
   }
@@ -84,8 +81,8 @@ struct Split {
   SplitLead lead = {};
 
   template <class G>
-  __device__ __forceinline__ Split(const Splits& splits, const G& geometry, Side side,
-                                   const Batch& batch, int entry, int index) {
+  JAXKNN_DEVICE Split(const Splits& splits, const G& geometry, Side side, const Batch& batch,
+                      int entry, int index) {
     const auto ranges = geometry.ranges(side, batch, entry);
     const int length = splits.length.value();
     token = ranges.owner(index * length);
@@ -107,20 +104,20 @@ struct Job {
   bool active;   // lanes past the end of a tile repeat a real token for the warp's shuffles
   Real* record;  // for a split
 
-  __device__ __forceinline__ bool writes_pairs() const {
+  JAXKNN_DEVICE bool writes_pairs() const {
     return active && lanes.index < L::kInFlight && lanes.dim_split == 0;
   }
 
-  __device__ __forceinline__ void write(const Sum<L>& sum, int dim,
-                                        const Real (&numbers)[RowSums::kNumbers] = {}) const {
+  JAXKNN_DEVICE void write(const Sum<L>& sum, int dim,
+                           const Real (&numbers)[RowSums::kNumbers] = {}) const {
     sum.store(record + RowSums::kNumbers, dim, lanes);
     if (lanes.leads()) record[0] = numbers[0], record[1] = numbers[1], record[2] = numbers[2];
   }
 
   // A key's two gradients go to its rows, or to the split's record.
-  __device__ __forceinline__ void finish_key(const Problem& p, int token, const Rows<L>& d_keys,
-                                             const Sum<L>& d_key, const Rows<L>& d_values,
-                                             const Sum<L>& d_value) const {
+  JAXKNN_DEVICE void finish_key(const Problem& p, int token, const Rows<L>& d_keys,
+                                const Sum<L>& d_key, const Rows<L>& d_values,
+                                const Sum<L>& d_value) const {
     if (!active) return;
     if (!record) return d_keys.store(token, d_key), d_values.store(token, d_value);
     write(d_key, p.dim);

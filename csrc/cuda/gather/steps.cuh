@@ -18,7 +18,7 @@ struct Scores {
   static RowSums results(const Problem&) { return {}; }
 
   template <bool kPlain, class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, at.head);
     const auto keys = at.rows(p.key, p.dim, p.group.quotient(at.head)).hot();
@@ -48,7 +48,7 @@ struct Aggregate {
   static RowSums results(const Problem& p) { return {{kByQuery ? p.query : p.key}, {p.dim}}; }
 
   template <bool kPlain, class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
     const Problem& p = at.p;
     const int members = kByQuery ? 1 : at.group();
     const int first_head = at.head * members;

@@ -8,7 +8,6 @@
 #include "cuda/gather/place.cuh"
 #include "cuda/gather/reordering.cuh"
 #include "cuda/gather/splits.cuh"
-#include "geometry/geometry.h"
 
 namespace jaxknn::gpu {
 

@@ -23,7 +23,7 @@ struct MatchKernel : OneBuild {
       L::kPacked ? L::registers(kRegisters, kWideRegisters) : kWideRegisters;
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void run(const Place<L, false>& at, ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void run(const Place<L, false>& at, ForEachJob for_each_job) {
     // Only the common layouts gain enough for that.
     if constexpr (!L::kHasPlain)
       return Kernel::with_metric(at.p.metric, at, for_each_job);
@@ -42,7 +42,7 @@ struct Corners {
   Real row_max[kCorners] = {kLowest<Real>, kLowest<Real>, kLowest<Real>, kLowest<Real>};
   Real row_sum[kCorners] = {}, mean[kCorners] = {};
 
-  __device__ __forceinline__ void add(int corners, Real logit, Real number = 0) {
+  JAXKNN_DEVICE void add(int corners, Real logit, Real number = 0) {
 #pragma unroll
     for (int c = 0; c < kCorners; ++c) {
       const Real own = Hooks<Math, Real>::masked(corners >> c & 1, logit);
@@ -56,7 +56,7 @@ struct Corners {
 
   // Joins the lanes' sums, and gives what turns a corner's exponentials into weights.
   template <bool kMeans>
-  __device__ __forceinline__ void finish(const Spot<Real>& spot, Real (&factor)[kCorners]) {
+  JAXKNN_DEVICE void finish(const Spot<Real>& spot, Real (&factor)[kCorners]) {
 #pragma unroll
     for (int c = 0; c < kCorners; ++c) {
       const Real top = over_links<L>(row_max[c], [](Real a, Real b) { return fmax(a, b); });
@@ -70,8 +70,7 @@ struct Corners {
 
 // One query's weights, or their cotangents.
 template <class L, bool kPlain>
-__device__ __forceinline__ auto weights_of(const Place<L, kPlain>& at, const Match& match,
-                                           int& query) {
+JAXKNN_DEVICE auto weights_of(const Place<L, kPlain>& at, const Match& match, int& query) {
   const int head = match.heads.divide(query);
   return at.bias(at.p.pairs, head);
 }
@@ -85,8 +84,8 @@ struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
   static RowSums results(const Problem& p) { return {{p.output}, {p.value_dim}}; }
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void with_metric(Metric metric, const Place<L, false>& at,
-                                                     ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void with_metric(Metric metric, const Place<L, false>& at,
+                                        ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, 0), outputs = at.rows(p.output, p.value_dim, 0);
     const auto keys = at.rows(p.key, p.dim, 0).hot();
@@ -140,8 +139,8 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
   static RowSums results(const Problem& p) { return {{p.d_query}, {p.dim}}; }
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void with_metric(Metric metric, const Place<L, false>& at,
-                                                     ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void with_metric(Metric metric, const Place<L, false>& at,
+                                        ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto queries = at.rows(p.query, p.dim, 0), d_queries = at.rows(p.d_query, p.dim, 0);
     const auto d_outputs = at.rows(p.d_output, p.value_dim, 0);
@@ -217,8 +216,8 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
   static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
 
   template <class ForEachJob>
-  __device__ __forceinline__ static void with_metric(Metric metric, const Place<L, false>& at,
-                                                     ForEachJob for_each_job) {
+  JAXKNN_DEVICE static void with_metric(Metric metric, const Place<L, false>& at,
+                                        ForEachJob for_each_job) {
     const Problem& p = at.p;
     const auto keys = at.rows(p.key, p.dim, 0), values = at.rows(p.value, p.value_dim, 0);
     const auto d_keys = at.rows(p.d_key, p.dim, 0), d_values = at.rows(p.d_value, p.value_dim, 0);

@@ -1,6 +1,6 @@
 // Finishes the sort of a match's queries by their window's corner, with a thread for each entry.
+#include "cuda/backend.h"
 #include "cuda/device/launch.cuh"
-#include "cuda/match/match.h"
 
 namespace jaxknn::gpu {
 namespace {

@@ -9,23 +9,22 @@ namespace jaxknn::gpu {
 
 struct AbsoluteDifference {
   template <class Real>
-  __device__ __forceinline__ static Real add(Real a, Real b, Real sum) {
+  JAXKNN_DEVICE static Real add(Real a, Real b, Real sum) {
     return sum + fabs(a - b);
   }
 };
 
 struct SquaredDifference {
   template <class Real>
-  __device__ __forceinline__ static Real add(Real a, Real b, Real sum) {
+  JAXKNN_DEVICE static Real add(Real a, Real b, Real sum) {
     return fma(a - b, a - b, sum);
   }
 };
 
 // Each lane gets the score of its own link.
 template <class L>
-__device__ __forceinline__ typename L::Real score_of(Metric metric, const OwnRow<L>& own,
-                                                     const Gathered<L>& others,
-                                                     const Lanes& lanes) {
+JAXKNN_DEVICE typename L::Real score_of(Metric metric, const OwnRow<L>& own,
+                                        const Gathered<L>& others, const Lanes& lanes) {
   if (metric == Metric::kDot) return dot(own, others, lanes);
   if (metric == Metric::kL2) return -sqrt(dot<L, SquaredDifference>(own, others, lanes));
   if constexpr (kStaysPacked<L>) {
@@ -36,9 +35,8 @@ __device__ __forceinline__ typename L::Real score_of(Metric metric, const OwnRow
 
 // Adds the scores' gradients in the own row. Each lane brings its own link's score and cotangent.
 template <class L, class Real>
-__device__ __forceinline__ void add_slopes(Metric metric, const OwnRow<L>& own,
-                                           const Gathered<L>& others, Real score, Real d_score,
-                                           Sum<L>& sum) {
+JAXKNN_DEVICE void add_slopes(Metric metric, const OwnRow<L>& own, const Gathered<L>& others,
+                              Real score, Real d_score, Sum<L>& sum) {
   const auto add = [&](Real own_factor, auto add_term) {
 #pragma unroll
     for (int link = 0; link < L::kInFlight; ++link) {

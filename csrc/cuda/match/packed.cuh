@@ -7,8 +7,8 @@ namespace jaxknn::gpu {
 
 // Minus the sum of |a - b|, as the sum of the smaller less the larger: neither is rounded.
 template <class L>
-__device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathered<L>& others,
-                                           const Lanes& lanes) {
+JAXKNN_DEVICE float packed_l1(const Fragment<L>& own, const Gathered<L>& others,
+                              const Lanes& lanes) {
   using T = typename L::Element;
   constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
   return own_sum<L>(lanes, [&](int first, float (&sums)[2]) {
@@ -28,8 +28,8 @@ __device__ __forceinline__ float packed_l1(const Fragment<L>& own, const Gathere
 
 // The gradient of that in the own row. Only float16 has packed comparisons on every device.
 template <class L>
-__device__ __forceinline__ void add_packed_signs(const Fragment<L>& own, const Gathered<L>& others,
-                                                 float d_score, Sum<L>& sum) {
+JAXKNN_DEVICE void add_packed_signs(const Fragment<L>& own, const Gathered<L>& others,
+                                    float d_score, Sum<L>& sum) {
 #pragma unroll
   for (int link = 0; link < L::kInFlight; ++link) {
     const float step = shuffle_within<L::kInFlight>(d_score, link);

@@ -4,7 +4,6 @@
 #include "cuda/gather/choice.cuh"
 #include "cuda/gather/tiles.cuh"
 #include "cuda/match/attention.cuh"
-#include "cuda/match/match.h"
 
 namespace jaxknn::gpu {
 
@@ -25,5 +24,7 @@ void run_match(const MatchTask& task, Stream stream) {
     launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
   });
 }
+
+template void run_match<JAXKNN_ELEMENT>(const MatchTask&, Stream);
 
 }  // namespace jaxknn::gpu

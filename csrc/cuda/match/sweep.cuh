@@ -13,7 +13,7 @@ struct SlotBlock {
   int first, down, right;  // the first token, and the steps to the others
   int slot, corners;       // of this lane's link
 
-  __device__ __forceinline__ Gathered<L> gather(const Rows<L>& rows) const {
+  JAXKNN_DEVICE Gathered<L> gather(const Rows<L>& rows) const {
     Gathered<L> found(rows);
 #pragma unroll
     for (int i = 0; i < L::kInFlight; ++i) {
@@ -23,11 +23,11 @@ struct SlotBlock {
     return found;
   }
 
-  __device__ __forceinline__ bool is_in(int corner) const { return corners >> corner & 1; }
+  JAXKNN_DEVICE bool is_in(int corner) const { return corners >> corner & 1; }
 };
 
 template <class L, class Row, class Body>
-__device__ __forceinline__ void sweep(const Row& row, Body body) {
+JAXKNN_DEVICE void sweep(const Row& row, Body body) {
   const Match& match = *row.match;
   const int right = match.key_heads.value(), down = match.columns.value() * right;
   const int first = row.spot.pixel * right + row.key_head, width = match.width.value();
@@ -50,8 +50,8 @@ struct Recall {
 
   static int bytes(int slots) { return smaller(slots / L::kInFlight, kBlocks) * sizeof(Numbers); }
 
-  __device__ __forceinline__ static bool has(int block) { return block < kBlocks; }
-  __device__ __forceinline__ static Numbers& at(int block) {
+  JAXKNN_DEVICE static bool has(int block) { return block < kBlocks; }
+  JAXKNN_DEVICE static Numbers& at(int block) {
     return shared_memory<Numbers>()[block * blockDim.x + threadIdx.x];
   }
 };

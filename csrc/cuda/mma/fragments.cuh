@@ -15,8 +15,8 @@ struct Tile {
   static constexpr int kSize = 8;
   float at[2][4] = {};
 
-  __device__ __forceinline__ float& operator[](int i) { return at[i / 4][i % 4]; }
-  __device__ __forceinline__ float operator[](int i) const { return at[i / 4][i % 4]; }
+  JAXKNN_DEVICE float& operator[](int i) { return at[i / 4][i % 4]; }
+  JAXKNN_DEVICE float operator[](int i) const { return at[i / 4][i % 4]; }
   // Which of this lane's two rows, and of its four tokens, a number belongs to.
   __device__ static constexpr int row(int i) { return i / 2 % 2; }
   __device__ static constexpr int column(int i) { return i / 4 * 2 + i % 2; }
@@ -28,7 +28,7 @@ struct StepRows {
   Shared for_dots, for_sums;
   Shared columns[4];  // those of this lane's four tokens
 
-  __device__ __forceinline__ StepRows shifted(int bytes) const {
+  JAXKNN_DEVICE StepRows shifted(int bytes) const {
     return {for_dots + bytes,
             for_sums + bytes,
             {columns[0] + bytes, columns[1] + bytes, columns[2] + bytes, columns[3] + bytes}};
@@ -37,7 +37,7 @@ struct StepRows {
 
 // Word i of lane t trades places with word t of lane i, so that global memory sees 16-byte
 // accesses.
-__device__ __forceinline__ void transpose_in_quad(Words& words) {
+JAXKNN_DEVICE void transpose_in_quad(Words& words) {
 #pragma unroll
   for (int mask = 1; mask <= 2; mask *= 2) {
     const bool upper = threadIdx.x & mask;
@@ -51,12 +51,12 @@ __device__ __forceinline__ void transpose_in_quad(Words& words) {
   }
 }
 
-__device__ __forceinline__ float sum_in_quad(float value) {
+JAXKNN_DEVICE float sum_in_quad(float value) {
   value += shuffle_xor(value, 1);
   return value + shuffle_xor(value, 2);
 }
 
-__device__ __forceinline__ ScaleShare<float> sum_in_quad(const ScaleShare<float>& own) {
+JAXKNN_DEVICE ScaleShare<float> sum_in_quad(const ScaleShare<float>& own) {
   return {sum_in_quad(own.sum), sum_in_quad(own.excess), sum_in_quad(own.mean_score)};
 }
 
@@ -64,15 +64,14 @@ __device__ __forceinline__ ScaleShare<float> sum_in_quad(const ScaleShare<float>
 struct Tf32Pair {
   uint32_t high, low;
 
-  __device__ __forceinline__ Tf32Pair(uint32_t bits)
+  JAXKNN_DEVICE Tf32Pair(uint32_t bits)
       : high((bits + 0x1000) & 0xffffe000u),
         low(bit_cast<uint32_t>(bit_cast<float>(bits) - bit_cast<float>(high))) {}
 };
 
 // c += a b at float32 accuracy. With kSwapped, the transposed product gives the same bits.
 template <bool kSwapped = false>
-__device__ __forceinline__ void mma_3xtf32(float (&c)[4], const Tf32Pair (&a)[4], Tf32Pair b0,
-                                           Tf32Pair b1) {
+JAXKNN_DEVICE void mma_3xtf32(float (&c)[4], const Tf32Pair (&a)[4], Tf32Pair b0, Tf32Pair b1) {
   const uint32_t high[4] = {a[0].high, a[1].high, a[2].high, a[3].high};
   const uint32_t low[4] = {a[0].low, a[1].low, a[2].low, a[3].low};
   if (kSwapped) mma_tf32(c, high, b0.low, b1.low);
@@ -87,12 +86,12 @@ struct HeadRows {
   char* first;
   int stride, bytes;
 
-  __device__ __forceinline__ HeadRows(T* array, int head, int stride, int dim)
+  JAXKNN_DEVICE HeadRows(T* array, int head, int stride, int dim)
       : first(reinterpret_cast<char*>(array + head * dim)),
         stride(stride),
         bytes(dim * sizeof(T)) {}
 
-  __device__ __forceinline__ char* row(int token) const { return advance(first, token, stride); }
+  JAXKNN_DEVICE char* row(int token) const { return advance(first, token, stride); }
 };
 
 // The patch's own rows, as they lie in memory: lane t has chunks t, t + 4, ... of its two rows.
@@ -102,7 +101,7 @@ struct LoadedRows {
   static constexpr int kRuns = kDim * sizeof(T) / 64;
   Words chunk[2][kRuns] = {};
 
-  __device__ __forceinline__ LoadedRows(const HeadRows<T>& rows, const int (&tokens)[2]) {
+  JAXKNN_DEVICE LoadedRows(const HeadRows<T>& rows, const int (&tokens)[2]) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -113,7 +112,7 @@ struct LoadedRows {
     }
   }
 
-  __device__ __forceinline__ float dot(const LoadedRows& other, int h) const {
+  JAXKNN_DEVICE float dot(const LoadedRows& other, int h) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; ++i) {
@@ -135,7 +134,7 @@ struct OwnRows {
   static constexpr int kCount = kDim * sizeof(T) / 32;
   uint32_t operand[kCount][4];
 
-  __device__ __forceinline__ void take(LoadedRows<T, kDim> rows) {
+  JAXKNN_DEVICE void take(LoadedRows<T, kDim> rows) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -150,7 +149,7 @@ struct OwnRows {
 
   // The dot product of each own row with each of a step's rows.
   template <bool kSwapped>
-  __device__ __forceinline__ Tile times(const StepRows& step, int dim) const {
+  JAXKNN_DEVICE Tile times(const StepRows& step, int dim) const {
     Tile result;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
@@ -188,7 +187,7 @@ struct PatchSums {
   // column 32r + 8t + 4c + i, which lets a lane read 16 bytes at a time.
   float sum[kDim / 8][4] = {};
 
-  __device__ __forceinline__ void add(const Tile& weights, const StepRows& step) {
+  JAXKNN_DEVICE void add(const Tile& weights, const StepRows& step) {
     const auto& w = weights.at;
     if constexpr (sizeof(T) == 2) {
       const uint32_t a[4] = {pack(T{}, w[0][0], w[0][1]), pack(T{}, w[0][2], w[0][3]),
@@ -221,12 +220,12 @@ struct PatchSums {
     }
   }
 
-  __device__ __forceinline__ void scale(int h, float factor) {
+  JAXKNN_DEVICE void scale(int h, float factor) {
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) sum[n][2 * h] *= factor, sum[n][2 * h + 1] *= factor;
   }
 
-  __device__ __forceinline__ void store(const HeadRows<T>& rows, const int (&tokens)[2]) const {
+  JAXKNN_DEVICE void store(const HeadRows<T>& rows, const int (&tokens)[2]) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const auto write = [&](int at, const Words& words) {

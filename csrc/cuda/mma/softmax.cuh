@@ -13,7 +13,7 @@ inline constexpr float kHugeLogit = 1024;
 // Runs `body` if any lane has voted for it. As a loop it stays a branch; the assembler would
 // predicate a plain `if`, and spend the time of its instructions on every step.
 template <class Body>
-__device__ __forceinline__ void seldom(uint32_t votes, Body body) {
+JAXKNN_DEVICE void seldom(uint32_t votes, Body body) {
 #pragma unroll 1
   for (; votes != 0; votes = warp_ballot(false)) body();
 }
@@ -21,11 +21,11 @@ __device__ __forceinline__ void seldom(uint32_t votes, Body body) {
 // A pair's number x has the weight 2^(factor * x), for a positive factor.
 class RowSoftmaxes {
  public:
-  __device__ __forceinline__ explicit RowSoftmaxes(float factor) : factor_(factor) {}
+  JAXKNN_DEVICE explicit RowSoftmaxes(float factor) : factor_(factor) {}
 
   // For a whole warp, before it weighs `x`.
   template <class Numbers, class Sums>
-  __device__ __forceinline__ void follow(Numbers& x, Sums& sums) {
+  JAXKNN_DEVICE void follow(Numbers& x, Sums& sums) {
     float top[2] = {x[0], x[2]};
 #pragma unroll
     for (int i = 1; i < Numbers::kSize; ++i) {
@@ -52,13 +52,13 @@ class RowSoftmaxes {
 
   // Turns a number into its weight.
   template <class Numbers>
-  __device__ __forceinline__ void weigh(Numbers& x, int i) {
+  JAXKNN_DEVICE void weigh(Numbers& x, int i) {
     x[i] = BareHooks::folded_weight(x[i], factor_, offset_[Tile::row(i)]);
     row_sum_[Tile::row(i)] += x[i];
   }
 
   template <class Sums>
-  __device__ __forceinline__ void normalize(Sums& sums) {
+  JAXKNN_DEVICE void normalize(Sums& sums) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       row_sum_[h] = sum_in_quad(row_sum_[h]);
@@ -68,7 +68,7 @@ class RowSoftmaxes {
 
   // After `normalize`, calls `write(token, softmax)` once in each quad for each real row.
   template <class Write>
-  __device__ __forceinline__ void for_own_row(const int (&tokens)[2], Write write) const {
+  JAXKNN_DEVICE void for_own_row(const int (&tokens)[2], Write write) const {
     const bool second = threadIdx.x % 4 == 1;
     const int token = second ? tokens[1] : tokens[0];
     if (threadIdx.x % 4 >= 2 || token < 0) return;

@@ -24,7 +24,7 @@ struct Descent {
   Selection selection;
   int within = 0;  // this lane's share
 
-  __device__ __forceinline__ void visit_leaf(uint32_t leaf, bool is_first) {
+  JAXKNN_DEVICE void visit_leaf(uint32_t leaf, bool is_first) {
     const Real squared = query.squared_to(step(points, leaf, kDim * kFan));
     const uint32_t index = *step(indices, leaf, kFan);
     const bool in_segment =
@@ -36,7 +36,7 @@ struct Descent {
 
   // Goes through the children, on `kLevel`, of one parent: the nearest first.
   template <int kLevel>
-  __device__ __forceinline__ void visit(uint32_t parent) {
+  JAXKNN_DEVICE void visit(uint32_t parent) {
     // A level above the tree has one node, which is always visited.
     const bool exists = kLevel < 2 || kLevel < layout.levels;
     Prospect<Real> own;
@@ -64,15 +64,15 @@ struct Descent {
 
  private:
   template <class T>
-  __device__ __forceinline__ static const T* step(const T* first, uint32_t count, int stride) {
+  JAXKNN_DEVICE static const T* step(const T* first, uint32_t count, int stride) {
     return reinterpret_cast<const T*>(
         advance(reinterpret_cast<char*>(const_cast<T*>(first)), count, stride * sizeof(T)));
   }
 };
 
 template <class Selection, bool kPlain, class Real, int kDim>
-__device__ __forceinline__ void descend(const Search& s, const Located<Real, kDim>& located,
-                                        const Cloud<Real>& all_queries, int entry, int position) {
+JAXKNN_DEVICE void descend(const Search& s, const Located<Real, kDim>& located,
+                           const Cloud<Real>& all_queries, int entry, int position) {
   const int warp = threadIdx.x / kWarpSize, lane = lane_index();
   const Cloud<Real> queries = all_queries[s.queries_of(entry)];
   const Tree<Real, kDim> tree = located.trees[s.cloud_of(entry)];

@@ -6,11 +6,11 @@
 namespace jaxknn::gpu {
 
 // As signed integers, the bits of distances and of -1 are in the order of their values.
-__device__ __forceinline__ float warp_greatest(float own) {
+JAXKNN_DEVICE float warp_greatest(float own) {
   return bit_cast<float>(warp_max(bit_cast<int>(own)));
 }
 
-__device__ __forceinline__ double warp_greatest(double own) {
+JAXKNN_DEVICE double warp_greatest(double own) {
   const uint64_t bits = bit_cast<uint64_t>(own);
   const uint32_t high = warp_max(static_cast<int>(bits >> 32));
   const uint32_t low = ~warp_min(high == bits >> 32 ? ~static_cast<uint32_t>(bits) : ~0u);
@@ -19,7 +19,7 @@ __device__ __forceinline__ double warp_greatest(double own) {
 
 // Unless kSorted, a point's position is its index.
 template <bool kSorted = true, class Real>
-__device__ __forceinline__ Farthest<Real> warp_farthest(const Farthest<Real>& own) {
+JAXKNN_DEVICE Farthest<Real> warp_farthest(const Farthest<Real>& own) {
   const Real squared = warp_greatest(own.squared);
   const uint32_t index = warp_min(own.squared == squared ? own.index : kNoIndex);
   if (!kSorted) return {squared, index, larger<int>(index, 0)};

@@ -18,14 +18,14 @@ class Heaps {
   Candidate<Real> worst;  // only what comes before it can enter
 
   // Empty places have negative indices that differ, so all candidates have different ranks.
-  __device__ __forceinline__ Heaps(Shared start, int k, Real limit, bool has_query)
+  JAXKNN_DEVICE Heaps(Shared start, int k, Real limit, bool has_query)
       : own_(start + lane_index() * sizeof(Candidate<Real>)), k_(k) {
     for (int i = 0; i < k + kChildren - 1; ++i)
       at(own_, i) = i < k ? Candidate<Real>{limit, kNoIndex - i} : Candidate<Real>{-2, 0};
     worst = has_query ? at(own_, 0) : Candidate<Real>{-1, 0};
   }
 
-  __device__ __forceinline__ void offer(const Candidate<Real>& candidate) {
+  JAXKNN_DEVICE void offer(const Candidate<Real>& candidate) {
     if (!(candidate < worst)) return;
     int hole = 0;
 #pragma unroll 1
@@ -45,7 +45,7 @@ class Heaps {
   }
 
   // Offers the candidates of the warp whose heaps lie `bytes_later`.
-  __device__ __forceinline__ void merge(int bytes_later) {
+  JAXKNN_DEVICE void merge(int bytes_later) {
     for (int i = 0; i < k_; ++i) {
       const Candidate<Real> other = at(own_ + bytes_later, i);
       if (is_real(other)) offer(other);
@@ -54,7 +54,7 @@ class Heaps {
 
   // Writes the results of the first `count` lanes. Adjacent lanes take one query's candidates, and
   // count their ranks.
-  __device__ __forceinline__ void write(const Answer<Real>& own, int count) const {
+  JAXKNN_DEVICE void write(const Answer<Real>& own, int count) const {
     sync_warp();
     const Shared start = own_ - lane_index() * sizeof(Candidate<Real>);
     const float inverse = reciprocal(static_cast<float>(k_));
@@ -72,10 +72,10 @@ class Heaps {
   }
 
  private:
-  __device__ __forceinline__ static bool is_real(const Candidate<Real>& candidate) {
+  JAXKNN_DEVICE static bool is_real(const Candidate<Real>& candidate) {
     return static_cast<int>(candidate.index) >= 0;
   }
-  __device__ __forceinline__ static Candidate<Real>& at(Shared heap, int node) {
+  JAXKNN_DEVICE static Candidate<Real>& at(Shared heap, int node) {
     return shared_at<Candidate<Real>>(heap + node * kPitch);
   }
 

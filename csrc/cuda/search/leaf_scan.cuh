@@ -19,8 +19,8 @@ struct LeafScan {
   }
 
   template <bool kPeriodic>
-  __device__ __forceinline__ static void fill(Tile& tile, const Real* point, const Real* query,
-                                              int axes, const Space<Real>& space) {
+  JAXKNN_DEVICE static void fill(Tile& tile, const Real* point, const Real* query, int axes,
+                                 const Space<Real>& space) {
     const int first_query = lane_index() % (kFan / kQueries) * kQueries;
     const int first_point = lane_index() / (kFan / kQueries) * kPoints;
     Adjacent<Real, kQueries> squared[kPoints] = {};
@@ -67,7 +67,7 @@ struct LeafScan {
 };
 
 // A bit for each lane whose `other` segment is this lane's own.
-__device__ __forceinline__ uint32_t lanes_in_segment(uint32_t own, uint32_t other) {
+JAXKNN_DEVICE uint32_t lanes_in_segment(uint32_t own, uint32_t other) {
   uint32_t found = 0;
   for (uint32_t waiting = warp_ballot(own != kNoSegment); waiting != 0;) {
     const uint32_t segment = shuffle(own, lowest_bit(waiting)),

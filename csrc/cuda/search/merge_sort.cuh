@@ -32,21 +32,20 @@ struct MergeSort {
     int first, count;   // within that
   };
 
-  __device__ __forceinline__ Tile own_tile() const {
+  JAXKNN_DEVICE Tile own_tile() const {
     int number = blockIdx.x;
     const int first = tiles.divide(number) * kTile;
     const int length = smaller(segment, total - number * segment);
     return {number * segment, length, first, smaller(length - first, kTile)};
   }
 
-  __device__ __forceinline__ static void load(Item* to, const Item* from, int count) {
+  JAXKNN_DEVICE static void load(Item* to, const Item* from, int count) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < count * kWords; i += kThreads)
       reinterpret_cast<uint32_t*>(to)[i] = reinterpret_cast<const uint32_t*>(from)[i];
   }
 
-  __device__ __forceinline__ static void store(Item* to, const Item* from, const uint16_t* order,
-                                               int count) {
+  JAXKNN_DEVICE static void store(Item* to, const Item* from, const uint16_t* order, int count) {
 #pragma unroll 4
     for (uint32_t i = threadIdx.x; static_cast<int>(i) < count * kWords; i += kThreads) {
       reinterpret_cast<uint32_t*>(to)[i] =
@@ -56,8 +55,8 @@ struct MergeSort {
 
   // Writes this thread's places in the merge of [begin, middle) and [middle, end).
   template <class Number>
-  __device__ __forceinline__ static void merge(const Item* items, Number number, int begin,
-                                               int middle, int end, uint16_t* order) {
+  JAXKNN_DEVICE static void merge(const Item* items, Number number, int begin, int middle, int end,
+                                  uint16_t* order) {
     const int first = threadIdx.x * kOwn, sum = first + middle;
     if (first >= end) return;
     const auto precedes = [&](int a, int b) {
@@ -108,7 +107,7 @@ __global__ void __launch_bounds__(MergeSort<Item>::kThreads)
 
 // The same as `first_where`, with a guess from each lane.
 template <class Holds>
-__device__ __forceinline__ int warp_first_where(int low, int high, Holds holds) {
+JAXKNN_DEVICE int warp_first_where(int low, int high, Holds holds) {
   while (low < high) {
     const int step = ceil_div(high - low, kWarpSize), guess = low + (lane_index() + 1) * step - 1;
     low = smaller(low + step * count_bits(warp_ballot(guess < high && !holds(guess))), high);

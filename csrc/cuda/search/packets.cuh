@@ -17,9 +17,9 @@ class Packet {
  public:
   int within = 0;
 
-  __device__ __forceinline__ Packet(const Tree<Real, kDim>& layout, const Tree<Real, kDim>& tree,
-                                    const Query<Real, kDim, !kPlain>& query, const Home& home,
-                                    uint32_t excluded, Real limit, bool counts, Heaps<Real>& heaps)
+  JAXKNN_DEVICE Packet(const Tree<Real, kDim>& layout, const Tree<Real, kDim>& tree,
+                       const Query<Real, kDim, !kPlain>& query, const Home& home, uint32_t excluded,
+                       Real limit, bool counts, Heaps<Real>& heaps)
       : layout_(layout),
         tree_(tree),
         query_(query),
@@ -30,7 +30,7 @@ class Packet {
         heaps_(heaps) {}
 
   // Gives up, and returns false, if the queries lie too far apart to share their way.
-  __device__ __forceinline__ bool search(int leaf) {
+  JAXKNN_DEVICE bool search(int leaf) {
     const bool exists = home_.begin < home_.end;
     all_ = {static_cast<int>(warp_min(exists ? home_.begin : INT32_MAX)), warp_max(home_.end),
             leaf};
@@ -49,7 +49,7 @@ class Packet {
   }
 
  private:
-  __device__ __forceinline__ void visit_leaf(int leaf) {
+  JAXKNN_DEVICE void visit_leaf(int leaf) {
     const Real* const points = tree_.cloud.template point<kDim>(leaf * kFan);
     const auto before = [&](int position) {
       return static_cast<uint32_t>((uint64_t{1} << clamp(position - leaf * kFan, 0, kFan)) - 1);
@@ -88,7 +88,7 @@ class Packet {
 
   // Goes through the children, on `kLevel`, of one parent: those nearest the leaf's middle first.
   template <int kLevel>
-  __device__ __forceinline__ void visit(int parent) {
+  JAXKNN_DEVICE void visit(int parent) {
     // A level above the tree has one node, which is always visited.
     const bool exists = kLevel < 2 || kLevel < layout_.levels;
     const int family = layout_.starts[kLevel] + parent * kFan;

@@ -12,8 +12,7 @@ namespace jaxknn::gpu {
 
 // `step(last)` gives the farthest of this thread's points, once they know of the last sample.
 template <class Real, bool kSorted, class Step>
-__device__ __forceinline__ void take_samples(const Search& s, int entry, const SampleRun& run,
-                                             Step step) {
+JAXKNN_DEVICE void take_samples(const Search& s, int entry, const SampleRun& run, Step step) {
   int* const found = s.found.at<int>(entry);
   const int warps = blockDim.x / kWarpSize;
   Farthest<Real> last;
@@ -37,8 +36,8 @@ inline constexpr int kHeldPoints = 8;
 
 // For up to kHeldPoints positions in three axes for each thread, which keeps them in registers.
 template <bool kSorted, class Real>
-__device__ __forceinline__ void sample_held(const Search& s, int entry, const SampleRun& run,
-                                            const Cloud<Real>& cloud, int begin, int end) {
+JAXKNN_DEVICE void sample_held(const Search& s, int entry, const SampleRun& run,
+                               const Cloud<Real>& cloud, int begin, int end) {
   Real points[kHeldPoints][3];
   Farthest<Real> held[kHeldPoints];
 #pragma unroll
@@ -68,9 +67,8 @@ __device__ __forceinline__ void sample_held(const Search& s, int entry, const Sa
 
 // Looks at every position for every sample.
 template <bool kRescaled, class Real>
-__device__ __forceinline__ void sample_flat(const Search& s, int entry, const SampleRun& run,
-                                            const Cloud<Real>& cloud,
-                                            const SampleState<Real>& state) {
+JAXKNN_DEVICE void sample_flat(const Search& s, int entry, const SampleRun& run,
+                               const Cloud<Real>& cloud, const SampleState<Real>& state) {
   take_samples<Real, false>(s, entry, run, [&](const Farthest<Real>& last) {
     Farthest<Real> best;
     for (int position = threadIdx.x; position < cloud.count; position += blockDim.x) {
@@ -85,9 +83,9 @@ __device__ __forceinline__ void sample_flat(const Search& s, int entry, const Sa
 }
 
 template <bool kRescaled, class Real, int kDim>
-__device__ __forceinline__ void sample_tree(const Search& s, int entry, const SampleRun& run,
-                                            const Tree<Real, kDim>& tree,
-                                            const SampleState<Real>& state, const Home& home) {
+JAXKNN_DEVICE void sample_tree(const Search& s, int entry, const SampleRun& run,
+                               const Tree<Real, kDim>& tree, const SampleState<Real>& state,
+                               const Home& home) {
   TreeSampler<Real, kDim, kRescaled>(tree, state, home).run(s.found.at<int>(entry), run);
 }
 

@@ -25,11 +25,11 @@ class TreeSampler {
   using Proposal = gpu::Proposal<Real, kDim, kRescaled>;
 
  public:
-  __device__ __forceinline__ TreeSampler(const Tree<Real, kDim>& tree,
-                                         const SampleState<Real>& state, const Home& home)
+  JAXKNN_DEVICE TreeSampler(const Tree<Real, kDim>& tree, const SampleState<Real>& state,
+                            const Home& home)
       : tree_(tree), state_(state), home_(home) {}
 
-  __device__ __forceinline__ void run(int* found, const SampleRun& run) {
+  JAXKNN_DEVICE void run(int* found, const SampleRun& run) {
     int i = run.begin;
     while (i < run.end) {
       update_and_propose();
@@ -48,7 +48,7 @@ class TreeSampler {
   }
 
  private:
-  __device__ __forceinline__ void rank_own_proposal() const {
+  JAXKNN_DEVICE void rank_own_proposal() const {
     Proposal own = proposed_[warp_];
     const Proposal other = proposed_[smaller(lane_index(), warps_ - 1)];
     const bool is_earlier =
@@ -62,7 +62,7 @@ class TreeSampler {
   }
 
   // Adjacent nodes go to different warps, since they are touched together.
-  __device__ __forceinline__ void update_and_propose() {
+  JAXKNN_DEVICE void update_and_propose() {
     const int first = home_.begin / (kFan * kFan) + warp_;
     bool changed = update_nodes(first, held_) | is_first();
     Farthest<Real> best = held_;
@@ -94,7 +94,7 @@ class TreeSampler {
   }
 
   // Brings the farthest point of this lane's node up to date.
-  __device__ __forceinline__ bool update_nodes(int first, Farthest<Real>& best) const {
+  JAXKNN_DEVICE bool update_nodes(int first, Farthest<Real>& best) const {
     const int own = first + lane_index() * warps_;
     const uint32_t samples = touching(1, own, best.squared, is_first() ? 1 : (1u << count_) - 1);
     for (uint32_t waiting = warp_ballot(samples != 0); waiting != 0; waiting &= waiting - 1) {
@@ -107,7 +107,7 @@ class TreeSampler {
   }
 
   // Gives the farthest point of this lane's leaf of a node.
-  __device__ __forceinline__ Farthest<Real> update_leaves(int node, uint32_t samples) const {
+  JAXKNN_DEVICE Farthest<Real> update_leaves(int node, uint32_t samples) const {
     const int lane = lane_index(), own = node * kFan + lane;
     Farthest<Real> best;
     if (home_.overlaps(0, own) && !is_first()) best = state_.leaves[own];
@@ -133,8 +133,7 @@ class TreeSampler {
 
   static constexpr int kAtOnce = kDim * sizeof(Real) <= 12 ? 4 : 2;  // leaves whose loads overlap
 
-  __device__ __forceinline__ void update_points(Farthest<Real> (&points)[kAtOnce],
-                                                uint32_t samples) const {
+  JAXKNN_DEVICE void update_points(Farthest<Real> (&points)[kAtOnce], uint32_t samples) const {
     Real at[kAtOnce][kDim];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -162,8 +161,7 @@ class TreeSampler {
   }
 
   // Those of some samples that can change the farthest point of a leaf or of a leaf's parent.
-  __device__ __forceinline__ uint32_t touching(int level, int item, Real farthest,
-                                               uint32_t samples) const {
+  JAXKNN_DEVICE uint32_t touching(int level, int item, Real farthest, uint32_t samples) const {
     if (!home_.overlaps(level, item)) return 0;
     if (is_first()) return samples;
     Real box[2 * kDim];
@@ -179,7 +177,7 @@ class TreeSampler {
     return found;
   }
 
-  __device__ __forceinline__ bool is_first() const { return count_ == 0; }
+  JAXKNN_DEVICE bool is_first() const { return count_ == 0; }
 
   const Tree<Real, kDim>& tree_;
   const SampleState<Real>& state_;

@@ -11,10 +11,9 @@ namespace jaxknn::gpu {
 inline constexpr int kLanePoints = 4, kWarpQueries = 2;
 
 template <bool kPeriodic, class Real>
-__device__ __forceinline__ void add_axes(const Cloud<Real>& points, int first_point,
-                                         const Cloud<Real>& queries, int first_query,
-                                         const Space<Real>& space,
-                                         Real (&squared)[kWarpQueries][kLanePoints]) {
+JAXKNN_DEVICE void add_axes(const Cloud<Real>& points, int first_point, const Cloud<Real>& queries,
+                            int first_query, const Space<Real>& space,
+                            Real (&squared)[kWarpQueries][kLanePoints]) {
   const Real *point = points.point(first_point), *query = queries.point(first_query);
   constexpr int kUnroll = kPeriodic ? 1 : 4;
 #pragma unroll kUnroll

@@ -7,33 +7,33 @@
 
 namespace jaxknn::gpu {
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+JAXKNN_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Adjacent numbers that one instruction loads.
 template <class T, int kCount>
 struct alignas(smaller<int>(kCount * sizeof(T), 16)) Adjacent {
   T at[kCount];
 
-  __device__ __forceinline__ static Adjacent from(const T* first) {
+  JAXKNN_DEVICE static Adjacent from(const T* first) {
     return *reinterpret_cast<const Adjacent*>(first);
   }
 };
 
 template <class Real>
-__device__ __forceinline__ Candidate<Real> from_lane(const Candidate<Real>& own, int lane) {
+JAXKNN_DEVICE Candidate<Real> from_lane(const Candidate<Real>& own, int lane) {
   return {shuffle(own.squared, lane), shuffle(own.index, lane)};
 }
 
 // Without a branch.
 template <class Real>
-__device__ __forceinline__ Candidate<Real> choose(bool first, const Candidate<Real>& a,
-                                                  const Candidate<Real>& b) {
+JAXKNN_DEVICE Candidate<Real> choose(bool first, const Candidate<Real>& a,
+                                     const Candidate<Real>& b) {
   return {first ? a.squared : b.squared, first ? a.index : b.index};
 }
 
 // Sorts each run of `size` lanes that holds a bitonic sequence.
 template <class Real>
-__device__ __forceinline__ void merge_lanes(Candidate<Real>& own, int size, bool rising) {
+JAXKNN_DEVICE void merge_lanes(Candidate<Real>& own, int size, bool rising) {
 #pragma unroll
   for (int mask = size / 2; mask > 0; mask /= 2) {
     const Candidate<Real> other = {shuffle_xor(own.squared, mask), shuffle_xor(own.index, mask)};
@@ -42,7 +42,7 @@ __device__ __forceinline__ void merge_lanes(Candidate<Real>& own, int size, bool
 }
 
 template <class Real>
-__device__ __forceinline__ void sort_lanes(Candidate<Real>& own, bool rising) {
+JAXKNN_DEVICE void sort_lanes(Candidate<Real>& own, bool rising) {
 #pragma unroll
   for (int size = 2; size <= kWarpSize; size *= 2)
     merge_lanes(own, size, rising == !(lane_index() & size));
@@ -54,13 +54,13 @@ class LaneSelection {
  public:
   Candidate<Real> worst;  // only what comes before it can enter
 
-  __device__ __forceinline__ void start(int k, Real limit, Candidate<Real>*) {
+  JAXKNN_DEVICE void start(int k, Real limit, Candidate<Real>*) {
     k_ = k, own_ = {limit, kNoIndex};
     worst = {k == 0 ? -1 : limit, k == 0 ? 0 : kNoIndex};
   }
 
   // Takes a candidate from each lane that has one.
-  __device__ __forceinline__ void offer(Candidate<Real> candidate, bool exists) {
+  JAXKNN_DEVICE void offer(Candidate<Real> candidate, bool exists) {
     constexpr int kSortFrom = 9;
     uint32_t waiting = warp_ballot(exists & (candidate < worst));
     if (waiting == 0) return;
@@ -80,7 +80,7 @@ class LaneSelection {
     worst = from_lane(own_, k_ - 1);
   }
 
-  __device__ __forceinline__ void write(const Answer<Real>& answer) const {
+  JAXKNN_DEVICE void write(const Answer<Real>& answer) const {
     if (lane_index() < k_) answer.write(lane_index(), own_);
   }
 
@@ -95,14 +95,14 @@ class ListSelection {
  public:
   Candidate<Real> worst;
 
-  __device__ __forceinline__ void start(int k, Real limit, Candidate<Real>* list) {
+  JAXKNN_DEVICE void start(int k, Real limit, Candidate<Real>* list) {
     k_ = k, list_ = list, worst = {limit, kNoIndex};
     for (int i = lane_index(); i < k; i += kWarpSize) list[i] = worst;
     sync_warp();
   }
 
   // Sorts the candidates, and moves each of them and each listed one straight to its new rank.
-  __device__ __forceinline__ void offer(Candidate<Real> candidate, bool exists) {
+  JAXKNN_DEVICE void offer(Candidate<Real> candidate, bool exists) {
     if (!exists || !(candidate < worst)) candidate = {};
     const int entering = count_bits(warp_ballot(candidate.index != kNoIndex));
     if (entering == 0) return;
@@ -128,7 +128,7 @@ class ListSelection {
     worst = list_[k_ - 1];
   }
 
-  __device__ __forceinline__ void write(const Answer<Real>& answer) const {
+  JAXKNN_DEVICE void write(const Answer<Real>& answer) const {
     for (int i = lane_index(); i < k_; i += kWarpSize) answer.write(i, list_[i]);
   }
 

@@ -1,4 +1,25 @@
-// Fused attention on patches: the forward pass, and the backward pass by query and by key.
+// Fused attention over windows with `mma`. With P = softmax(logit(Q K^T)):
+//
+//   forward    O = P V
+//   by query   dS = P (dO V^T - delta),  dQ = scale dS K,  delta = dO . O - d_logsumexp
+//   by key     dK = scale dS^T Q,  dV = P^T dO
+//
+//   +-------------------------+
+//   | halo  +-------+-------+ |   the box, in registers: own rows and sums
+//   |       |warp 0 |warp 1 | |   the halo, in shared memory: K and V, or by key Q and dO
+//   |       +-------+-------+ |
+//   +-------------------------+
+//
+// A block owns a box of tokens on one side, and each warp a *patch* of 16. The *halo* is all that
+// the box meets on the other side, and comes in *KV tiles*. A warp lists the part of a KV tile that
+// its patch meets, and works through that list 16 tokens at a time.
+//
+// Listing costs as much as a small window's arithmetic, so a block does the same box for several
+// *problems*: pairs of batch entry and head.
+//
+// Each KV tile has two block barriers: one before `cp.async` overwrites the last, and one after the
+// copies land. Clearing hidden rows adds one, and so does summing a bias's gradient. Head-dim
+// splits exchange their dot products between two phases of an mbarrier.
 #pragma once
 
 #include "cuda/device/column.cuh"
@@ -22,9 +43,9 @@ struct Assignment {
   const DimSplit& dim_split;
   int entry, head, part;
 
-  __device__ __forceinline__ bool has(const Operand& option) const { return !kPlain && option; }
-  __device__ __forceinline__ bool biased() const { return kBuild == Build::kBias || has(p.bias); }
-  __device__ __forceinline__ HeadRows<T> rows(const Operand& array, int dim, int at) const {
+  JAXKNN_DEVICE bool has(const Operand& option) const { return !kPlain && option; }
+  JAXKNN_DEVICE bool biased() const { return kBuild == Build::kBias || has(p.bias); }
+  JAXKNN_DEVICE HeadRows<T> rows(const Operand& array, int dim, int at) const {
     HeadRows<T> found(array.at<T, kPlain>(p.batch, entry), at, array.token_bytes, dim);
     if (!kDimSplits) return found;
     const int most = plan.split_columns * sizeof(T), before = dim_split.index * most;
@@ -32,37 +53,35 @@ struct Assignment {
     return found;
   }
   // No row of this head-dim split is wider.
-  __device__ __forceinline__ int columns(int dim) const {
-    return kDimSplits ? plan.split_columns : dim;
-  }
+  JAXKNN_DEVICE int columns(int dim) const { return kDimSplits ? plan.split_columns : dim; }
   template <class... Tiles>
-  __device__ __forceinline__ void complete_dots(Tiles&... tiles) const {
+  JAXKNN_DEVICE void complete_dots(Tiles&... tiles) const {
     if constexpr (kDimSplits) dim_split.add_up(plan, tiles...);
   }
   template <class Number = float>
-  __device__ __forceinline__ Number& number(const Operand& array, int query, int at) const {
+  JAXKNN_DEVICE Number& number(const Operand& array, int query, int at) const {
     return Column(array.at<Number, kPlain>(p.batch, entry), at, array.token_bytes)[query];
   }
-  __device__ __forceinline__ Hooks<Math, float, kPlain> hooks() const {
+  JAXKNN_DEVICE Hooks<Math, float, kPlain> hooks() const {
     return {p.score_mod, *p.scale.at<const float, kPlain>(p.batch, entry)};
   }
-  __device__ __forceinline__ const float* bias(int at) const {
+  JAXKNN_DEVICE const float* bias(int at) const {
     return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets
                     : nullptr;
   }
-  __device__ __forceinline__ bool key_is_visible(int key) const {
+  JAXKNN_DEVICE bool key_is_visible(int key) const {
     return !has(window.key_mask) ||
            MaskMod{window.key_mask.at<const uint8_t>(p.batch, entry)}.shows(key);
   }
 
-  __device__ __forceinline__ float* bias_part() const {
+  JAXKNN_DEVICE float* bias_part() const {
     return has(p.d_position_bias) ? plan.bias_parts.at<float>(entry, head, part) : nullptr;
   }
-  __device__ __forceinline__ void clear_bias_part() const {
+  JAXKNN_DEVICE void clear_bias_part() const {
     for (int i = threadIdx.x; i < window.offsets; i += blockDim.x) bias_part()[i] = 0;
   }
 
-  __device__ __forceinline__ auto keys_and_values(float* sums = nullptr) const {
+  JAXKNN_DEVICE auto keys_and_values(float* sums = nullptr) const {
     const int key_head = p.group.quotient(head);
     const auto fill_tail = [this](int key, Shared tail) {
       shared_at<RowTail>(tail).terms.logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
@@ -76,7 +95,7 @@ struct Assignment {
                                               fill_tail};
   }
 
-  __device__ __forceinline__ auto queries_and_d_outputs(int at) const {
+  JAXKNN_DEVICE auto queries_and_d_outputs(int at) const {
     const auto fill_tail = [this, at](int query, Shared tail) {
       using Terms = RowTerms<float>;
       copy_async<sizeof(Terms)>(tail, &number<Terms>(p.row_terms, query, at));
@@ -111,8 +130,8 @@ struct PatchForward {
                                     : kRowBytes <= 256 ? 168
                                                        : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
-                                             const Site<kSide>& site, Halo& halo) {
+  JAXKNN_DEVICE static void run(const Assignment<T, kBuild>& at, const Site<kSide>& site,
+                                Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values();
     halo.start(source);
@@ -155,8 +174,8 @@ struct PatchBackwardByQuery {
                                     : kRowBytes <= 128 ? (kPlain ? 128 : 168)
                                                        : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
-                                             const Site<kSide>& site, Halo& halo) {
+  JAXKNN_DEVICE static void run(const Assignment<T, kBuild>& at, const Site<kSide>& site,
+                                Halo& halo) {
     const Problem& p = at.p;
     const auto source = at.keys_and_values(at.bias_part());
     halo.start(source);
@@ -250,8 +269,8 @@ struct PatchBackwardByKey {
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
 
-  __device__ __forceinline__ static void run(const Assignment<T, kBuild>& at,
-                                             const Site<kSide>& site, Halo& halo) {
+  JAXKNN_DEVICE static void run(const Assignment<T, kBuild>& at, const Site<kSide>& site,
+                                Halo& halo) {
     const Problem& p = at.p;
     int visible[2];
 #pragma unroll

@@ -9,45 +9,44 @@ namespace jaxknn::gpu {
 template <Side kSide>
 class StagedBias {
  public:
-  __device__ __forceinline__ StagedBias(const Window& window, const PatchPlan& plan,
-                                        const Site<kSide>& site, const Box& kv_tile)
+  JAXKNN_DEVICE StagedBias(const Window& window, const PatchPlan& plan, const Site<kSide>& site,
+                           const Box& kv_tile)
       : window_(window), plan_(plan), site_(site), kv_tile_(kv_tile) {}
 
-  __device__ __forceinline__ void load(const float* bias) const {
+  JAXKNN_DEVICE void load(const float* bias) const {
     for_each_cell([&](Shared cell, int offset) { copy_async<4>(cell, bias + offset); });
   }
 
   // The arguments count from the KV tile's corner.
-  __device__ __forceinline__ int column_part(int line, int column) const {
+  JAXKNN_DEVICE int column_part(int line, int column) const {
     return kSign * (line * plan_.axes[1].cell_pitch + column * plan_.axes[2].cell_pitch);
   }
 
-  __device__ __forceinline__ int plane_part(int plane) const {
+  JAXKNN_DEVICE int plane_part(int plane) const {
     return first_cell(plan_, site_.dim_split) + kSign * plane * plan_.axes[0].cell_pitch;
   }
 
   // That of this lane's row h, along one axis.
-  __device__ __forceinline__ int row_part(int h, int a) const {
+  JAXKNN_DEVICE int row_part(int h, int a) const {
     const int distance = kSign * (kv_tile_.along[a].begin - site_.place[h][a]);
     return (distance - distances(a).begin) * plan_.axes[a].cell_pitch;
   }
 
   // A cell's sums for one warp lie at kBiasCopies * cell plus this.
-  __device__ __forceinline__ static Shared sums_start(const PatchPlan& plan,
-                                                      const DimSplit& dim_split, int warp) {
+  JAXKNN_DEVICE static Shared sums_start(const PatchPlan& plan, const DimSplit& dim_split,
+                                         int warp) {
     return dim_split.memory + plan.bias_sums_start +
            kBiasCopies * (4 * warp * plan.bias_cells - first_cell(plan, dim_split));
   }
 
-  __device__ __forceinline__ static void clear_sums(const PatchPlan& plan,
-                                                    const DimSplit& dim_split) {
+  JAXKNN_DEVICE static void clear_sums(const PatchPlan& plan, const DimSplit& dim_split) {
     for (int i = dim_split.thread; i < plan.warps * plan.bias_cells; i += dim_split.threads) {
       shared_at<Words>(dim_split.memory + plan.bias_sums_start + i * sizeof(Words)) = {};
     }
   }
 
   // Adds every warp's sums to the block's part of the gradient, and clears them.
-  __device__ __forceinline__ void flush(float* part) const {
+  JAXKNN_DEVICE void flush(float* part) const {
     for_each_cell([&](Shared cell, int offset) {
       const float old = part[offset];
       float sum = 0;
@@ -68,13 +67,12 @@ class StagedBias {
   static constexpr bool kByQuery = kSide == Side::kQueries;
   static constexpr int kSign = kByQuery ? 1 : -1;
 
-  __device__ __forceinline__ static Shared first_cell(const PatchPlan& plan,
-                                                      const DimSplit& dim_split) {
+  JAXKNN_DEVICE static Shared first_cell(const PatchPlan& plan, const DimSplit& dim_split) {
     return dim_split.memory + plan.bias_start;
   }
 
   // The values of key - query that occur along an axis.
-  __device__ __forceinline__ Interval distances(int a) const {
+  JAXKNN_DEVICE Interval distances(int a) const {
     const Interval keys = kByQuery ? kv_tile_.along[a] : site_.block.along[a];
     const Interval queries = kByQuery ? site_.block.along[a] : kv_tile_.along[a];
     const int size = window_.axes[a].size;
@@ -84,7 +82,7 @@ class StagedBias {
 
   // Shares the cells out among the head-dim split's threads, each with its entry in the whole bias.
   template <class Body>
-  __device__ __forceinline__ void for_each_cell(Body body) const {
+  JAXKNN_DEVICE void for_each_cell(Body body) const {
     const Box box = {{distances(0), distances(1), distances(2)}};
     const SmallDivisor height(box.along[1].size()), width(box.along[2].size());
 #pragma unroll 1

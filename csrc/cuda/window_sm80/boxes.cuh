@@ -8,11 +8,9 @@ namespace jaxknn::gpu {
 struct Box {
   Interval along[kAxes];
 
-  __device__ __forceinline__ int volume() const {
-    return along[0].size() * along[1].size() * along[2].size();
-  }
+  JAXKNN_DEVICE int volume() const { return along[0].size() * along[1].size() * along[2].size(); }
 
-  __device__ __forceinline__ Box within(const Box& other) const {
+  JAXKNN_DEVICE Box within(const Box& other) const {
     return {{along[0].within(other.along[0]), along[1].within(other.along[1]),
              along[2].within(other.along[2])}};
   }
@@ -21,10 +19,10 @@ struct Box {
 // A Divisor that is cheap to make on the device. It is exact for numbers under 2^20.
 class SmallDivisor {
  public:
-  __device__ __forceinline__ explicit SmallDivisor(int value)
+  JAXKNN_DEVICE explicit SmallDivisor(int value)
       : value_(value), inverse_(reciprocal(static_cast<float>(value))) {}
 
-  __device__ __forceinline__ int divide(int& n) const {
+  JAXKNN_DEVICE int divide(int& n) const {
     const int whole = n;
     n = static_cast<int>((whole + 0.5f) * inverse_);
     return whole - n * value_;
@@ -45,8 +43,8 @@ struct Site {
   int place[2][kAxes];  // of this lane's two rows
   int token[2];         // the same as tokens; negative past the grid's end
 
-  __device__ __forceinline__ Site(const Window& window, const PatchPlan& plan,
-                                  const DimSplit& dim_split, int box)
+  JAXKNN_DEVICE Site(const Window& window, const PatchPlan& plan, const DimSplit& dim_split,
+                     int box)
       : dim_split(dim_split) {
     const int warp = shuffle(dim_split.warp(), 0);
     bool inside[2] = {true, true};
@@ -83,11 +81,11 @@ struct Site {
   }
 
   // A block lies past the end of a dilation group that is shorter than the first.
-  __device__ __forceinline__ bool empty() const { return block.volume() == 0; }
+  JAXKNN_DEVICE bool empty() const { return block.volume() == 0; }
 
   // A bit for each of the patch's rows that, along one axis, meets a place in its reach.
-  __device__ __forceinline__ uint32_t rows_meeting(const Window& window, const PatchPlan& plan,
-                                                   int a, int other) const {
+  JAXKNN_DEVICE uint32_t rows_meeting(const Window& window, const PatchPlan& plan, int a,
+                                      int other) const {
     const PatchPlan::Axis& cut = plan.axes[a];
     if (cut.patch_bits == 0) return 0xffff;
     const Interval rows =
@@ -99,7 +97,7 @@ struct Site {
   }
 
  private:
-  __device__ __forceinline__ static int bit_field(int value, int first, int count) {
+  JAXKNN_DEVICE static int bit_field(int value, int first, int count) {
     return value >> first & ((1 << count) - 1);
   }
 };

@@ -15,11 +15,9 @@ struct DimSplit {
   uint32_t thread, threads;
   Shared memory;
 
-  __device__ __forceinline__ static DimSplit whole() {
-    return {0, threadIdx.x, blockDim.x, shared_start()};
-  }
+  JAXKNN_DEVICE static DimSplit whole() { return {0, threadIdx.x, blockDim.x, shared_start()}; }
 
-  __device__ __forceinline__ static DimSplit one_of(const PatchPlan& plan) {
+  JAXKNN_DEVICE static DimSplit one_of(const PatchPlan& plan) {
     const uint32_t threads = plan.warps * kWarpSize;
     const int index = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0) >> plan.warp_bits;
     const DimSplit dim_split = {index, threadIdx.x & (threads - 1), threads,
@@ -30,17 +28,17 @@ struct DimSplit {
     return dim_split;
   }
 
-  __device__ __forceinline__ int warp() const { return thread / kWarpSize; }
+  JAXKNN_DEVICE int warp() const { return thread / kWarpSize; }
 
   // Of the warps that share a patch. Racecheck loses track of numbered barriers among block-wide
   // ones.
-  __device__ __forceinline__ Shared barrier(const PatchPlan& plan) const {
+  JAXKNN_DEVICE Shared barrier(const PatchPlan& plan) const {
     return shared_start() + plan.exchange_start + warp() * kExchangeBytes + kExchangeBytes - 16;
   }
 
   // Replaces each tile with its sum over the head-dim splits, which all get the same bits.
   template <class... Tiles>
-  __device__ __forceinline__ void add_up(const PatchPlan& plan, Tiles&... tiles) const {
+  JAXKNN_DEVICE void add_up(const PatchPlan& plan, Tiles&... tiles) const {
     constexpr int kHalfBytes = kWarpSize * sizeof(Words);
     static_assert(sizeof...(Tiles) * 2 * kHalfBytes < kExchangeBytes);
     const int own =

@@ -1,7 +1,6 @@
 // Brings a block's halo through shared memory, and hands each warp its part in steps.
 #pragma once
 
-#include "cuda/window_sm80/bias.cuh"
 #include "cuda/window_sm80/shared_tiles.cuh"
 
 namespace jaxknn::gpu {
@@ -38,10 +37,8 @@ struct Step {
   int row_cells[2], column_cells[4];
   Tile bias;  // of the pairs that meet
 
-  __device__ __forceinline__ bool sees(int i) const {
-    return entries[Tile::column(i)] & row_bits[Tile::row(i)];
-  }
-  __device__ __forceinline__ int cell(int i) const {
+  JAXKNN_DEVICE bool sees(int i) const { return entries[Tile::column(i)] & row_bits[Tile::row(i)]; }
+  JAXKNN_DEVICE int cell(int i) const {
     return row_cells[Tile::row(i)] + column_cells[Tile::column(i)];
   }
 };
@@ -51,8 +48,7 @@ class KvTiles {
  public:
   using Row = KvRow<T, kDim>;
 
-  __device__ __forceinline__ KvTiles(const Window& window, const PatchPlan& plan,
-                                     const Site<kSide>& site)
+  JAXKNN_DEVICE KvTiles(const Window& window, const PatchPlan& plan, const Site<kSide>& site)
       : window_(window), plan_(plan), site_(site), shared_tile_(window, plan, site) {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) kv_tile_.along[a] = kv_tile_from(a, site.halo.along[a].begin);
@@ -60,7 +56,7 @@ class KvTiles {
 
   // Sends for the first KV tile. `finish` must follow, and then another pass may start.
   template <class Source>
-  __device__ __forceinline__ void start(const Source& source) {
+  JAXKNN_DEVICE void start(const Source& source) {
     // Shared-memory tiles past the last slot share it.
     const int slot = smaller(number_, plan_.shared_tiles - 1);
     if (number_ != selected_) shared_tile_.select(slot, kv_tile_);
@@ -80,7 +76,7 @@ class KvTiles {
 
   // Calls `body` on every step of the halo. This lane's row h meets nothing unless `wanted[h]`.
   template <class Source, class Body>
-  __device__ __forceinline__ void finish(const Source& source, const bool (&wanted)[2], Body body) {
+  JAXKNN_DEVICE void finish(const Source& source, const bool (&wanted)[2], Body body) {
 #pragma unroll 1
     for (;;) {
       wait_for_copies();
@@ -96,16 +92,14 @@ class KvTiles {
   }
 
  private:
-  __device__ __forceinline__ StagedBias<kSide> bias() const {
-    return {window_, plan_, site_, kv_tile_};
-  }
+  JAXKNN_DEVICE StagedBias<kSide> bias() const { return {window_, plan_, site_, kv_tile_}; }
 
-  __device__ __forceinline__ Interval kv_tile_from(int a, int begin) const {
+  JAXKNN_DEVICE Interval kv_tile_from(int a, int begin) const {
     return {begin, smaller(begin + plan_.axes[a].kv_tile, site_.halo.along[a].end)};
   }
 
   // The first axis runs fastest, since its planes share their lists.
-  __device__ __forceinline__ bool move_on() {
+  JAXKNN_DEVICE bool move_on() {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       const Interval &all = site_.halo.along[a], old = kv_tile_.along[a];
@@ -117,12 +111,12 @@ class KvTiles {
     return number_ = 0, false;
   }
 
-  __device__ __forceinline__ Shared plane_at(int place) const {
+  JAXKNN_DEVICE Shared plane_at(int place) const {
     return site_.dim_split.memory + (place - kv_tile_.along[0].begin) * plan_.axes[0].pitch;
   }
 
   template <class Body>
-  __device__ __forceinline__ void for_each_plane(Body body) const {
+  JAXKNN_DEVICE void for_each_plane(Body body) const {
 #pragma unroll 1
     for (int place = kv_tile_.along[0].begin; place < kv_tile_.along[0].end; ++place) {
       body(window_.flat ? 0 : window_.token_part(opposite(kSide), site_.in, 0, place),
@@ -131,7 +125,7 @@ class KvTiles {
   }
 
   template <class Source>
-  __device__ __forceinline__ void load(const Source& source, int first_token, Shared plane) const {
+  JAXKNN_DEVICE void load(const Source& source, int first_token, Shared plane) const {
     constexpr int kRowLanes = Row::kSecond % 128 == 0 ? 8 : 4,
                   kRuns = Row::kSecond / kRowLanes / 16;
     const int column = threadIdx.x % kRowLanes * 16;
@@ -155,13 +149,13 @@ class KvTiles {
     });
   }
 
-  __device__ __forceinline__ static bool is_hidden(Shared row) {
+  JAXKNN_DEVICE static bool is_hidden(Shared row) {
     return shared_at<RowTail>(row + Row::kTail).terms.logsumexp == kMinusInfinity<float>;
   }
 
   // Waits for the whole KV tile. A hidden token's rows may hold NaN, which a weight of 0 would pass
   // on.
-  __device__ __forceinline__ bool clear_hidden() const {
+  JAXKNN_DEVICE bool clear_hidden() const {
     const auto for_each_hidden = [&](auto body) {
       for_each_plane([&](int, Shared plane) {
         shared_tile_.template for_each_row<1>([&](const SharedTileRow& row) {
@@ -182,8 +176,7 @@ class KvTiles {
   }
 
   template <class Body>
-  __device__ __forceinline__ void walk(const bool (&wanted)[2], bool biased, bool some_hidden,
-                                       Body body) const {
+  JAXKNN_DEVICE void walk(const bool (&wanted)[2], bool biased, bool some_hidden, Body body) const {
     const int lane = threadIdx.x % kWarpSize;
     const Interval planes = site_.reach.along[0].within(kv_tile_.along[0]);
 #pragma unroll 1

@@ -1,7 +1,6 @@
 // Chooses the width of the patch kernels for a problem, and launches those of a pass.
 #pragma once
 
-#include "cuda/bias_sum.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/window_sm80/attention.cuh"
 
@@ -77,5 +76,7 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   }
   launch_patch_pass<T, split_dim(sizeof(T)), Build::kDimSplits>(pass, p, window, stream);
 }
+
+template void run_patches<JAXKNN_ELEMENT>(Pass, const Problem&, const Window&, Stream);
 
 }  // namespace jaxknn::gpu

@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "cuda/device/grid.h"
-
 namespace jaxknn::gpu {
 namespace {
 

@@ -1,9 +1,8 @@
 // The shapes of patches, blocks and KV tiles for one launch, and its layout of shared memory.
 #pragma once
 
-#include "common/bias_parts.h"
+#include "cuda/backend.h"
 #include "cuda/device/grid.h"
-#include "cuda/window_sm80/launch.h"
 
 namespace jaxknn::gpu {
 

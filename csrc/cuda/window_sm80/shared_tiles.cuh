@@ -17,12 +17,11 @@ struct alignas(8) SharedTileRow {
 template <Side kSide>
 class SharedTile {
  public:
-  __device__ __forceinline__ SharedTile(const Window& window, const PatchPlan& plan,
-                                        const Site<kSide>& site)
+  JAXKNN_DEVICE SharedTile(const Window& window, const PatchPlan& plan, const Site<kSide>& site)
       : window_(window), plan_(plan), site_(site) {}
 
   // Turns to the lists in a slot of shared memory.
-  __device__ __forceinline__ void select(int slot, const Box& kv_tile) {
+  JAXKNN_DEVICE void select(int slot, const Box& kv_tile) {
     const Box box = site_.reach.within(kv_tile);
     start_ = site_.dim_split.memory + slot * plan_.shared_tile_bytes;
     rows_ = kv_tile.along[1].size() * kv_tile.along[2].size();
@@ -30,13 +29,12 @@ class SharedTile {
     steps_ = shuffle(ceil_div<uint32_t>(count, kStepTokens), 0);  // shows that all lanes agree
   }
 
-  __device__ __forceinline__ int row_cell(int row) const {
+  JAXKNN_DEVICE int row_cell(int row) const {
     return shared_at<int>(own_list() + plan_.row_cells_start + 4 * row);
   }
 
   // Fills the selected slot. A barrier must follow.
-  __device__ __forceinline__ void list(const Box& kv_tile, const StagedBias<kSide>& bias,
-                                       bool biased) const {
+  JAXKNN_DEVICE void list(const Box& kv_tile, const StagedBias<kSide>& bias, bool biased) const {
     sync_warp();  // other lanes may still be reading the slot's old lists
     if (biased && threadIdx.x % 4 == 0) {
 #pragma unroll
@@ -51,7 +49,7 @@ class SharedTile {
 
   // Shares the shared-memory tile's rows out among the head-dim split, kLanes threads to each.
   template <int kLanes, class Body>
-  __device__ __forceinline__ void for_each_row(Body body) const {
+  JAXKNN_DEVICE void for_each_row(Body body) const {
     constexpr int kUnroll = kLanes == 1 ? 1 : 4;
     const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SharedTileRow);
     const int stride = site_.dim_split.threads / kLanes * sizeof(SharedTileRow);
@@ -72,8 +70,8 @@ class SharedTile {
   // Fills `rows` and `entries` for each of this warp's steps, and calls `body` with the address of
   // the step's cells. An entry has a bit for each of the patch's rows that meets its token.
   template <class Body>
-  __device__ __forceinline__ void for_each_step(Shared plane, StepRows& rows,
-                                                uint32_t (&entries)[4], Body body) const {
+  JAXKNN_DEVICE void for_each_step(Shared plane, StepRows& rows, uint32_t (&entries)[4],
+                                   Body body) const {
     const int lane = threadIdx.x % kWarpSize;
     const Shared dots_half = kept(plane + lane / 8 % 2 * 16),
                  sums_half = kept(plane + lane / 16 * 16);
@@ -94,7 +92,7 @@ class SharedTile {
   }
 
   template <class Number>
-  __device__ __forceinline__ static void read_for_columns(Shared address, Number (&numbers)[4]) {
+  JAXKNN_DEVICE static void read_for_columns(Shared address, Number (&numbers)[4]) {
     struct alignas(8) Two {
       Number first, second;
     };
@@ -109,15 +107,15 @@ class SharedTile {
   // Above them, an entry has its row's offset in units of 16 bytes.
   static constexpr int kRowBits = kPatchTokens;
 
-  __device__ __forceinline__ Shared own_list() const {
+  JAXKNN_DEVICE Shared own_list() const {
     return start_ + plan_.warp_start + site_.dim_split.warp() * plan_.warp_bytes;
   }
 
-  __device__ __forceinline__ int offset_of(int line, int column) const {
+  JAXKNN_DEVICE int offset_of(int line, int column) const {
     return line * plan_.axes[1].pitch + column * plan_.axes[2].pitch;
   }
 
-  __device__ __forceinline__ void list_rows(const Box& kv_tile) const {
+  JAXKNN_DEVICE void list_rows(const Box& kv_tile) const {
     const SmallDivisor width(kv_tile.along[2].size());
 #pragma unroll 1
     for (int i = site_.dim_split.thread; i < rows_; i += site_.dim_split.threads) {
@@ -132,8 +130,8 @@ class SharedTile {
   }
 
   // Lists the tokens that this warp meets, and pads the last step with repeats that meet no row.
-  __device__ __forceinline__ void list_steps(const Box& kv_tile, const StagedBias<kSide>& bias,
-                                             bool biased) const {
+  JAXKNN_DEVICE void list_steps(const Box& kv_tile, const StagedBias<kSide>& bias,
+                                bool biased) const {
     const Box box = site_.reach.within(kv_tile);
     const int lane = threadIdx.x % kWarpSize, count = box.along[1].size() * box.along[2].size();
     const auto mask_at = [&](int a, int i) -> uint16_t& {

@@ -18,11 +18,11 @@ struct Task {
   int token[2];
 
   template <class T>
-  __device__ __forceinline__ HeadRows<T> rows(const Operand& result, int dim) const {
+  JAXKNN_DEVICE HeadRows<T> rows(const Operand& result, int dim) const {
     return {result.at<T>(entry), head, result.token_bytes, dim};
   }
   template <class Number = float>
-  __device__ __forceinline__ Number& number(const Operand& result, int query) const {
+  JAXKNN_DEVICE Number& number(const Operand& result, int query) const {
     return Column(result.at<Number>(entry), head, result.token_bytes)[query];
   }
 };
@@ -32,8 +32,7 @@ struct TileShape {
   using Element = T;
   static constexpr int kDim = kDimension, kWidth = kTileTokens, kConsumers = kConsumerCount;
 
-  __device__ __forceinline__ static void send_own_terms(const Problem&, const WorkTileParams&, int,
-                                                        Shared) {}
+  JAXKNN_DEVICE static void send_own_terms(const Problem&, const WorkTileParams&, int, Shared) {}
 };
 
 template <class Shape>
@@ -45,19 +44,18 @@ class TileForward : public Shape {
   static constexpr int kOwnArrays = 1;
   static constexpr bool kDotsUseSecond = false, kSumsUseFirst = false, kSumsUseSecond = true;
 
-  __device__ __forceinline__ TileForward(const Task&, float scale, Shared own,
-                                         const RowTerms<float>*)
+  JAXKNN_DEVICE TileForward(const Task&, float scale, Shared own, const RowTerms<float>*)
       : queries_(own),
         scale_(scale),
         // The shuffle keeps the assembler from deriving it afresh for every pair.
         softmaxes_(shuffle_xor(magnitude() * kLog2E, 1)),
         flips_(warp_ballot(scale <= 0)) {}
 
-  __device__ __forceinline__ void start_dots(Shared keys, Shared) {
+  JAXKNN_DEVICE void start_dots(Shared keys, Shared) {
     x_.template start_dots<T, Shape::kDim>(queries_, keys);
   }
 
-  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>*) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>*) {
     pin(x_.at);
     // The scale's sign goes into the scores, so that the largest has the largest logit.
     seldom(flips_, [&] {
@@ -80,12 +78,10 @@ class TileForward : public Shape {
     }
   }
 
-  __device__ __forceinline__ void start_sums(Shared, Shared values) {
-    weights_.start_adding(output_, values);
-  }
-  __device__ __forceinline__ void pin_sums() { pin(output_.sum), pin(weights_.words); }
+  JAXKNN_DEVICE void start_sums(Shared, Shared values) { weights_.start_adding(output_, values); }
+  JAXKNN_DEVICE void pin_sums() { pin(output_.sum), pin(weights_.words); }
 
-  __device__ __forceinline__ void store(const Task& task) {
+  JAXKNN_DEVICE void store(const Task& task) {
     softmaxes_.normalize(output_);
     output_.store(task.rows<T>(task.p.output, task.p.value_dim), task.token);
     softmaxes_.for_own_row(task.token, [&](int query, auto softmax) {
@@ -95,7 +91,7 @@ class TileForward : public Shape {
   }
 
  private:
-  __device__ __forceinline__ float magnitude() const { return scale_ == 0 ? 1 : fabs(scale_); }
+  JAXKNN_DEVICE float magnitude() const { return scale_ == 0 ? 1 : fabs(scale_); }
 
   const Shared queries_;
   const float scale_;
@@ -106,15 +102,14 @@ class TileForward : public Shape {
   PatchSums<T, Shape::kDim> output_;
 };
 
-__device__ __forceinline__ float in_base_2(float scale, float score) {
+JAXKNN_DEVICE float in_base_2(float scale, float score) {
   return product(BareHooks{{}, scale}.logit(score), kLog2E);
 }
 
 // The backward pass keeps a log-sum-exp in base 2, and a weight is 2^(score * factor - that). This
 // gives the factor. It rounds huge logits as their log-sum-exp was, so a lone key's weight is 1.
 template <int kWidth>
-__device__ __forceinline__ float factor_for(PairNumbers<kWidth>& scores, float scale,
-                                            float largest) {
+JAXKNN_DEVICE float factor_for(PairNumbers<kWidth>& scores, float scale, float largest) {
   float factor = scale * kLog2E;
   seldom(warp_ballot(largest > kHugeLogit), [&] {
 #pragma unroll
@@ -136,9 +131,8 @@ class TileBackwardByQuery : public Shape {
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
 
   // In place of delta comes the log-sum-exp's cotangent.
-  __device__ __forceinline__ static void send_own_terms(const Problem& p,
-                                                        const WorkTileParams& params, int query,
-                                                        Shared to) {
+  JAXKNN_DEVICE static void send_own_terms(const Problem& p, const WorkTileParams& params,
+                                           int query, Shared to) {
     const auto send = [&](Shared into, const Operand& from) {
       const Column numbers(from.at<float>(p.batch, params.entry), params.head, from.token_bytes);
       copy_async<sizeof(float)>(into, &numbers[query]);
@@ -148,8 +142,8 @@ class TileBackwardByQuery : public Shape {
     shared_at<float>(to + sizeof(float)) = 0;
   }
 
-  __device__ __forceinline__ TileBackwardByQuery(const Task& task, float scale, Shared own,
-                                                 const RowTerms<float>* given)
+  JAXKNN_DEVICE TileBackwardByQuery(const Task& task, float scale, Shared own,
+                                    const RowTerms<float>* given)
       : queries_(own),
         d_outputs_(own + Own::kBytes),
         scale_(scale),
@@ -164,12 +158,12 @@ class TileBackwardByQuery : public Shape {
     }
   }
 
-  __device__ __forceinline__ void start_dots(Shared keys, Shared values) {
+  JAXKNN_DEVICE void start_dots(Shared keys, Shared values) {
     score_.template start_dots<T, Shape::kDim>(queries_, keys),
         d_logit_.template start_dots<T, Shape::kDim>(d_outputs_, values);
   }
 
-  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>*) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>*) {
     pin(score_.at), pin(d_logit_.at);
     const float largest = fmax(fabs(terms_[0].logsumexp), fabs(terms_[1].logsumexp));
     seldom(wants_scale_, [&] {
@@ -194,12 +188,10 @@ class TileBackwardByQuery : public Shape {
     d_logits_.take(d_logit_);
   }
 
-  __device__ __forceinline__ void start_sums(Shared keys, Shared) {
-    d_logits_.start_adding(d_query_, keys);
-  }
-  __device__ __forceinline__ void pin_sums() { pin(d_query_.sum), pin(d_logits_.words); }
+  JAXKNN_DEVICE void start_sums(Shared keys, Shared) { d_logits_.start_adding(d_query_, keys); }
+  JAXKNN_DEVICE void pin_sums() { pin(d_query_.sum), pin(d_logits_.words); }
 
-  __device__ __forceinline__ void store(const Task& task) {
+  JAXKNN_DEVICE void store(const Task& task) {
     const Problem& p = task.p;
     d_query_.scale(0, scale_), d_query_.scale(1, scale_);
     d_query_.store(task.rows<T>(p.d_query, p.dim), task.token);
@@ -214,7 +206,7 @@ class TileBackwardByQuery : public Shape {
 
  private:
   // d_output . output, for each of the lane's rows.
-  __device__ __forceinline__ void dot_outputs(const Task& task, float (&dots)[2]) const {
+  JAXKNN_DEVICE void dot_outputs(const Task& task, float (&dots)[2]) const {
     if constexpr (kOwnArrays == 2) {
       const auto load = [&](const Operand& array) {
         return LoadedRows<T, Shape::kDim>(
@@ -260,16 +252,15 @@ class TileBackwardByKey : public Shape {
   // The queries' terms come and go with the second array.
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = kKeys, kSumsUseSecond = true;
 
-  __device__ __forceinline__ TileBackwardByKey(const Task&, float scale, Shared own,
-                                               const RowTerms<float>*)
+  JAXKNN_DEVICE TileBackwardByKey(const Task&, float scale, Shared own, const RowTerms<float>*)
       : keys_(own), values_(own + Panels<Shape::kDim, kConsumerTokens>::kBytes), scale_(scale) {}
 
-  __device__ __forceinline__ void start_dots(Shared queries, Shared d_outputs) {
+  JAXKNN_DEVICE void start_dots(Shared queries, Shared d_outputs) {
     weight_.template start_dots<T, Shape::kDim>(keys_, queries);
     if constexpr (kKeys) d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
   }
 
-  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>* terms) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>* terms) {
     pin(weight_.at);
     if constexpr (kKeys) pin(d_logit_.at);
     float largest = 0;
@@ -284,16 +275,16 @@ class TileBackwardByKey : public Shape {
     if constexpr (kKeys) d_logits_.take(d_logit_);
   }
 
-  __device__ __forceinline__ void start_sums(Shared queries, Shared d_outputs) {
+  JAXKNN_DEVICE void start_sums(Shared queries, Shared d_outputs) {
     if constexpr (kKeys) d_logits_.start_adding(d_key_, queries);
     if constexpr (kValues) weights_.start_adding(d_value_, d_outputs);
   }
-  __device__ __forceinline__ void pin_sums() {
+  JAXKNN_DEVICE void pin_sums() {
     if constexpr (kKeys) pin(d_key_.sum), pin(d_logits_.words);
     if constexpr (kValues) pin(d_value_.sum), pin(weights_.words);
   }
 
-  __device__ __forceinline__ void store(const Task& task) {
+  JAXKNN_DEVICE void store(const Task& task) {
     d_key_.scale(0, scale_), d_key_.scale(1, scale_);
     if constexpr (kKeys) d_key_.store(task.rows<T>(task.p.d_key, task.p.dim), task.token);
     if constexpr (kValues)
@@ -302,8 +293,7 @@ class TileBackwardByKey : public Shape {
 
  private:
   template <bool kMasks>
-  __device__ __forceinline__ void weigh(const Mask& mask, const RowTerms<float>* terms,
-                                        float factor) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>* terms, float factor) {
     struct alignas(16) Two {
       RowTerms<float> at[2];
     };

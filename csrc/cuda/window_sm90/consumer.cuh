@@ -8,10 +8,10 @@ namespace jaxknn::gpu {
 template <class Kernel>
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(const Problem& p, const TilePlan& plan, int consumer)
+  JAXKNN_DEVICE Consumer(const Problem& p, const TilePlan& plan, int consumer)
       : p_(p), plan_(plan), consumer_(consumer) {}
 
-  __device__ __forceinline__ void run() {
+  JAXKNN_DEVICE void run() {
     typename M::SharedStorage& storage = memory_.storage();
     const int row = threadIdx.x % kWarpgroupThreads / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
     uint32_t parity = 0;
@@ -40,8 +40,7 @@ class Consumer {
  private:
   using M = Memory<Kernel>;
 
-  __device__ __forceinline__ void sweep(Kernel& kernel, Masks<Kernel> masks, int before,
-                                        int tiles) {
+  JAXKNN_DEVICE void sweep(Kernel& kernel, Masks<Kernel> masks, int before, int tiles) {
     typename M::SharedStorage& storage = memory_.storage();
     int number = 0;
     skip(before);
@@ -78,7 +77,7 @@ class Consumer {
     } while (++number < tiles);
   }
 
-  __device__ __forceinline__ typename M::Cursor next() {
+  JAXKNN_DEVICE typename M::Cursor next() {
     const typename M::Cursor now = cursor_;
     cursor_.advance();
     return now;
@@ -86,20 +85,18 @@ class Consumer {
 
   // A consumer that ran on without waiting could mistake an earlier phase for the one that it
   // wants.
-  __device__ __forceinline__ void skip(int tiles) {
+  JAXKNN_DEVICE void skip(int tiles) {
 #pragma unroll 1
     for (int left = 2 * tiles; left > 0; --left, cursor_.advance()) wait(cursor_), release(cursor_);
   }
 
-  __device__ __forceinline__ void wait(const typename M::Cursor& at) const {
+  JAXKNN_DEVICE void wait(const typename M::Cursor& at) const {
     wait_for_phase(shared_address(&memory_.storage().pipeline.full[at.stage]), at.parity);
   }
-  __device__ __forceinline__ void release(const typename M::Cursor& at) const {
+  JAXKNN_DEVICE void release(const typename M::Cursor& at) const {
     release(memory_.storage().pipeline.empty[at.stage]);
   }
-  __device__ __forceinline__ void release(const uint64_t& barrier) const {
-    arrive(shared_address(&barrier));
-  }
+  JAXKNN_DEVICE void release(const uint64_t& barrier) const { arrive(shared_address(&barrier)); }
 
   const Problem& p_;
   const TilePlan& plan_;

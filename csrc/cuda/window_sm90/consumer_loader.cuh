@@ -6,9 +6,8 @@
 namespace jaxknn::gpu {
 
 template <class Kernel>
-__device__ __forceinline__ void load_for_consumers(const Problem& p, const Window& window,
-                                                   const TilePlan& plan, int first_consumer,
-                                                   int consumers) {
+JAXKNN_DEVICE void load_for_consumers(const Problem& p, const Window& window, const TilePlan& plan,
+                                      int first_consumer, int consumers) {
   using M = Memory<Kernel>;
   constexpr Side kSide = Kernel::kSide;
   const M memory;

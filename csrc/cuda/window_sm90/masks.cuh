@@ -9,12 +9,10 @@ struct Mask {
   uint32_t bits[2];
   bool hides;  // anything in the warp
 
-  __device__ __forceinline__ bool sees(int i) const {
-    return bits[Tile::row(i)] >> Tile::column(i) & 1;
-  }
+  JAXKNN_DEVICE bool sees(int i) const { return bits[Tile::row(i)] >> Tile::column(i) & 1; }
 
   template <int kWidth>
-  __device__ __forceinline__ void hide(PairNumbers<kWidth>& numbers, float with) const {
+  JAXKNN_DEVICE void hide(PairNumbers<kWidth>& numbers, float with) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -31,15 +29,15 @@ template <class Kernel>
 class Masks {
  public:
   // `own` is the lane's first row.
-  __device__ __forceinline__ Masks(const TilePlan& plan, const Memory<Kernel>& memory,
-                                   const OwnToken* own, int tiled_axes)
+  JAXKNN_DEVICE Masks(const TilePlan& plan, const Memory<Kernel>& memory, const OwnToken* own,
+                      int tiled_axes)
       : plan_(plan),
         tables_(shared_address(&memory.storage().columns_before[0][threadIdx.x % 4])),
         own_(own),
         tiled_axes_(tiled_axes),
         unknown_axes_(plan.real_axes) {}
 
-  __device__ __forceinline__ Mask at(const Corner corner) {
+  JAXKNN_DEVICE Mask at(const Corner corner) {
     uint32_t bits[2] = {kAll, kAll};
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {

@@ -85,28 +85,26 @@ struct Memory {
   // The shuffle keeps the assembler from deriving it afresh, from a slow special register.
   const Shared start = shuffle((shared_start() + kAlignment - 1) / kAlignment * kAlignment, 0);
 
-  __device__ __forceinline__ SharedStorage& storage() const {
+  JAXKNN_DEVICE SharedStorage& storage() const {
     return shared_at<SharedStorage>(start + kSharedStorageStart);
   }
-  __device__ __forceinline__ Shared own(int consumer, int array) const {
+  JAXKNN_DEVICE Shared own(int consumer, int array) const {
     return start + (consumer * Kernel::kOwnArrays + array) * Own::kBytes;
   }
-  __device__ __forceinline__ Shared tile(int stage) const {
-    return start + kOwnBytes + stage * Tile::kBytes;
-  }
+  JAXKNN_DEVICE Shared tile(int stage) const { return start + kOwnBytes + stage * Tile::kBytes; }
 
   // A place in the pipeline. Each warp keeps its own.
   struct Cursor {
     int stage = 0;
     uint32_t parity = 0;
 
-    __device__ __forceinline__ void advance() {
+    JAXKNN_DEVICE void advance() {
       if (++stage == kStages) stage = 0, parity ^= 1;
     }
   };
 
   // For the whole block.
-  __device__ __forceinline__ void prepare(const TilePlan& plan) const {
+  JAXKNN_DEVICE void prepare(const TilePlan& plan) const {
     SharedStorage& shared = storage();
     if (threadIdx.x < kStages) {
       make_barrier(shared_address(&shared.pipeline.full[threadIdx.x]), kWarpSize);
@@ -126,7 +124,7 @@ struct Memory {
 
  private:
   // No copy writes them, and a weight of 0 would pass on a NaN there.
-  __device__ __forceinline__ void clear_spare_columns(int volume) const {
+  JAXKNN_DEVICE void clear_spare_columns(int volume) const {
     constexpr int kPanels = kStages * Tile::kCount;
     const int first = volume * Tile::kRowBytes + threadIdx.x % kWarpSize * 16;
     for (int panel = threadIdx.x / kWarpSize; panel < kPanels; panel += blockDim.x / kWarpSize) {
@@ -136,7 +134,7 @@ struct Memory {
   }
 
   // A warp for each axis and lane of a quad, and a lane of that warp for each column.
-  __device__ __forceinline__ void list_columns(const TilePlan& plan) const {
+  JAXKNN_DEVICE void list_columns(const TilePlan& plan) const {
     const int lane = threadIdx.x % kWarpSize;
     for (int job = threadIdx.x / kWarpSize; job < 4 * kAxes; job += blockDim.x / kWarpSize) {
       const TilePlan::Axis& axis = plan.axes[job / 4];

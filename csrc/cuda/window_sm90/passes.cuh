@@ -96,4 +96,6 @@ void Sm90<T>::run(Pass pass, const Problem& p, const Window& window, Stream stre
   with_builds<T>(p, [&](auto builds) { builds.run(pass, p, window, stream); });
 }
 
+template struct Sm90<JAXKNN_ELEMENT>;
+
 }  // namespace jaxknn::gpu

@@ -9,8 +9,7 @@ namespace jaxknn::gpu {
 template <class Kernel>
 class PipelineLoader {
  public:
-  __device__ __forceinline__ PipelineLoader(const Problem& p, const Window& window,
-                                            const TilePlan& plan)
+  JAXKNN_DEVICE PipelineLoader(const Problem& p, const Window& window, const TilePlan& plan)
       : p_(p), window_(window), plan_(plan) {
 #pragma unroll
     for (int run = 0; run < kRuns && M::kByKey; ++run) {
@@ -24,7 +23,7 @@ class PipelineLoader {
     }
   }
 
-  __device__ __forceinline__ void run() {
+  JAXKNN_DEVICE void run() {
 #pragma unroll 1
     for (int number = blockIdx.x; number < plan_.work_tiles; number += gridDim.x) {
       const WorkTile<kSide> work(window_, plan_, number);
@@ -53,7 +52,7 @@ class PipelineLoader {
   using M = Memory<Kernel>;
   static constexpr Side kSide = Kernel::kSide, kOther = opposite(kSide);
 
-  __device__ __forceinline__ void move_on(const WorkTile<kSide>& work, int (&at)[kAxes]) const {
+  JAXKNN_DEVICE void move_on(const WorkTile<kSide>& work, int (&at)[kAxes]) const {
     bool carries = true;
     const auto step = [&](int a, bool now) {
       const int next = at[a] + plan_.axes[a].tile.value();
@@ -67,8 +66,8 @@ class PipelineLoader {
     for (int a = 0; a < kAxes; ++a) step(a, a == plan_.stacked);
   }
 
-  __device__ __forceinline__ void send(const WorkTile<kSide>& work, const int (&planes)[2],
-                                       int head, const Corner& corner) {
+  JAXKNN_DEVICE void send(const WorkTile<kSide>& work, const int (&planes)[2], int head,
+                          const Corner& corner) {
     auto& barriers = memory_.storage().pipeline;
     const int panel_bytes = plan_.tile_volume * M::Tile::kRowBytes;
 #pragma unroll
@@ -88,8 +87,8 @@ class PipelineLoader {
   }
 
   // They lie too far apart for TMA. A column past the tile or the grid gets zeros.
-  __device__ __forceinline__ void send_terms(const WorkTile<kSide>& work, int head,
-                                             const Corner& corner, Shared full) const {
+  JAXKNN_DEVICE void send_terms(const WorkTile<kSide>& work, int head, const Corner& corner,
+                                Shared full) const {
     uint32_t first = 0, room = 0;  // a byte's top bit gets set by an offset that is too large
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
@@ -111,7 +110,7 @@ class PipelineLoader {
     expect_own_copies(full);
   }
 
-  __device__ __forceinline__ uint32_t query_step(int a) const {
+  JAXKNN_DEVICE uint32_t query_step(int a) const {
     return window_.steps[static_cast<int>(Side::kQueries)][a];
   }
 

@@ -1,9 +1,9 @@
 // The shapes of work tiles and tiles for one launch.
 #pragma once
 
+#include "cuda/backend.h"
 #include "cuda/device/grid.h"
 #include "cuda/device/tensor_map.h"
-#include "cuda/window_sm90/launch.h"
 
 namespace jaxknn::gpu {
 

@@ -9,7 +9,7 @@
 namespace jaxknn::gpu {
 
 template <class Part, int kCount>
-__device__ __forceinline__ void pin(Part (&parts)[kCount]) {
+JAXKNN_DEVICE void pin(Part (&parts)[kCount]) {
 #pragma unroll
   for (Part& part : parts) pin(part);
 }
@@ -17,7 +17,7 @@ __device__ __forceinline__ void pin(Part (&parts)[kCount]) {
 // Names panels to `wgmma`: their start, the steps between panels and between groups of 8 rows, and
 // their swizzle.
 template <class Panels>
-__device__ __forceinline__ uint64_t descriptor(Shared start, int offset) {
+JAXKNN_DEVICE uint64_t descriptor(Shared start, int offset) {
   constexpr uint32_t kSwizzle = 1;  // over 128 bytes
   constexpr uint32_t kHigh = kSwizzle << 30 | 8 * Panels::kRowBytes / 16;
   // Outside a cluster, an address has no bits beyond its field.
@@ -29,7 +29,7 @@ template <int kDim>
 struct ConsumerRows {
   uint32_t words[kDim / 16][4];
 
-  __device__ __forceinline__ explicit ConsumerRows(Shared start) {
+  JAXKNN_DEVICE explicit ConsumerRows(Shared start) {
     using Own = Panels<kDim, kConsumerTokens>;
     const int row = threadIdx.x % kWarpgroupThreads / kWarpSize * 16 + threadIdx.x % 16;
     const int first = row * Own::kRowBytes + threadIdx.x / 16 % 2 * 16;
@@ -50,12 +50,12 @@ struct PairNumbers {
   static constexpr int kSize = kWidth / 2;
   float at[kWidth / 8][4];
 
-  __device__ __forceinline__ float& operator[](int i) { return at[i / 4][i % 4]; }
+  JAXKNN_DEVICE float& operator[](int i) { return at[i / 4][i % 4]; }
 
   // The own rows stay in shared memory. ptxas 13.0 can overwrite a register operand that a loop
   // keeps, and gives wrong results.
   template <class T, int kDim>
-  __device__ __forceinline__ void start_dots(Shared own, Shared tile) {
+  JAXKNN_DEVICE void start_dots(Shared own, Shared tile) {
     using Own = Panels<kDim, kConsumerTokens>;
     using Other = Panels<kDim, kWidth>;
     wgmma<false>(T{}, at, descriptor<Own>(own, 0), descriptor<Other>(tile, 0));
@@ -73,19 +73,19 @@ struct PairWeights {
   uint32_t words[kWidth / 16][4];
 
   // Of 16 columns.
-  __device__ __forceinline__ void take(PairNumbers<kWidth>& numbers, int step) {
+  JAXKNN_DEVICE void take(PairNumbers<kWidth>& numbers, int step) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       words[step][i] = pack(T{}, numbers[8 * step + 2 * i], numbers[8 * step + 2 * i + 1]);
   }
 
-  __device__ __forceinline__ void take(PairNumbers<kWidth>& numbers) {
+  JAXKNN_DEVICE void take(PairNumbers<kWidth>& numbers) {
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) take(numbers, step);
   }
 
   template <int kDim>
-  __device__ __forceinline__ void start_adding(PatchSums<T, kDim>& sums, Shared tile) const {
+  JAXKNN_DEVICE void start_adding(PatchSums<T, kDim>& sums, Shared tile) const {
     using Other = Panels<kDim, kWidth>;
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {

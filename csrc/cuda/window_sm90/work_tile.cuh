@@ -13,8 +13,7 @@ struct WorkTile {
   Interval halo[kAxes];
   int tiles[kAxes];
 
-  __device__ __forceinline__ WorkTile(const Window& window, const TilePlan& plan, int number)
-      : entry(number) {
+  JAXKNN_DEVICE WorkTile(const Window& window, const TilePlan& plan, int number) : entry(number) {
     if (plan.heads_first) head = plan.heads.divide(entry);
     int box = plan.boxes.divide(entry);
     if (!plan.heads_first) head = plan.heads.divide(entry);
@@ -29,17 +28,16 @@ struct WorkTile {
     }
   }
 
-  __device__ __forceinline__ int places(const Window& window, int a) const {
+  JAXKNN_DEVICE int places(const Window& window, int a) const {
     return window.axes[a].count_on(kSide, in.count[a]);
   }
 
-  __device__ __forceinline__ Interval meets(const Window& window, int a, int first,
-                                            int extent) const {
+  JAXKNN_DEVICE Interval meets(const Window& window, int a, int first, int extent) const {
     const Interval own = {first, smaller(first + extent, places(window, a))};
     return own.size() > 0 ? window.axes[a].reach(kSide, own, in.count[a]) : Interval{0, 0};
   }
 
-  __device__ __forceinline__ int tiles_up_to(const TilePlan& plan, int a, int end) const {
+  JAXKNN_DEVICE int tiles_up_to(const TilePlan& plan, int a, int end) const {
     return plan.axes[a].tile.quotient(end - halo[a].begin + plan.axes[a].tile.value() - 1);
   }
 };
@@ -47,9 +45,8 @@ struct WorkTile {
 // Calls `body(offset, at)` for each panel of a box. `first_plane` is where the entry starts on the
 // first axis.
 template <class Panels, class Body>
-__device__ __forceinline__ void for_each_panel(const Window& window, const Window::Sublattice& in,
-                                               int first_plane, int head, const int (&place)[kAxes],
-                                               Body body) {
+JAXKNN_DEVICE void for_each_panel(const Window& window, const Window::Sublattice& in,
+                                  int first_plane, int head, const int (&place)[kAxes], Body body) {
   const auto index = [&](int a) {
     return in.group[a] + window.axes[a].dilation.value() * place[a];
   };
@@ -60,8 +57,8 @@ __device__ __forceinline__ void for_each_panel(const Window& window, const Windo
   }
 }
 
-__device__ __forceinline__ int first_plane_of(const Problem& p, const Window& window, Side side,
-                                              const Mapped& mapped, int entry) {
+JAXKNN_DEVICE int first_plane_of(const Problem& p, const Window& window, Side side,
+                                 const Mapped& mapped, int entry) {
   return mapped.array.stored_entry(p.batch, entry) *
          window.lengths[static_cast<int>(side)][0].value();
 }

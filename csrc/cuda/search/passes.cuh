@@ -1,10 +1,9 @@
 // The search kernels' launches.
 //
 // The steps of search/steps.h run in `each_kernel`, whose threads are independent.
-#include "cuda/search/launch.h"
+#pragma once
 
 #include "cuda/choice.h"
-#include "cuda/device/launch.cuh"
 #include "cuda/search/leaf_scan.cuh"
 #include "cuda/search/merge_sort.cuh"
 #include "cuda/search/packets.cuh"
@@ -28,7 +27,7 @@ struct BuildNodes {
   Tree<Real, kDim> trees;
   int level;
 
-  __device__ __forceinline__ void operator()(int cloud, int child) const {
+  JAXKNN_DEVICE void operator()(int cloud, int child) const {
     const Tree<Real, kDim> tree = trees[cloud];
     auto bounds = tree.child_bounds(level, child);
 #pragma unroll

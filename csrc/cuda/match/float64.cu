@@ -1,5 +1,0 @@
-#include "cuda/match/passes.cuh"
-
-namespace jaxknn::gpu {
-template void run_match<double>(const MatchTask&, Stream);
-}

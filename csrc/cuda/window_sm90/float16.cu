@@ -1,5 +1,0 @@
-#include "cuda/window_sm90/passes.cuh"
-
-namespace jaxknn::gpu {
-template struct Sm90<Float16>;
-}
