@@ -2,6 +2,8 @@ import gc
 import os
 from importlib.metadata import version
 
+# A pool would keep what the largest tests took from a GPU, in parts too small for the next.
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests spend their time tracing and compiling. Newer XLA refuses the last flag.
 gc.set_threshold(200_000, 50, 100)

@@ -145,7 +145,6 @@ def test_the_most_tokens():
         indices = jax.lax.broadcasted_iota(jnp.int32, (most, 1), 0) % 3
         return jaxknn.knn_attention(jnp.broadcast_to(one, (most, 1, 1)), few, few, indices)[-4:]
 
-    # The larger first, so that the allocator can reuse its memory.
     assert from_the_last_queries(few[1]).ravel().tolist() == [0, 1, 2, 0]
     got = [x.ravel().tolist() for x in to_the_last_keys(few[1])]
     assert got == [[1, 1, 1], [2, 0], [0, 4]]
