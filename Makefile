@@ -94,7 +94,8 @@ format: install
 	ruff check --fix .
 	clang-format -i $(NATIVE)
 
-install: $(VENV)/built $(VENV)/dependencies
+install: $(VENV)/build-tools
+	@$(MAKE) -s -j2 $(VENV)/built $(VENV)/dependencies
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -113,7 +114,9 @@ $(VENV)/built: $(VENV)/build-tools $(SOURCES)
 	$(INSTALL) -v --no-deps --no-build-isolation -Cbuild-dir=build/native -e .
 	touch $@
 
-$(VENV)/dependencies: $(VENV)/build-tools | $(VENV)/built
+# By name, so that they install while the kernels compile.
+$(VENV)/dependencies: $(VENV)/build-tools
 	@echo "Installing what the tests and examples need."
-	$(INSTALL) -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev,examples]'
+	python -c 'import tomllib; x = tomllib.load(open("pyproject.toml", "rb"))["project"]; x = x["optional-dependencies"]; print(*x["dev"], *x["examples"], sep="\n")' > $@.txt
+	$(INSTALL) -q -r $@.txt
 	touch $@

@@ -65,6 +65,30 @@ LARGE_WINDOW_KERNEL = "window_sm90" if _HAS_SM90 else "window_sm80"
 KERNELS = [CPU, NARROW_CPU, CUDA]
 
 
+class Memo:
+    """Lets tests that differ only in their backend share the oracle's results, call by call."""
+
+    function, case, calls = None, None, 0
+
+    def begin(self, function, case):
+        if function is not self.function:
+            self.function, self.known = function, {}
+        self.case, self.calls = case, 0
+
+    def recall(self, arguments, compute):
+        if self.case is None:
+            return compute()
+        self.calls += 1
+        digest = hash(tuple(np.asarray(x).tobytes() for x in jax.tree.leaves(arguments)))
+        key = self.case, self.calls, digest
+        if key not in self.known:
+            self.known[key] = compute()
+        return jax.tree.map(lambda x: x, self.known[key])
+
+
+MEMO = Memo()
+
+
 def oracle(function, *arguments):
     """The reference in float64, on the same numbers."""
 
@@ -72,5 +96,9 @@ def oracle(function, *arguments):
         is_float = jax.dtypes.issubdtype(np.asarray(x).dtype, np.floating)
         return np.asarray(x, np.float64) if is_float else x
 
-    with jax.enable_x64():
-        return Backend("oracle", "reference", "cpu").run(function, *jax.tree.map(widen, arguments))
+    def compute():
+        with jax.enable_x64():
+            wide = jax.tree.map(widen, arguments)
+            return Backend("oracle", "reference", "cpu").run(function, *wide)
+
+    return MEMO.recall(arguments, compute)

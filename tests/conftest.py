@@ -40,6 +40,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     add = parser.addoption
     add("--emulator", action="store_true", help="run the tests of the CUDA source, in the emulator")
+    add("--exhaustive", action="store_true", help="run every mix of a transformation's parameters")
     add("--cases", type=int, default=8, help="how many random cases each family gets")
     add("--first-case", type=int, default=0, help="the seed of the first of those")
 
@@ -89,11 +90,13 @@ def either_method(request):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Tests that differ only in their backend compile the same oracle."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("cache")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+@pytest.fixture(autouse=True)
+def one_oracle_for_all_backends(request):
+    given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    others = {k: x for k, x in given.items() if not isinstance(x, backends.Backend)}
+    # Hypothesis draws other examples for each backend.
+    is_repeated = len(others) < len(given) and not hasattr(request.function, "hypothesis")
+    backends.MEMO.begin(request.function, repr(others) if is_repeated else None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,12 @@
 """Every transformation is tested on every kind of neighborhood."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import pytest
+from backends import ON_GPU
 from helpers import (
     attend,
     attend_edges,
@@ -82,14 +84,31 @@ KINDS = {
 }
 
 
-def pytest_collection_modifyitems(items):
-    """A match has no steps."""
+def _all_pairs(items):
+    """Few of a test's cases, among which any two values of any two parameters still meet."""
 
-    def applies(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        return (given.get("kind"), given.get("implementation")) != ("match", "steps")
+    def pairs(item):
+        return set(itertools.combinations(sorted((k, repr(x)) for k, x in _given(item).items()), 2))
+
+    missing, chosen = set().union(*map(pairs, items)), []
+    while missing:
+        chosen.append(max(items, key=lambda item: len(pairs(item) & missing)))
+        missing -= pairs(chosen[-1])
+    return [item for item in items if item in chosen] or items
+
+
+def _given(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):  # a match has no steps
+        return (_given(item).get("kind"), _given(item).get("implementation")) != ("match", "steps")
 
     items[:] = filter(applies, items)
+    if not (config.getoption("--exhaustive") or ON_GPU):
+        groups = (list(x) for _, x in itertools.groupby(items, lambda item: item.function))
+        items[:] = [y for x in groups for y in (_all_pairs(x) if "kind" in _given(x[0]) else x)]
 
 
 @pytest.fixture(params=KINDS)
