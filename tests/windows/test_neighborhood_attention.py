@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import jaxknn
 from jaxknn import Window
 
-# Between them these reach every width of the patch kernels and every shape of their stages.
+# Between them these reach every width of window_sm80 and every shape of its KV tiles.
 CASES = {
     "plain_2d": (Window((7, 7)), (13, 18), {"dim": 32}),
     "every_option_2d": (

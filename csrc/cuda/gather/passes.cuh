@@ -45,7 +45,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
     if (!is_fused(pass))
       return with_layout<T>(
           p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
-    // The patch kernels take a window's fused passes on all but the longest rows.
+    // window_sm80 takes a window's fused passes on all but the longest rows.
     constexpr bool kAnyLength = std::is_same_v<decltype(kind), const Window&>;
     with_layout<T, kAnyLength>(
         p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
