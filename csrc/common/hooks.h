@@ -66,7 +66,7 @@ struct Hooks {
   // `shift` is the row's log-sum-exp, or in a forward pass its running maximum.
   template <class X, class Shift, class Low = Real>
   JAXKNN_PORTABLE static X weight(X logit, Shift shift, Low lse_lo = 0) {
-    return Math::exp(logit - shift - lse_lo);
+    return Math::exp(logit - shift, lse_lo);
   }
   // The same, of the logit `factor * x` in base 2: the scale and the shift cost one instruction.
   JAXKNN_PORTABLE static float folded_weight(float x, float factor, float shift) {

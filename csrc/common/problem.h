@@ -46,15 +46,43 @@ struct Problem {
 
   // [queries, heads]
   Operand logsumexp, d_logsumexp;
-  Operand lse_lo;     // kept when there is a bias
-  Operand d_scale;    // of ScaleShare
-  Operand row_terms;  // workspace of RowTerms
+  Operand lse_lo;  // a forward pass writes it only for a backward one
+  Operand d_scale;
+  // If a softmax has keys outside the call: their d_logits' sum less d_logsumexp, and that with the
+  // call's own d_logits added.
+  Operand prior_excess, excess;
+  Operand row_terms;      // workspace of RowTerms or TileTerms
+  Operand own_logsumexp;  // workspace: that of the call's keys alone
+
+  int* leak_flag;  // see cuda/gather/leaks.h
 
   Operand reordering;  // [reordering_words]: room for an order of the tokens
   int reordering_words;
   Workspace workspace;
   Batch batch;
 };
+
+// Adds what a row's excess has beside the call's d_logits. An empty row's cotangent means nothing.
+template <class Real, class Sum>
+JAXKNN_PORTABLE void complete_excess(const Problem& p, int entry, int query, int head,
+                                     Real logsumexp, Sum& excess) {
+  const int64_t row = int64_t{query} * p.heads + head;
+  if (logsumexp == kMinusInfinity<Real>) return;
+  if (p.prior_excess) {
+    excess += p.prior_excess.at<const Real>(p.batch, entry)[row];
+  } else if (p.d_logsumexp) {
+    excess -= p.d_logsumexp.at<const Real>(p.batch, entry)[row];
+  }
+}
+
+// Writes the results that follow from a row's complete sums. A plain problem has no d_scale.
+template <class Real, bool kPlain = false, class Sum>
+JAXKNN_PORTABLE void save_sums(const Problem& p, int entry, int query, int head,
+                               const LogitSums<Sum>& sums) {
+  const int64_t row = int64_t{query} * p.heads + head;
+  if (p.excess) p.excess.at<Real>(entry)[row] = sums.excess;
+  if (!kPlain && p.d_scale) p.d_scale.at<Real>(entry)[row] = sums.d_scale();
+}
 
 // Sorting each table's slots by the key that they name. Nothing in it is shared.
 struct Transposition {

@@ -1,7 +1,7 @@
 // Fused attention: the forward pass, and the backward pass as a gather by query and one by key.
 //
 // A kernel is built for one batch entry, and `run` does one (token, head). `sums` is scratch for
-// dim + value_dim numbers, which each run finds and leaves zeroed.
+// two rows of numbers, which each run finds and leaves zeroed.
 #pragma once
 
 #include <numeric>
@@ -35,20 +35,22 @@ struct Attention : AllFeatures<typename M::Element> {
     if (p.lse_lo) lse_lo[row_of(token, head)] = row.lse_lo();
   }
 
-  struct RowStart {
-    RowTerms<Real> terms;
-    Real lse_lo, d_logsumexp;
-  };
-
-  // Also saves the terms for the pass by key.
-  RowStart start_backward(int token, int head) const {
+  RowTerms<Real> start_backward(int token, int head) const {
     const int64_t at = row_of(token, head);
     const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, entry)[at] : 0;
     const Real dot =
         M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
-    const auto terms = RowTerms<Real>::of(logsumexp[at], dot, d_logsumexp);
-    p.row_terms.at<RowTerms<Real>>(entry)[at] = terms;
-    return {terms, p.lse_lo ? lse_lo[at] : 0, d_logsumexp};
+    return RowTerms<Real>::of(logsumexp[at], dot, d_logsumexp);
+  }
+
+  // Ends a row of the pass by query, and gives its excess.
+  template <class Sum>
+  Real finish_backward(int token, int head, RowTerms<Real> terms, LogitSums<Sum> sums) const {
+    complete_excess(p, entry, token, head, terms.logsumexp, sums.excess);
+    save_sums<Real>(p, entry, token, head, sums);
+    if (kCorrectsDelta<T>) terms.delta += sums.excess;
+    p.row_terms.at<RowTerms<Real>>(entry)[row_of(token, head)] = terms;
+    return sums.excess;
   }
 
   const Problem& p;
@@ -114,40 +116,43 @@ struct BackwardByQuery {
     const Problem& p = a.p;
     const int key_head = p.group.quotient(head);
     const T* d_output = a.d_output.row(token, head);
-    const auto start = a.start_backward(token, head);
+    const RowTerms<Real> terms = a.start_backward(token, head);
+    const Real lse_lo = a.lse_lo[a.row_of(token, head)];
+    Real* const mean_key = sums + p.dim;
 
     if (d_bias) d_bias.clear(token, row, head);
-    ScaleShare<double> d_scale = {0, -start.d_logsumexp, 0};
+    LogitSums<double> whole;
     for_each_links<M, kSide>(
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
           const T* rows[kBlock];
-          Real score[kBlock], weight[kBlock], d_logit[kBlock], d_score[kBlock];
+          Real score[kBlock], weight[kBlock], d_logit[kBlock], d_score[kBlock], sloped[kBlock];
           links.point(a.value, key_head, rows);
           M::dots(d_output, rows, links.count, p.value_dim, d_logit);
           links.point(a.key, key_head, rows);
           M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
           for (int i = 0; i < links.count; i += M::kWidth) {
-            const auto weights =
-                a.hooks.weight(a.logits(links, score, i), start.terms.logsumexp, start.lse_lo);
+            const auto weights = a.hooks.weight(a.logits(links, score, i), terms.logsumexp, lse_lo);
             const auto d_logits =
-                a.hooks.d_logit(weights, load<M::kWidth>(d_logit + i), start.terms.delta);
+                a.hooks.d_logit(weights, load<M::kWidth>(d_logit + i), terms.delta);
             store<M::kWidth>(weight + i, weights), store<M::kWidth>(d_logit + i, d_logits);
-            store<M::kWidth>(d_score + i,
-                             a.hooks.times_slope(load<M::kWidth>(score + i), d_logits));
+            const auto scores = load<M::kWidth>(score + i);
+            store<M::kWidth>(d_score + i, a.hooks.times_slope(scores, d_logits));
+            store<M::kWidth>(sloped + i, a.hooks.times_slope(scores, weights));
           }
           M::accumulate(sums, 1, d_score, rows, links.count, p.dim);
-          ScaleShare<Real> part;  // on its own first, which keeps a long row's rounding error small
-          for (int i = 0; p.d_scale && i < links.count; ++i)
+          if (kCorrectsDelta<T>) M::accumulate(mean_key, 1, sloped, rows, links.count, p.dim);
+          LogitSums<Real> part;  // on its own first, which keeps a long row's rounding error small
+          for (int i = 0; (kCorrectsDelta<T> || p.d_scale) && i < links.count; ++i)
             part.add(weight[i], d_logit[i], a.hooks.times_slope(score[i], score[i]));
-          d_scale.sum += part.sum, d_scale.excess += part.excess,
-              d_scale.mean_score += part.mean_score;
+          whole.excess += part.excess, whole.by_score += part.by_score;
+          whole.mean_score += part.mean_score;
           for (int i = 0; d_bias && i < links.count; ++i) {
             d_bias.store(token, links.slot[i], head, d_logit[i]);
           }
         });
+    const Real excess = a.finish_backward(token, head, terms, whole);
+    if (kCorrectsDelta<T>) M::take_away(sums, excess, mean_key, p.dim);
     M::flush(d_query.row(token, head), a.hooks.scale, sums, p.dim);
-    if (p.d_scale)
-      p.d_scale.at<ScaleShare<Real>>(a.entry)[a.row_of(token, head)] = d_scale.as<Real>();
   }
 };
 
@@ -184,7 +189,7 @@ struct BackwardByKey {
                 const int64_t at = a.row_of(links.token[first + i], head);
                 logsumexp[i] = row_terms[at].logsumexp;
                 delta[i] = row_terms[at].delta;
-                if (p.lse_lo) lse_lo[i] = a.lse_lo[at];
+                if (has_lse_lo(row_terms[at].logsumexp)) lse_lo[i] = a.lse_lo[at];
               }
               const auto scores = load<M::kWidth>(weight + first);
               const auto weights =

@@ -33,7 +33,7 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
   constexpr Side kSide = Kernel::kSide;
   const int tokens = kSide == Side::kQueries ? p.queries : p.keys;
   const int heads = kSide == Side::kQueries ? p.heads : p.key_heads;
-  std::vector<typename Kernel::Real> sums(p.dim + p.value_dim);
+  std::vector<typename Kernel::Real> sums(p.dim + larger(p.dim, p.value_dim));
   for (int entry = static_cast<int>(begin / tokens); int64_t{entry} * tokens < end; ++entry) {
     const Kernel kernel(p, entry);
     const AllFeatures<typename Kernel::T> features(p, entry);
@@ -77,7 +77,7 @@ void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& wor
     if (pass == Pass::kForward) run_kernel<Target, Forward<M>>(p, geometry, workers);
     if (pass != Pass::kBackward) return;
     run_kernel<Target, BackwardByQuery<M>>(p, geometry, workers);
-    run_kernel<Target, BackwardByKey<M>>(p, geometry, workers);
+    if (p.d_key) run_kernel<Target, BackwardByKey<M>>(p, geometry, workers);
   }
 }
 

@@ -191,7 +191,7 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
     });
     delta *= softmaxes.inverse;
 
-    ScaleShare<double> d_scale;
+    LogitSums<double> row_sums;
     k.template for_each_block<Side::kQueries>(row, [&](const auto& links) {
       Real score[kBlock], d_score[kBlock];
       for (int i = 0; i < links.count; ++i) {
@@ -200,7 +200,7 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
         const Real d_logit = k.sum(k.hooks.d_logit(weights, slot.d_weight, delta));
         score[i] = slot.score, d_score[i] = k.hooks.times_slope(score[i], d_logit);
         if (p.d_scale)
-          d_scale.add(k.sum(weights), d_logit, k.hooks.times_slope(score[i], score[i]));
+          row_sums.add(k.sum(weights), d_logit, k.hooks.times_slope(score[i], score[i]));
       }
       links.point(k.key, 0, rows);
       k.add_slopes(k.query.row(token, 0), rows, links.count, score, d_score, sums);
@@ -208,14 +208,11 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
     M::flush(Features<T>(p, p.d_query, k.entry, Side::kQueries, p.dim).row(token, 0), k.hooks.scale,
              sums, p.dim);
 
-    auto& terms = p.row_terms.at<CornerTerms<Real>>(k.entry)[token];
-    for (int c = 0; c < kCorners; ++c) {
-      terms.offset[c] = softmaxes.row_max[c] - std::log(softmaxes.factor[c]),
-      terms.delta[c] = delta[c];
-    }
+    CornerTerms<Real>::template save<Math>(p, k.entry, token, softmaxes.row_max, softmaxes.factor,
+                                           delta);
     match.cells.at<int>(k.entry)[token] = row.cell();
     row.spot.write_gradient(delta, match.d_centers.at<Real>(k.entry) + 2 * int64_t{token});
-    if (p.d_scale) p.d_scale.at<ScaleShare<Real>>(k.entry)[token] = d_scale.as<Real>();
+    save_sums<Real>(p, k.entry, token, 0, row_sums);
   }
 };
 
@@ -241,8 +238,9 @@ struct MatchBackwardByKey : MatchKernel<M> {
       M::dots(k.value.row(token, 0), d_outputs, links.count, p.value_dim, d_logit);
       for (int i = 0; i < links.count; ++i) {
         const CornerTerms<Real>& terms = all_terms[links.token[i]];
-        const auto weights =
-            k.hooks.weight(k.logits(match, links.slot[i], score[i]), load<kCorners>(terms.offset));
+        const CornerLows<Real> lows = terms.lows(p, k.entry, links.token[i]);
+        const auto weights = k.hooks.weight(k.logits(match, links.slot[i], score[i]),
+                                            load<kCorners>(terms.offset), load<kCorners>(lows.at));
         const Real d_weight = d_logit[i] + k.d_weight(match, links.token[i], links.slot[i]);
         weight[i] = k.sum(weights);
         d_logit[i] = k.hooks.times_slope(

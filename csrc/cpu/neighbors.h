@@ -163,9 +163,10 @@ void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds,
   const Cloud<Real> cloud = clouds[s.cloud_of(entry)];
   const Space<Real> space(s, entry);
   std::vector<Selection<Real>> selections(end - begin, Selection<Real>(s, entry));
-  for (int q = begin; q < end; ++q) selections[q - begin].start(q);
+  for (int q = begin; q < end; ++q) selections[q - begin].start(queries.index(q));
+  const Home home = cloud.positions_of(queries.segments[begin], queries.segments[end - 1]);
   // The points of a leaf stay in the cache for all the queries.
-  for (int first = 0; first < cloud.pitch; first += kFan) {
+  for (int first = home.begin / kFan * kFan; first < home.end; first += kFan) {
     const uint32_t* segments = cloud.segments + first;
     const auto [low, high] = std::minmax_element(segments, segments + kFan);
     for (int q = begin; q < end; ++q) {

@@ -27,7 +27,7 @@ struct PatchKernel : Attention<M> {
         own_first(p.dim * M::kWidth),
         own_second(p.value_dim * M::kWidth),
         first_sums(own_first),
-        second_sums(own_second) {}
+        second_sums(larger(p.dim, p.value_dim) * M::kWidth) {}
 
   const Real* bias_of(int head) const {
     const Problem& p = this->p;
@@ -99,18 +99,19 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
     const Problem& p = k.p;
     patch.read(k.query, head, k.own_first.data());
     patch.read(k.d_output, head, k.own_second.data());
-    V logsumexp = {}, lse_lo = {}, delta = {};
-    ScaleShare<V> d_scale = {{}, {}, {}};
+    V logsumexp = {}, lse_lo = {}, delta = {}, excess = {};
+    LogitSums<V> row_sums = {{}, {}, {}};
+    Real *const d_query = k.first_sums.data(), *const mean_key = k.second_sums.data();
     for (int lane = 0; lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
-      const auto row = k.start_backward(patch.token[lane], head);
-      logsumexp[lane] = row.terms.logsumexp, delta[lane] = row.terms.delta;
-      lse_lo[lane] = row.lse_lo, d_scale.excess[lane] = -row.d_logsumexp;
+      const RowTerms<Real> terms = k.start_backward(patch.token[lane], head);
+      logsumexp[lane] = terms.logsumexp, delta[lane] = terms.delta;
+      lse_lo[lane] = k.lse_lo[k.row_of(patch.token[lane], head)];
     }
     patch.for_each_met(
         k.bias_of(head), [&](int key) { return k.mask.shows(key); },
         [&](const Met<M>& met) {
-          V score[kBlock], d_score[kBlock];
+          V score[kBlock], d_score[kBlock], sloped[kBlock];
           k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
           k.first.dots(k.own_first.data(), score);
           k.second.dots(k.own_second.data(), d_score);
@@ -118,9 +119,10 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
             const V weight = k.weights(score[i], met.bias[i], logsumexp, lse_lo);
             const V d_logit = k.d_logits(weight, d_score[i], delta);
             d_score[i] = k.hooks.times_slope(score[i], d_logit);
-            if (p.d_scale)
-              d_scale.add(weight, d_logit,
-                          k.hooks.times_slope(score[i], weight > 0 ? score[i] : V{}));
+            sloped[i] = k.hooks.times_slope(score[i], weight);
+            if (kCorrectsDelta<T> || p.d_scale)
+              row_sums.add(weight, d_logit,
+                           k.hooks.times_slope(score[i], weight > 0 ? score[i] : V{}));
             if (!k.bias_sums) continue;
             Real* const sums = k.bias_sums + int64_t{head} * k.offsets;
             JAXKNN_UNROLL_ALL
@@ -129,15 +131,22 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
                 sums[met.entry[i][lane]] += d_logit[lane];
             }
           }
-          k.first.accumulate(k.first_sums.data(), 1 + V{}, d_score);
+          k.first.accumulate(d_query, 1 + V{}, d_score);
+          if (kCorrectsDelta<T>) k.first.accumulate(mean_key, 1 + V{}, sloped);
         });
-    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.hooks.scale + V{},
-                k.first_sums.data());
-    for (int lane = 0; p.d_scale && lane < M::kWidth; ++lane) {
+    for (int lane = 0; lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
-      p.d_scale.at<ScaleShare<Real>>(k.entry)[k.row_of(patch.token[lane], head)] = {
-          d_scale.sum[lane], d_scale.excess[lane], d_scale.mean_score[lane]};
+      excess[lane] =
+          k.finish_backward(patch.token[lane], head, {logsumexp[lane], delta[lane]},
+                            LogitSums<Real>{row_sums.excess[lane], row_sums.by_score[lane],
+                                            row_sums.mean_score[lane]});
     }
+    for (int at = 0; kCorrectsDelta<T> && at < p.dim * M::kWidth; at += M::kWidth) {
+      store<M::kWidth>(d_query + at,
+                       load<M::kWidth>(d_query + at) - excess * load<M::kWidth>(mean_key + at));
+      store<M::kWidth>(mean_key + at, V{});
+    }
+    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.hooks.scale + V{}, d_query);
   }
 };
 
@@ -168,7 +177,7 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
         k.second.dots(k.own_second.data(), d_logit);
         for (int i = 0; i < met.count; ++i) {
           const int64_t row = k.row_of(met.token[i], head);
-          const V lse_lo = V{} + (p.lse_lo ? k.lse_lo[row] : 0);
+          const V lse_lo = V{} + k.lse_lo[row];
           const V score = weight[i];
           weight[i] = k.weights(score, met.bias[i], V{} + row_terms[row].logsumexp, lse_lo);
           d_logit[i] = k.hooks.times_slope(
@@ -229,7 +238,7 @@ void run_patch_pass(Pass pass, const Problem& p, const Window& window, const Wor
     return run_patch_kernel<Target, PatchForward, M>(p, window, false, workers);
   run_patch_kernel<Target, PatchBackwardByQuery, M>(p, window, static_cast<bool>(p.d_position_bias),
                                                     workers);
-  run_patch_kernel<Target, PatchBackwardByKey, M>(p, window, false, workers);
+  if (p.d_key) run_patch_kernel<Target, PatchBackwardByKey, M>(p, window, false, workers);
 }
 
 }  // namespace jaxknn::cpu

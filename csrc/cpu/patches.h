@@ -190,7 +190,7 @@ class MetRows {
       : array_(array), widened_(std::is_same_v<T, Real> ? 0 : kBlock * array.dim) {}
 
   void point(const Met<M>& met, int head) {
-    count_ = met.count;
+    count_ = met.count, bias_ = met.bias;
     for (int i = 0; i < count_; ++i) {
       const T* row = array_.row(met.token[i], head);
       if constexpr (std::is_same_v<T, Real>) {
@@ -231,6 +231,14 @@ class MetRows {
           JAXKNN_UNROLL_ALL
           for (int c = 0; c < kCount; ++c) sums[c] += weights[i] * rows_[i][first + c];
         }
+        // A NaN or infinity in a row shows in every lane, also in those that do not meet it.
+        V probe = {};
+        JAXKNN_UNROLL_ALL
+        for (int c = 0; c < kCount; ++c) probe += sums[c];
+        if (__builtin_expect(!std::isfinite(probe[0]), false)) {
+          JAXKNN_UNROLL_ALL
+          for (int c = 0; c < kCount; ++c) sums[c] = sum_where_met(weights, first + c);
+        }
         JAXKNN_UNROLL_ALL
         for (int c = 0; c < kCount; ++c) {
           Real* const column = columns + (first + c) * kLanes;
@@ -245,9 +253,17 @@ class MetRows {
  private:
   static constexpr int kLanes = M::kWidth, kAtOnce = 8;
 
+  V sum_where_met(const V* weights, int column) const {
+    V sum = {};
+    for (int i = 0; i < count_; ++i)
+      sum += weights[i] * (bias_[i] == kMinusInfinity<Real> ? V{} : V{} + rows_[i][column]);
+    return sum;
+  }
+
   const Features<T> array_;
   std::vector<Real> widened_;
   const Real* rows_[kBlock];
+  const V* bias_ = nullptr;
   int count_ = 0;
 };
 

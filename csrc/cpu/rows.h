@@ -95,6 +95,17 @@ struct RowMath {
     for (; column < dim; ++column) row[column] = narrow<T>(factor * std::exchange(sum[column], 0));
   }
 
+  // sum -= factor * other, and clears the other.
+  static void take_away(Real* sum, Real factor, Real* other, int dim) {
+    int column = 0;
+    for (; column + kWidth <= dim; column += kWidth) {
+      store<kWidth>(sum + column,
+                    load<kWidth>(sum + column) - factor * load<kWidth>(other + column));
+      store<kWidth>(other + column, V{});
+    }
+    for (; column < dim; ++column) sum[column] -= factor * std::exchange(other[column], 0);
+  }
+
  private:
   template <int kValue>
   using Constant = std::integral_constant<int, kValue>;

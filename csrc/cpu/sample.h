@@ -1,17 +1,11 @@
 // Farthest point sampling of one cloud on the CPU.
 #pragma once
 
+#include <vector>
+
 #include "search/sampling.h"
 
 namespace jaxknn::cpu {
-
-// Whether a sample can change the farthest point of a leaf or of a leaf's parent.
-template <class Real, int kDim, class Query>
-bool is_touched(const Tree<Real, kDim>& tree, int level, int i, Real farthest, const Query& sample,
-                const Farthest<Real>& last) {
-  const bool is_near = sample.bound(tree.box(tree.starts[level] + i)) < farthest;
-  return is_near | (last.index == kNoIndex) | (i == last.position >> kFanBits * (level + 1));
-}
 
 // `step(last)` gives the farthest point, once all know of the last sample.
 template <class Real, class Step>
@@ -37,8 +31,9 @@ Farthest<Real> farthest_in(int begin, int end, Item item) {
 template <bool kRescaled, class Real>
 void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>& cloud,
             const SampleState<Real>& state) {
+  const Home home = run.positions_in(cloud);
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
-    return farthest_in<Real>(0, cloud.pitch / kFan, [&](int leaf) {
+    return farthest_in<Real>(home.begin / kFan, ceil_div(home.end, kFan), [&](int leaf) {
       const int first = leaf * kFan;
       Real squared[kFan] = {};
       for (int a = 0; !kRescaled && a < cloud.axes; ++a) {
@@ -56,34 +51,57 @@ void sample(const Search& s, int entry, const SampleRun& run, const Cloud<Real>&
   });
 }
 
-// Skips the leaves, and their parents, that a sample is too far from to change.
+// Keeps the farthest point of each node, and skips those that a sample is too far from to change.
+template <bool kRescaled, class Real, int kDim>
+class TreeSampler {
+ public:
+  static constexpr int kTop = Tree<Real, kDim>::kMaxLevels - 1;
+
+  TreeSampler(const Tree<Real, kDim>& tree, const SampleState<Real>& state, const Home& home)
+      : tree_(tree), state_(state), home_(home) {
+    for (int level = 0; level <= kTop; ++level)
+      bests_[level].resize(end_of(level) - begin_of(level));
+  }
+
+  // The farthest point under one parent's children on `kLevel`, once all know of the last sample.
+  template <int kLevel>
+  Farthest<Real> refresh(int parent, const Query<Real, kDim, false, kRescaled>& sample,
+                         const Farthest<Real>& last) {
+    const int begin = larger(parent * kFan, begin_of(kLevel));
+    const int end = smaller((parent + 1) * kFan, end_of(kLevel));
+    return farthest_in<Real>(begin, end, [&](int i) {
+      if constexpr (kLevel < 0) {
+        const Real squared = sample.squared_to(tree_.cloud.template point<kDim>(i));
+        return state_.update(tree_.cloud, i, squared, last);
+      } else {
+        Farthest<Real>& best = bests_[kLevel][i - begin_of(kLevel)];
+        // A level above the tree has one node, which holds every sample.
+        if (last.index == kNoIndex || i == last.position >> kFanBits * (kLevel + 1) ||
+            sample.bound(tree_.box(tree_.starts[kLevel] + i)) < best.squared)
+          best = refresh<kLevel - 1>(i, sample, last);
+        return best;
+      }
+    });
+  }
+
+ private:
+  int begin_of(int level) const { return home_.begin >> kFanBits * (level + 1); }
+  int end_of(int level) const { return ((home_.end - 1) >> kFanBits * (level + 1)) + 1; }
+
+  const Tree<Real, kDim>& tree_;
+  const SampleState<Real>& state_;
+  const Home home_;
+  std::vector<Farthest<Real>> bests_[kTop + 1];
+};
+
 template <bool kRescaled, class Real, int kDim>
 void sample(const Search& s, int entry, const SampleRun& run, const Tree<Real, kDim>& tree,
             const SampleState<Real>& state) {
-  const Home home = positions_of(run, tree);
-  const int begin = home.begin, end = home.end;
-  const int first_leaf = begin / kFan, end_leaf = ceil_div(end, kFan);
+  const Home home = run.positions_in(tree.cloud);
+  TreeSampler<kRescaled, Real, kDim> sampler(tree, state, home);
   take_samples<Real>(s, entry, run, [&](const Farthest<Real>& last) {
-    if (begin >= end) return Farthest<Real>{};
-    const Query<Real, kDim, false, kRescaled> at(tree.cloud, last.position);
-    const auto refresh = [&](int level, Farthest<Real>* bests, int first, int past, auto redo) {
-      return farthest_in<Real>(first, past, [&](int i) {
-        if (is_touched(tree, level, i, bests[i].squared, at, last))
-          bests[i] = redo(i * kFan, (i + 1) * kFan);
-        return bests[i];
-      });
-    };
-    const auto redo_leaf = [&](int first, int past) {
-      return farthest_in<Real>(larger(first, begin), smaller(past, end), [&](int position) {
-        return state.update(tree.cloud, position,
-                            at.squared_to(tree.cloud.template point<kDim>(position)), last);
-      });
-    };
-    return refresh(1, state.nodes, first_leaf / kFan, ceil_div(end_leaf, kFan),
-                   [&](int first, int past) {
-                     return refresh(0, state.leaves, larger(first, first_leaf),
-                                    smaller(past, end_leaf), redo_leaf);
-                   });
+    if (home.begin >= home.end) return Farthest<Real>{};
+    return sampler.template refresh<decltype(sampler)::kTop>(0, {tree.cloud, last.position}, last);
   });
 }
 

@@ -92,7 +92,7 @@ struct Device {
           const Points own = points[s.cloud_of(entry)];
           cpu::sample<false>(s, entry, run, own, states.of(entry, number));
           const auto any = [](bool found) { return found; };
-          if (left_range(s, entry, run, cloud_of(own), positions_of(run, own), 0, 1, any))
+          if (left_range(s, entry, run, cloud_of(own), run.positions_in(cloud_of(own)), 0, 1, any))
             cpu::sample<true>(s, entry, run, own, states.of(entry, number));
         });
       });

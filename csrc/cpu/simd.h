@@ -165,6 +165,10 @@ struct Math {
   template <class Real> static Real log(Real x) { return std::log(x); }
   // clang-format on
 
+  template <class X, class Less>
+  static X exp(X x, Less less) {
+    return exp(x - less);
+  }
   template <class X>
   static X exp(X x) {
     if constexpr (std::is_floating_point_v<X>) {

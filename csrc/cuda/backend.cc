@@ -2,6 +2,7 @@
 
 #include "cuda/built.h"
 #include "cuda/choice.h"
+#include "cuda/gather/leaks.h"
 
 namespace jaxknn::gpu {
 namespace {
@@ -14,12 +15,17 @@ void run(Family family, const AttentionTask& task, Stream stream) {
   // It reads the caller's own list and no sorted order, so it needs no seal.
   if (family == Family::kShortScores) return run_short_scores(p, *edges, stream);
   if constexpr (is_built<T>("window_sm90")) {
-    if (family == Family::kWindowSm90) return Sm90<T>::run(task.pass, p, *window, stream);
+    if (family == Family::kWindowSm90) Sm90<T>::run(task.pass, p, *window, stream);
   }
   if (family == Family::kWindowSm80) {
-    if constexpr (is_built<T>("window_sm80")) return run_patches<T>(task.pass, p, *window, stream);
-    throw left_out<T>("window_sm80");
+    if constexpr (is_built<T>("window_sm80")) {
+      run_patches<T>(task.pass, p, *window, stream);
+    } else {
+      throw left_out<T>("window_sm80");
+    }
   }
+  if (family == Family::kWindowSm80 || family == Family::kWindowSm90)
+    return redo_leaks(task.pass, p, *window, stream);
   if constexpr (is_built<T>("gather")) {
     if (edges) clear_empty_edges(task.pass, p, *edges, stream);
     run_gather<T>(family, task, stream);

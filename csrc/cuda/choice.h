@@ -10,6 +10,7 @@
 namespace jaxknn::gpu {
 
 inline constexpr int kSm90MaxDim = 256;
+inline constexpr int kSm90MaxDimForTwoSums = 128;  // wider rows leave registers for one
 inline constexpr int kShortScoreBytes = 48;
 inline constexpr int kCountingBlockKeys = 704;
 inline constexpr int kMostBytesIn8ByteChunks = 64;

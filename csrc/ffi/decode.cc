@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "cuda/choice.h"
 #include "cuda/device/sort.h"
 #include "cuda/gather/reordering.h"
 
@@ -122,7 +123,10 @@ Problem decode_features(const Reader& in) {
   p.d_query = in["d_query"], p.d_key = in["d_key"], p.d_value = in["d_value"];
   p.d_output = in["d_output"], p.scale = in["scale"], p.d_scale = in["d_scale"];
   p.logsumexp = in["logsumexp"], p.d_logsumexp = in["d_logsumexp"];
-  if (in.has("bias") || in.has("position_bias")) p.lse_lo = in.needed("lse_lo");
+  require(in.has("d_key") == in.has("d_value"), "d_key", "comes with d_value");
+  p.lse_lo = in["lse_lo"], p.prior_excess = in["prior_excess"], p.excess = in["excess"];
+  require(!in.has("excess") || in.has("d_scale") || size_of(p.dtype) == 2, "excess",
+          "is summed only for d_scale or 16-bit features");
   if (p.score_mod.applies()) p.options = Options::kAll;
   return p;
 }
@@ -134,7 +138,7 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
                                                      {"aggregate", Pass::kAggregate},
                                                      {"aggregate_to_keys", Pass::kAggregateToKeys}};
   const Pass pass = passes.at(in.call.operation);
-  const bool by_key = pass == Pass::kBackward || pass == Pass::kAggregateToKeys;
+  const bool by_key = in.has("d_key") || pass == Pass::kAggregateToKeys;
   Problem p = decode_features(in);
   in.expect("query_bounds", p.queries + int64_t{1}), in.expect("key_bounds", p.keys + int64_t{1});
   std::istringstream words(in.call.geometry);
@@ -159,8 +163,14 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   if (in.has("position_bias")) p.bias = {in["position_bias"], 0, 1, in.count("offsets")};
   p.d_position_bias = in["d_position_bias"];
 
-  if (pass == Pass::kBackward)
-    p.row_terms = arena.array(p.batch, p.queries, p.heads * 2 * size_of(real_of(p.dtype)));
+  const bool may_tile = on_gpu && kind == "window" && is_fused(pass);
+  if (may_tile) p.leak_flag = arena.take<int>(1);
+  if (pass == Pass::kBackward) {
+    const int bytes = may_tile ? sizeof(TileTerms) : 2 * size_of(real_of(p.dtype));
+    p.row_terms = arena.array(p.batch, p.queries, p.heads * bytes);
+    if (may_tile && larger(p.dim, p.value_dim) > gpu::kSm90MaxDimForTwoSums)
+      p.own_logsumexp = arena.array(p.batch, p.queries, p.heads * sizeof(float));
+  }
   if (p.d_position_bias) p.workspace = arena.bytes(bias_parts_bytes(p, in.extent("offsets")));
   if (on_gpu && kind != "window")
     take_gather_scratch(p, int64_t{rows} * slots, by_key || kind == "edges", arena);

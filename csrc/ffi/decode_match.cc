@@ -51,12 +51,12 @@ MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
   Match m = decode_geometry(in.call.geometry, p);
   m.centers = in["centers"], m.d_centers = in["d_centers"];
   p.pairs = in.pairs(pass == Pass::kForward ? "weights" : "d_weights", p.queries, m.slots);
-  require(in.has("d_key") == in.has("d_value"), "d_key", "comes with d_value");
   make_heads_tokens(p);
 
   const auto integers = [&](int64_t count) { return arena.array(p.batch, count, sizeof(int)); };
   if (pass == Pass::kBackward) {
     p.row_terms = arena.array(p.batch, p.queries, 2 * kCorners * size_of(real_of(p.dtype)));
+    p.lse_lo = arena.array(p.batch, p.queries, kCorners * size_of(real_of(p.dtype)));
     m.cells = integers(p.queries);
   }
   if (!in.has("d_key")) return {pass, p, m};
@@ -66,7 +66,7 @@ MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
   const int64_t rows = int64_t{p.batch.size} * p.queries;
   if (on_gpu)
     p.workspace =
-        arena.bytes(larger(gpu::Sort::workspace_bytes(rows), rows * p.dim * size_of(p.dtype)));
+        arena.bytes(larger(gpu::Sort::workspace_bytes(rows), rows * p.dim * size_of(p.dtype) / 2));
   return {pass, p, m};
 }
 

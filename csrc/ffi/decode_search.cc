@@ -35,6 +35,9 @@ Search decode_search(const Reader& in) {
   s.found = in[s.task == Search::Task::kNeighbors ? "neighbors" : in.results[0]];
   const int few = s.task == Search::Task::kSample ? 4096 : 512;
   s.method = choose_method(s, is_on("tree") ? -1 : is_on("brute_force") ? kMaxPoints : few);
+  require(!s.groups_segments() || s.use_tree() ||
+              int64_t{s.batch.size} * s.query_count <= INT32_MAX || !s.has_queries,
+          "queries", "are too many");
   return s;
 }
 

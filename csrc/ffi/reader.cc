@@ -34,7 +34,7 @@ Reader::Reader(const Call& call) : call(call), batch_shape_(call.batch_rank, 1) 
     }
   }
   for (const auto& [name, buffer] : call.buffers) {
-    if (name == "workspace") continue;
+    if (name == "workspace" || name == "ballast") continue;  // see _runtime/native.py
     require(std::count(given.begin(), given.end(), name), name,
             "is not a buffer of this operation");
     require(static_cast<int>(buffer.shape.size()) >= call.batch_rank, name, "lacks batch axes");
@@ -74,7 +74,7 @@ void Reader::check(const std::string& name) {
 
   const Operand operand = (*this)[name];
   if (is_option && options != Options::kAll)
-    options = name == "position_bias" || name == "lse_lo" ? Options::kPositionBias : Options::kAll;
+    options = name == "position_bias" ? Options::kPositionBias : Options::kAll;
   if (operand.shared_axes != 0) options = Options::kAll;
   if (!names.empty() && (names.back() == "dim" || names.back() == "value_dim")) {
     const uintptr_t bits =

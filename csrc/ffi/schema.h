@@ -10,7 +10,7 @@ namespace jaxknn {
 
 // An exported function holds calls, with their workspaces' sizes. Raise this with any change to
 // what a call means, so that the handler refuses the old ones.
-inline constexpr int kCallFormat = 2;
+inline constexpr int kCallFormat = 3;
 
 // A buffer's dtype, whether it is an option, and its axes after the batch.
 //
@@ -25,9 +25,11 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"value", {"feature", false, "keys key_heads value_dim"}},
     {"output", {"feature", false, "queries heads value_dim"}},
     {"scale", {"real", false, ""}},
-    {"d_scale", {"real", true, "queries heads 3"}},  // a ScaleShare
+    {"d_scale", {"real", true, "queries heads"}},  // each row's share
     {"logsumexp", {"real", false, "queries heads"}},
-    {"lse_lo", {"real", true, "queries heads"}},
+    {"lse_lo", {"real", false, "queries heads"}},
+    {"prior_excess", {"real", false, "queries heads"}},
+    {"excess", {"real", false, "queries heads"}},
     {"position_bias", {"real", true, "heads offsets"}},
     {"centers", {"real", false, "queries heads 2"}},
     // Per-pair arrays. For edges they are [1, edges, heads], and an operand's axes may broadcast.
@@ -85,19 +87,19 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
       {"transpose", {"indices", "key_offsets key_order", "13 queries slots"}},
       {"attention_forward", {fused + by_query, "output logsumexp lse_lo?", gather}},
       {"attention_backward",
-       {fused + " output logsumexp lse_lo? d_output d_logsumexp?" + by_key,
-        "d_query d_key d_value d_scale? d_bias? d_position_bias?",
-        gather + " + 16 queries heads + 8 queries heads dim position_bias + 8 heads offsets"}},
+       {fused + " output logsumexp lse_lo d_output d_logsumexp? prior_excess?" + by_key,
+        "d_query d_key? d_value? d_scale? d_bias? d_position_bias? excess?",
+        gather + " + 20 queries heads + 8 queries heads dim position_bias + 8 heads offsets"}},
       {"scores", {"query key" + by_query, "pairs", gather}},
       {"aggregate", {"pairs key" + by_query, "query", gather}},
       {"aggregate_to_keys", {"pairs query" + by_key, "key", gather}},
       {"match_forward", {match, "output weights?", "0"}},
       {"match_backward",
        {match + " d_output d_weights?", "d_query d_centers d_key? d_value? d_scale?",
-        "90 queries heads + 8 queries heads dim + 8 keys key_heads + 8"}},
+        "122 queries heads + 8 queries heads dim + 8 keys key_heads + 8"}},
       {"neighbors",
        {"points segment_ids? queries? query_segment_ids? box? radius?",
-        "distances neighbors counts?", tree + " + 48 queries + 8 queries axes"}},
+        "distances neighbors counts?", tree + " + 112 queries + 8 queries axes"}},
       {"sample",
        {"points segment_ids? sample_segment_ids? run_starts?", "samples", tree + " + 32 samples"}},
       {"order", {"points segment_ids?", "order", tree}},

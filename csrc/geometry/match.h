@@ -15,11 +15,43 @@ namespace jaxknn {
 // The four softmaxes: top left, top right, bottom left, bottom right.
 inline constexpr int kCorners = 4;
 
+// What rounding took from the corners' offsets. It is stored only for a query that `has_lows`.
+template <class Real>
+struct alignas(16) CornerLows {
+  Real at[kCorners];
+};
+
 // What the backward pass by key needs to know about each query.
 template <class Real>
 struct alignas(16) CornerTerms {
   Real offset[kCorners];  // a slot's weight in a corner is exp(logit - offset)
   Real delta[kCorners];   // the gradient of the corner's share
+
+  // A weight is also `factor` times exp(logit - row_max).
+  template <class Math, class Four>
+  JAXKNN_PORTABLE static void save(const Problem& p, int entry, int query, const Four& row_max,
+                                   const Four& factor, const Four& delta) {
+    CornerTerms terms;
+    CornerLows<Real> lows;
+    JAXKNN_UNROLL
+    for (int c = 0; c < kCorners; ++c) {
+      const Real log = Math::log(factor[c]);
+      terms.offset[c] = row_max[c] - log, terms.delta[c] = delta[c];
+      lows.at[c] = log == kMinusInfinity<Real> ? 0 : (row_max[c] - terms.offset[c]) - log;
+    }
+    p.row_terms.at<CornerTerms>(entry)[query] = terms;
+    if (terms.has_lows()) p.lse_lo.at<CornerLows<Real>>(entry)[query] = lows;
+  }
+
+  JAXKNN_PORTABLE CornerLows<Real> lows(const Problem& p, int entry, int query) const {
+    return has_lows() ? p.lse_lo.at<const CornerLows<Real>>(entry)[query] : CornerLows<Real>{};
+  }
+
+ private:
+  JAXKNN_PORTABLE bool has_lows() const {
+    return has_lse_lo(offset[0]) || has_lse_lo(offset[1]) || has_lse_lo(offset[2]) ||
+           has_lse_lo(offset[3]);
+  }
 };
 
 // Where a query's window lies.

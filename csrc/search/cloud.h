@@ -10,6 +10,24 @@ namespace jaxknn {
 // The points of a leaf, and the children of a node.
 inline constexpr int kFanBits = 5, kFan = 1 << kFanBits;
 
+// Where a query belongs among the sorted points.
+struct alignas(16) Home {
+  int begin, end;  // its segment's positions
+  int leaf;        // the one that it lies in, or would
+
+  // How many of its segment's points an item of a level covers. Points are level -1.
+  JAXKNN_PORTABLE int share_of(int level, int item) const {
+    const int64_t size = int64_t{1} << kFanBits * (level + 1), first = item * size;
+    return static_cast<int>(
+        larger<int64_t>(smaller<int64_t>(first + size, end) - larger<int64_t>(first, begin), 0));
+  }
+
+  JAXKNN_PORTABLE bool overlaps(int level, int item) const {
+    const int bits = kFanBits * (level + 1);
+    return (begin >> bits <= item) & (item <= (end - 1) >> bits);
+  }
+};
+
 template <class Real>
 struct Cloud {
   int count = 0;
@@ -47,16 +65,14 @@ struct Cloud {
   }
 
   // Each of these two fills one position of one cloud, padding included.
-  JAXKNN_PORTABLE void copy(const Search& s, bool of_queries, int entry, int position) const {
-    const Operand &points = of_queries ? s.queries : s.points,
-                  &ids = of_queries ? s.query_segment_ids : s.segment_ids;
+  JAXKNN_PORTABLE void copy(const Search& s, bool of_queries, int entry, int position,
+                            int index) const {
     for (int a = position < count ? s.dim : 0; a < axes; ++a) point(position)[a * kFan] = 0;
     segments[position] = kNoSegment;
+    if (indices) indices[position] = index;
     if (position >= count) return;
     segments[position] = Space<Real>(s, entry).prepare(
-        points.at<const Real>(s.batch, entry) + int64_t{position} * s.dim,
-        ids ? ids.at<const int>(s.batch, entry)[position] : 0,
-        [&](int a, Real x) { point(position)[a * kFan] = x; });
+        s, of_queries, entry, index, [&](int a, Real x) { point(position)[a * kFan] = x; });
   }
 
   template <int kDim>
@@ -80,6 +96,12 @@ struct Cloud {
     if (count == 0 || segments[0] >= segment) return 0;
     if (segments[count - 1] < segment) return count;
     return first_where(0, count, [&](int at) { return segments[at] >= segment; });
+  }
+
+  // The positions among which the points of some segments lie.
+  JAXKNN_PORTABLE Home positions_of(uint32_t first, uint32_t last) const {
+    if (!indices) return {0, count, 0};
+    return {first_from(first), first_from(smaller(last, kNoSegment - 1) + 1), 0};
   }
 };
 

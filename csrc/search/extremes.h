@@ -108,7 +108,8 @@ struct RedoExtremes {
   JAXKNN_PORTABLE void search(const Cloud<Real>& cloud, const Cloud<Real>& queries, int position,
                               const Space<Real>& space, ResultRow<Real>& row) const {
     const Real* const own = queries.point(position);
-    for (int at = 0; at < cloud.count; ++at) {
+    const Home home = cloud.positions_of(queries.segments[position], queries.segments[position]);
+    for (int at = home.begin; at < home.end; ++at) {
       if (cloud.segments[at] != queries.segments[position]) continue;
       const auto side = [&, other = cloud.point(at)](int a) {
         return side_between<true>(own[a * kFan], other[a * kFan], space.period(a));

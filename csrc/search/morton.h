@@ -31,13 +31,14 @@ struct Record {
   uint32_t segment;
   int index;
 
-  JAXKNN_PORTABLE static Record of(const Search& s, int cloud, int index) {
+  // Brute force leaves the coordinates 0, which keeps a segment's points in their order.
+  JAXKNN_PORTABLE static Record of(const Search& s, bool is_query, int cloud, int index) {
     Record record = {{}, cloud, 0, index};
-    const Real* point = s.points.at<const Real>(s.batch, cloud) + int64_t{index} * s.dim;
-    const int segment = s.segment_ids ? s.segment_ids.at<const int>(s.batch, cloud)[index] : 0;
-    record.segment = Space<Real>(s, cloud).prepare(point, segment, [&](int axis, Real x) {
-      if (axis < kDim) record.coordinates[axis] = x;
-    });
+    const int axes = s.method.family == Family::kBruteForce ? 0 : kDim;
+    record.segment =
+        Space<Real>(s, cloud).prepare(s, is_query, cloud, index, [&](int axis, Real x) {
+          if (axis < axes) record.coordinates[axis] = x;
+        });
     return record;
   }
 

@@ -20,6 +20,11 @@ struct SampleRun {
     const int id = begin < end ? s.sample_segment_ids.at<const int>(s.batch, entry)[begin] : 0;
     segment = id < 0 ? kNoSegment : id;
   }
+
+  template <class Real>
+  JAXKNN_PORTABLE Home positions_in(const Cloud<Real>& cloud) const {
+    return cloud.positions_of(segment, segment);
+  }
 };
 
 template <class Real>
@@ -30,17 +35,6 @@ JAXKNN_PORTABLE const Cloud<Real>& cloud_of(const Cloud<Real>& cloud) {
 template <class Real, int kDim>
 JAXKNN_PORTABLE const Cloud<Real>& cloud_of(const Tree<Real, kDim>& tree) {
   return tree.cloud;
-}
-
-// The positions among which a run's points lie.
-template <class Real>
-JAXKNN_PORTABLE Home positions_of(const SampleRun&, const Cloud<Real>& cloud) {
-  return {0, cloud.count, 0};
-}
-
-template <class Real, int kDim>
-JAXKNN_PORTABLE Home positions_of(const SampleRun& run, const Tree<Real, kDim>& tree) {
-  return {tree.cloud.first_from(run.segment), tree.cloud.first_from(run.segment + 1), 0};
 }
 
 // Whether a squared distance may have overflowed or underflowed while a run took its samples. It is

@@ -34,6 +34,8 @@ struct Search {
   Batch batch;
 
   JAXKNN_PORTABLE bool use_tree() const { return method.family == Family::kTree; }
+  // Whether brute force sorts by segment first, so that each query looks only at its own.
+  JAXKNN_PORTABLE bool groups_segments() const { return segment_ids && point_count > 256; }
   JAXKNN_PORTABLE int cloud_of(int entry) const { return clouds == 1 ? 0 : entry; }
   JAXKNN_PORTABLE int queries_of(int entry) const { return has_queries ? entry : cloud_of(entry); }
 };

@@ -139,7 +139,12 @@ struct Space {
   // Gives `write(axis, coordinate)` a point as the kernels hold it: wrapped into the box, or of
   // unit length, or zeros if it is invalid. Returns its segment.
   template <class Write>
-  JAXKNN_PORTABLE uint32_t prepare(const Real* point, int segment, Write write) const {
+  JAXKNN_PORTABLE uint32_t prepare(const Search& s, bool is_query, int entry, int index,
+                                   Write write) const {
+    const Operand &points = is_query ? s.queries : s.points,
+                  &ids = is_query ? s.query_segment_ids : s.segment_ids;
+    const Real* const point = points.at<const Real>(s.batch, entry) + int64_t{index} * dim;
+    const int segment = ids ? ids.at<const int>(s.batch, entry)[index] : 0;
     bool valid = segment >= 0;
     Real largest = 0, squared = 0;
     for (int axis = 0; axis < dim; ++axis) {

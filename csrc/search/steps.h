@@ -12,17 +12,22 @@ struct CopyPoints {
   Search s;
   Cloud<Real> clouds;
   bool of_queries;
+  const Record<Real, 3>* order;  // or null
   JAXKNN_PORTABLE void operator()(int cloud, int i) const {
-    clouds[cloud].copy(s, of_queries, cloud, i);
+    const int index =
+        order && i < clouds.count ? order[int64_t{cloud} * clouds.count + i].index : i;
+    clouds[cloud].copy(s, of_queries, cloud, i, index);
   }
 };
 
 template <class Real, int kDim>
 struct MakeRecords {
   Search s;
+  bool of_queries;
+  int count;
   Record<Real, kDim>* records;
   JAXKNN_PORTABLE void operator()(int cloud, int i) const {
-    records[int64_t{cloud} * s.point_count + i] = Record<Real, kDim>::of(s, cloud, i);
+    records[int64_t{cloud} * count + i] = Record<Real, kDim>::of(s, of_queries, cloud, i);
   }
 };
 
@@ -69,11 +74,14 @@ struct WriteOrder {
 
 // The arena is a copy: what the sort takes is free again once the records have been read.
 template <class Real, int kDim, class Device>
-const Record<Real, kDim>* sorted_records(const Search& s, Arena arena, const Device& device) {
-  auto* records = arena.take<Record<Real, kDim>>(int64_t{s.clouds} * s.point_count);
-  auto* spare = arena.take<Record<Real, kDim>>(int64_t{s.clouds} * s.point_count);
-  device.for_each(s.clouds, s.point_count, MakeRecords<Real, kDim>{s, records});
-  device.sort(records, spare, s.clouds, s.point_count);
+const Record<Real, kDim>* sorted_records(const Search& s, Arena arena, const Device& device,
+                                         bool of_queries = false) {
+  const int clouds = of_queries ? s.batch.size : s.clouds;
+  const int count = of_queries ? s.query_count : s.point_count;
+  auto* records = arena.take<Record<Real, kDim>>(int64_t{clouds} * count);
+  auto* spare = arena.take<Record<Real, kDim>>(int64_t{clouds} * count);
+  device.for_each(clouds, count, MakeRecords<Real, kDim>{s, of_queries, count, records});
+  device.sort(records, spare, clouds, count);
   return records;
 }
 
@@ -90,8 +98,10 @@ template <class Real, class Device>
 Cloud<Real> copy_points(const Search& s, bool of_queries, int axes, Arena& arena,
                         const Device& device) {
   const int count = of_queries ? s.batch.size : s.clouds;
-  const Cloud<Real> clouds(arena, count, of_queries ? s.query_count : s.point_count, axes, false);
-  device.for_each(count, clouds.pitch, CopyPoints<Real>{s, clouds, of_queries});
+  const bool sorts = !s.use_tree() && s.groups_segments();
+  const Cloud<Real> clouds(arena, count, of_queries ? s.query_count : s.point_count, axes, sorts);
+  const auto* order = sorts ? sorted_records<Real, 3>(s, arena, device, of_queries) : nullptr;
+  device.for_each(count, clouds.pitch, CopyPoints<Real>{s, clouds, of_queries, order});
   return clouds;
 }
 

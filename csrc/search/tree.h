@@ -6,24 +6,6 @@
 
 namespace jaxknn {
 
-// Where a query belongs among the sorted points.
-struct alignas(16) Home {
-  int begin, end;  // its segment's positions
-  int leaf;        // the one that it lies in, or would
-
-  // How many of its segment's points an item of a level covers. Points are level -1.
-  JAXKNN_PORTABLE int share_of(int level, int item) const {
-    const int64_t size = int64_t{1} << kFanBits * (level + 1), first = item * size;
-    return static_cast<int>(
-        larger<int64_t>(smaller<int64_t>(first + size, end) - larger<int64_t>(first, begin), 0));
-  }
-
-  JAXKNN_PORTABLE bool overlaps(int level, int item) const {
-    const int bits = kFanBits * (level + 1);
-    return (begin >> bits <= item) & (item <= (end - 1) >> bits);
-  }
-};
-
 // If kRescaled, what it calls squared is the distance itself, as `measure` gives it.
 template <class Real, int kDim, bool kPeriodic, bool kRescaled = false>
 struct Query {

@@ -6,12 +6,14 @@ from jax.typing import ArrayLike
 
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.eager import as_one_program
 from jaxknn._neighborhoods import edge_lists
 from jaxknn._neighborhoods.edge_lists import Edges
 from jaxknn._ops import fused
 
 
 @checks_only_results
+@as_one_program
 def edge_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -52,5 +54,5 @@ def edge_attention(
         inputs["bias"], shapes["bias"] = bias[..., None, :, :], (bias.shape, 2)
     checks.batch(shapes | pattern.batch_shapes("edges"))
     inputs["scale"] = checks.scale(scale, query)
-    output, logsumexp = fused.attention(pattern, inputs, implementation)
-    return (output, logsumexp) if return_logsumexp else output
+    found = fused.attention(pattern, inputs, implementation)
+    return (found["output"], found["logsumexp"]) if return_logsumexp else found["output"]

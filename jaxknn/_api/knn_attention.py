@@ -6,12 +6,14 @@ from jax.typing import ArrayLike
 
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.eager import as_one_program
 from jaxknn._neighborhoods import tables
 from jaxknn._neighborhoods.tables import Table
 from jaxknn._ops import fused
 
 
 @checks_only_results
+@as_one_program
 def knn_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -58,5 +60,5 @@ def knn_attention(
     shapes = {name: (x.shape, 3) for name, x in inputs.items()}
     checks.batch(shapes | pattern.batch_shapes("indices"))
     inputs["scale"] = checks.scale(scale, query)
-    output, logsumexp = fused.attention(pattern, inputs, implementation)
-    return (output, logsumexp) if return_logsumexp else output
+    found = fused.attention(pattern, inputs, implementation)
+    return (found["output"], found["logsumexp"]) if return_logsumexp else found["output"]

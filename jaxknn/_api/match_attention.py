@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.eager import as_one_program
 from jaxknn._base.types import real_dtype
 from jaxknn._neighborhoods import grids
 from jaxknn._ops import matches
@@ -70,6 +71,7 @@ def _centers(value: Any, query: jax.Array, query_axes: int) -> jax.Array:
 
 
 @checks_only_results
+@as_one_program
 def match_attention(
     query: ArrayLike,
     key: ArrayLike,

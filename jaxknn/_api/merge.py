@@ -7,10 +7,12 @@ from jax.typing import ArrayLike
 
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.eager import as_one_program
 from jaxknn._ops import extra_keys
 
 
 @checks_only_results
+@as_one_program
 def merge_attention(
     outputs: Sequence[ArrayLike],
     logsumexps: Sequence[ArrayLike],
@@ -54,4 +56,6 @@ def merge_attention(
             raise checks.mismatch((name, value.shape), (sum_name, logsumexp.shape), rule)
     shapes = {name: (x.shape, 3) for name, x in values.items()}
     checks.batch(shapes | {name: (x.shape, min(x.ndim, 2)) for name, x in sums.items()})
-    return extra_keys.merge(list(values.values()), list(sums.values()))
+    pairs = zip(values.values(), sums.values(), strict=True)
+    found = extra_keys.merge([{"output": x, "logsumexp": y} for x, y in pairs])
+    return found["output"], found["logsumexp"]

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.eager import as_one_program
 from jaxknn._base.types import Arrays, Shape, real_dtype
 from jaxknn._neighborhoods import grids
 from jaxknn._neighborhoods.windows import Window
@@ -71,14 +72,19 @@ def _attend_in_window(
         mask = sharding.unsplit(inputs.pop("key_mask")[..., 0, 0], -1)
         pattern = dataclasses.replace(pattern, arrays={"key_mask": mask})
     if "extra_key" in inputs:
-        output, logsumexp = extra_keys.attention(pattern, inputs)
+        found = extra_keys.attention(pattern, inputs)
     else:
-        output, logsumexp = fused.attention(pattern, inputs, implementation)
-    return jax.tree.map(pattern.user_queries, {"output": output, "logsumexp": logsumexp[..., None]})
+        found = fused.attention(pattern, inputs, implementation)
+    return jax.tree.map(pattern.user_queries, _as_rows(found))
 
 
-def _outputs(results: Arrays) -> fused.Outputs:
-    return results["output"], results["logsumexp"][..., 0]
+def _as_rows(results: Arrays) -> Arrays:
+    """Gives each number of a (query, head) a last axis, as the output has."""
+    return {name: x if name == "output" else x[..., None] for name, x in results.items()}
+
+
+def _from_rows(rows: Arrays) -> Arrays:
+    return {name: x if name == "output" else x[..., 0] for name, x in rows.items()}
 
 
 def _with_second_pass(
@@ -87,20 +93,19 @@ def _with_second_pass(
     others: Arrays,
     grid: Shape,
     implementation: checks.FusedImplementation,
-) -> fused.Outputs:
+) -> Arrays:
     """For the steps and the reference, and for a grid split over devices."""
 
     def flat(x: jax.Array) -> jax.Array:
         return sharding.reshape(x, -2 - len(grid), -2, (math.prod(grid),))
 
     inputs = others | {"query": flat(query)}
-    output, logsumexp = extra_keys.merge_into(
-        _outputs(jax.tree.map(flat, own)), inputs, implementation
-    )
-    return sharding.reshape(output, -3, -2, grid), sharding.reshape(logsumexp, -2, -1, grid)
+    found = extra_keys.merge_into(_from_rows(jax.tree.map(flat, own)), inputs, implementation)
+    return {name: sharding.reshape(x, -3, -2, grid) for name, x in _as_rows(found).items()}
 
 
 @checks_only_results
+@as_one_program
 def neighborhood_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -175,7 +180,7 @@ def neighborhood_attention(
 
     if extras and (axis_name is not None or implementation in ("steps", "reference")):
         own, others = attend(numbers), numbers | extras
-        output, logsumexp = _with_second_pass(own, query, others, grid, implementation)
+        rows = _with_second_pass(own, query, others, grid, implementation)
     else:
-        output, logsumexp = _outputs(attend(numbers | extras))
-    return (output, logsumexp) if return_logsumexp else output
+        rows = attend(numbers | extras)
+    return (rows["output"], rows["logsumexp"][..., 0]) if return_logsumexp else rows["output"]

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
+from jaxknn._base.eager import as_one_program
 from jaxknn._base.types import Arrays, Named, real_dtype
 from jaxknn._neighborhoods import edge_lists, grids, tables
 from jaxknn._neighborhoods.edge_lists import Edges
@@ -50,6 +51,7 @@ def _pattern(
 
 
 @checks_only_results
+@as_one_program
 def scores(
     query: ArrayLike,
     key: ArrayLike,
@@ -83,6 +85,7 @@ def _plain_softmax(pattern: Pattern, x: Arrays) -> Arrays:
 
 
 @checks_only_results
+@as_one_program
 def softmax(
     logits: ArrayLike,
     neighborhood: Table | Edges | Window | tuple[int, ...],
@@ -107,11 +110,12 @@ def softmax(
     if implementation == "reference":
         weights = pattern.plainly(_plain_softmax, {"pairs": wide})["pairs"]
     else:
-        weights, _ = fused.softmax(pattern, wide)
+        weights = fused.softmax(pattern, wide).weights
     return pattern.user_pairs(weights).astype(logits.dtype)
 
 
 @checks_only_results
+@as_one_program
 def aggregate(
     weights: ArrayLike,
     value: ArrayLike,

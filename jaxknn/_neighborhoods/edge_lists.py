@@ -15,7 +15,7 @@ from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Named, Shape
 from jaxknn._neighborhoods import seals, storing, tables
 from jaxknn._runtime import sharding
-from jaxknn._runtime.geometry import Neighborhood, Pattern
+from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 
 # Each side has its own seal, so that a forward pass needs only its own sort. These are in the order
 # of the seals' rows, which csrc/ffi/decode.cc knows too.
@@ -28,6 +28,7 @@ _ARRAYS = _BY_QUERY + _BY_KEY
 class _EdgeGeometry(Neighborhood):
     num_keys: int
     num_queries: int
+    pair_axis = -2
 
     def describe(self) -> str:
         return "edges"
@@ -40,6 +41,15 @@ class _EdgeGeometry(Neighborhood):
 
     def pair_axes(self, arrays: Arrays) -> Shape:
         return arrays["receivers"].shape[-1:]
+
+    def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays]:
+        senders, receivers = join(arrays["senders"], -1), join(arrays["receivers"], -1)
+        each = jax.core.max_dim(arrays["senders"].shape[-1], 1)
+        entries = jax.lax.broadcasted_iota(jnp.int32, receivers.shape, receivers.ndim - 1) // each
+        filled = are_filled(senders, receivers, (self.num_keys, self.num_queries))
+        whole = _EdgeGeometry(self.num_keys, count * self.num_queries)
+        receivers = jnp.where(filled, receivers + entries * self.num_queries, -1)
+        return whole, _sort(senders, receivers, whole)
 
     def reference(self, arrays: Arrays) -> reference.EdgeNeighbors:
         return reference.EdgeNeighbors(

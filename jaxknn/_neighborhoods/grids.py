@@ -10,7 +10,7 @@ from jaxknn import reference
 from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Named, Shape
 from jaxknn._neighborhoods.windows import Window, axes_on
-from jaxknn._runtime.geometry import Neighborhood, Pattern
+from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,13 @@ class GridGeometry(Neighborhood):
 
     def pair_axes(self, arrays: Arrays) -> Shape:
         return *self.query_axes(arrays), self.pair_shape(arrays)[1]
+
+    def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays] | None:
+        """Only extra keys can outnumber the queries, and every query sees all of those."""
+        first = self.axes[0]
+        if first.keys <= first.queries or jax.export.is_symbolic_dim(count):
+            return None
+        return GridGeometry((first._replace(queries=count * first.queries),)), {}
 
     def reference(self, arrays: Arrays) -> reference.WindowNeighbors:
         return reference.WindowNeighbors(self.axes, arrays.get("key_mask"))

@@ -14,7 +14,7 @@ from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Named, Shape
 from jaxknn._neighborhoods import seals, storing
 from jaxknn._runtime import sharding
-from jaxknn._runtime.geometry import Neighborhood, Pattern
+from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 from jaxknn._runtime.primitive import Operation
 
 # In the order of the seal's rows, which csrc/ffi/decode.cc knows too.
@@ -46,6 +46,9 @@ class _TableGeometry(Neighborhood):
             return arrays
         own = {"indices": arrays["indices"]}
         return own | _TRANSPOSE(Pattern(own, self, strict), {})
+
+    def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays]:
+        return self, {"indices": join(arrays["indices"], -2)}
 
     def reference(self, arrays: Arrays) -> reference.TableNeighbors:
         return reference.TableNeighbors(arrays["indices"], self.num_keys)

@@ -15,7 +15,7 @@ import jax
 from jax.interpreters import ad
 
 from jaxknn._base.types import Arrays
-from jaxknn._runtime import sharding
+from jaxknn._runtime import sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Call, Operation
 from jaxknn._runtime.schema import KEY_HEADS
@@ -58,7 +58,11 @@ def _solve(pattern: Pattern, name: str, known: Arrays, like: Any) -> jax.Array:
         return scores(pattern, known["query"], known["key"])
     if name == "query":
         return aggregate(pattern, known["pairs"], known["key"])
-    return _TO_KEYS(pattern.transposed(), known, **{KEY_HEADS: like.shape[-2]})["key"]
+    options = {
+        KEY_HEADS: like.shape[-2],
+        "summed": shared_keys.axes_of(known | pattern.arrays, like),
+    }
+    return _TO_KEYS(pattern.transposed(), known, **options)["key"]
 
 
 def _is_grouped(x: Arrays) -> bool:

@@ -43,18 +43,26 @@ class _Runs:
             x = jnp.pad(sharding.unsplit(x, axis), padding)
             return sharding.reshape(x, axis - x.ndim, axis - x.ndim + 1, self._shape)
 
-        by_query = "query", "output", "d_output", "logsumexp", "d_logsumexp"
+        by_query = (
+            "query",
+            "output",
+            "d_output",
+            "logsumexp",
+            "d_logsumexp",
+            "lse_lo",
+            "prior_excess",
+        )
         found = {name: split(name, x) for name, x in self.x.items() if name in by_query}
         found |= {name: jnp.expand_dims(self.x[f"extra_{name}"], -4) for name in ("key", "value")}
         return found | {"scale": self.x["scale"][..., None]}
 
     def joined(self, results: Arrays) -> Arrays:
-        """The pass's results with the runs end to end and no padding, or for the keys, summed."""
+        """The pass's results without the runs' axis, and with no padding."""
 
         def join(name: str, x: jax.Array) -> jax.Array:
             axis = -len(axes(name))
             if axes(name)[0] != QUERIES:
-                return x.sum(axis - 1)
+                return x.squeeze(axis - 1)
             x = sharding.reshape(x, axis - 1, axis + 1, (math.prod(self._shape),))
             return jax.lax.slice_in_dim(x, 0, self.x["query"].shape[-3], axis=axis)
 
@@ -62,31 +70,38 @@ class _Runs:
 
 
 @jax.jit
-def merge(values: list[jax.Array], sums: list[jax.Array]) -> fused.Outputs:
-    """One softmax's output and log-sum-exp, from those of its parts."""
-    dtype, real = values[0].dtype, real_dtype(values[0].dtype)
-    shape = jnp.broadcast_shapes(*(x.shape for x in values), *((*x.shape, 1) for x in sums))
-    parts = sharding.broadcast_alike([*values, *(x[..., None] for x in sums)], shape[:-1])
-    values, stacked = (
-        parts[: len(values)],
-        jnp.stack([x.astype(real) for x in parts[len(values) :]]),
-    )
-    weights, logsumexp = reference.softmax(stacked, axis=0)
-    terms = [
-        weights[i] * jnp.where(stacked[i] == -jnp.inf, 0, x).astype(real)
-        for i, x in enumerate(values)
+def merge(parts: list[Arrays]) -> Arrays:
+    """One softmax's `output`, `logsumexp` and `lse_lo`. Its parts may lack the last."""
+    dtype = parts[0]["output"].dtype
+    real, count = real_dtype(dtype), len(parts)
+    arrays = [x["output"] for x in parts] + [
+        jnp.asarray(x.get(name, 0), real)[..., None]
+        for name in ("logsumexp", "lse_lo")
+        for x in parts
     ]
-    return sum(terms[1:], terms[0]).astype(dtype), logsumexp[..., 0]
+    arrays = sharding.broadcast_alike(arrays, jnp.broadcast_shapes(*(x.shape for x in arrays))[:-1])
+    sums, lows = jnp.stack(arrays[count : 2 * count]), jnp.stack(arrays[2 * count :])
+    # Beside a huge log-sum-exp, its low part would be lost again.
+    top = jax.lax.stop_gradient(sums.max(0))
+    top = jnp.where(top == -jnp.inf, 0, top)
+    weights, rest, _ = reference.softmax(sums - top + jax.lax.stop_gradient(lows), axis=0)
+    terms = [
+        weights[i] * jnp.where(sums[i] == -jnp.inf, 0, x).astype(real)
+        for i, x in enumerate(arrays[:count])
+    ]
+    finite = jax.lax.stop_gradient(jnp.where(rest == -jnp.inf, 0, rest))
+    return {
+        "output": sum(terms[1:], terms[0]).astype(dtype),
+        "logsumexp": (top + rest)[..., 0],
+        "lse_lo": (top - (top + finite) + finite)[..., 0],
+    }
 
 
-def merge_into(own: fused.Outputs, x: Arrays, implementation: FusedImplementation) -> fused.Outputs:
+def merge_into(own: Arrays, x: Arrays, implementation: FusedImplementation) -> Arrays:
     """Adds the extra keys to any attention. JAX differentiates the merge."""
     runs = _Runs(x)
-    found = fused.attention(
-        runs.pattern(implementation == "kernel"), runs.operands(), implementation
-    )
-    extra = runs.joined({"output": found[0], "logsumexp": found[1]})
-    return merge([own[0], extra["output"]], [own[1], extra["logsumexp"]])
+    pattern = runs.pattern(implementation == "kernel")
+    return merge([own, runs.joined(fused.attention(pattern, runs.operands(), implementation))])
 
 
 def _window_alone(x: Arrays) -> Arrays:
@@ -95,33 +110,41 @@ def _window_alone(x: Arrays) -> Arrays:
 
 def _forward(pattern: Pattern, x: Arrays) -> Arrays:
     runs, own = _Runs(x), fused.forward(pattern, _window_alone(x))
-    extra = runs.joined(fused.forward(runs.pattern(pattern.strict), runs.operands()))
-    output, logsumexp = merge(*([own[k], extra[k]] for k in ("output", "logsumexp")))
-    results = {"output": output, "logsumexp": logsumexp}
-    if "lse_lo" in own:
-        parts = [logsumexp, own["logsumexp"], own["lse_lo"], extra["logsumexp"]]
-        parts = [jax.lax.stop_gradient(y)[..., None] for y in parts]
-        whole, first, low, second = sharding.broadcast_alike(parts, logsumexp.shape)
-        rest = jnp.logaddexp(first - whole + low, second - whole)
-        results["lse_lo"] = jnp.where(whole == -jnp.inf, 0, rest)[..., 0]
-    return results
+    return merge([own, runs.joined(fused.forward(runs.pattern(pattern.strict), runs.operands()))])
+
+
+def _extra_gradients(x: Arrays, strict: bool, perturbed: frozenset[str]) -> Arrays:
+    runs = _Runs(x)
+    return runs.joined(fused.gradients(runs.pattern(strict), runs.operands(), perturbed, True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
-    """Both passes get the whole softmax's output and log-sum-exp, so no cotangent is rounded."""
-    runs, gradients = _Runs(x), functools.partial(fused.gradients, is_part=True)
-    found = gradients(pattern, _window_alone(x), perturbed)
-    extra = gradients(runs.pattern(pattern.strict), runs.operands(), perturbed & {"scale"})
-    extra = runs.joined(extra)
-    found |= {"d_extra_key": extra["d_key"], "d_extra_value": extra["d_value"]}
+    """Both passes get the whole softmax's output and log-sum-exp, so no cotangent is rounded.
+
+    Each needs the other's d_logits for a row's excess, so the extra keys' are summed beforehand.
+    """
+    scale, prior = perturbed & {"scale"}, {}
+    if fused.has_excess(x, perturbed):
+        prior["prior_excess"] = _extra_gradients(x, pattern.strict, scale)["excess"]
+    found = fused.gradients(pattern, _window_alone(x) | prior, perturbed, is_part=True)
+    if prior:
+        whole, first, d_logsumexp = _alike(
+            found["excess"], prior["prior_excess"], x.get("d_logsumexp", 0)
+        )
+        prior["prior_excess"] = whole - first - d_logsumexp
+    by_key = {name.removeprefix("extra_") for name in perturbed if name.startswith("extra_")}
+    extra = _extra_gradients(x | prior, pattern.strict, scale | by_key)
+    found |= {f"d_extra_{name}": extra[f"d_{name}"] for name in by_key}
     for name in sorted(extra.keys() & {"d_query", "d_scale"}):
-        own, other = sharding.broadcast_alike([found[name], extra[name]], found[name].shape[:-1])
+        own, other = _alike(found[name], extra[name])
         found[name] = own + other
-    if "d_scale" in found and "d_logsumexp" in x:
-        # Each pass took it from its excess.
-        found["d_scale"] += vjp.scale_sums(excess=x["d_logsumexp"])
     return vjp.input_cotangents(found, x, perturbed)
+
+
+def _alike(first: jax.Array, *others: Any) -> list[jax.Array]:
+    arrays = [jnp.asarray(x, first.dtype)[..., None] for x in (first, *others)]
+    return [x[..., 0] for x in sharding.broadcast_alike(arrays, first.shape)]
 
 
 @_backward.defjvp
@@ -139,11 +162,10 @@ def _backward_jvp(perturbed: frozenset[str], primals: Any, tangents: Any) -> tup
     return _backward(pattern, operands, perturbed), jax.jvp(define, (operands,), tangents[1:])[1]
 
 
-_with_vjp = vjp.with_vjp(_forward, _backward)
+_fused = vjp.Fused(_forward, _backward)
 
 
 @jax.jit
-def attention(pattern: Pattern, inputs: Arrays) -> fused.Outputs:
+def attention(pattern: Pattern, inputs: Arrays) -> Arrays:
     """`fused.attention` on the kernels, with `extra_key` and `extra_value` among the inputs."""
-    results = _with_vjp(*vjp.made_alike(pattern, inputs))
-    return results["output"], results["logsumexp"]
+    return _fused(*vjp.made_alike(pattern, inputs))

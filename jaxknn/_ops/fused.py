@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jaxknn import reference
 from jaxknn._base.types import Arrays
 from jaxknn._ops import bilinear, vjp
-from jaxknn._runtime import sharding
+from jaxknn._runtime import sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Operation
 from jaxknn._runtime.schema import batch_shape
 
-Outputs = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
 _BIASES = {"bias", "position_bias"}
 
 
@@ -28,8 +27,8 @@ def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
         return others | {"bias": window.pair_bias(x["position_bias"])}
 
 
-def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outputs:
-    """Weights and log-sum-exp. XLA serves all but edges, where it would add atomically."""
+def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> reference.Softmax:
+    """XLA serves all but edges, where it would add atomically."""
     neighbors = pattern.reference()
     if not isinstance(neighbors, reference.EdgeNeighbors):
         return neighbors.softmax(logits)
@@ -39,7 +38,7 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outpu
         shape = (*pattern.geometry.query_axes(pattern.arrays), logits.shape[-1], 1)
         query, scale = jnp.zeros(shape, logits.dtype), jnp.ones((), logits.dtype)
         inputs = {"query": query, "key": ones, "value": ones, "scale": scale, "bias": logits}
-        return forward(pattern, inputs)["logsumexp"]
+        return _FORWARD(pattern, inputs, wanted=frozenset())["logsumexp"]
 
     return neighbors.softmax_by(
         logits,
@@ -49,23 +48,25 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> Outpu
     )
 
 
+def _results(output: jax.Array, found: reference.Softmax) -> Arrays:
+    return {"output": output, "logsumexp": found.logsumexp, "lse_lo": found.lse_lo}
+
+
 def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Arrays:
     """`scale` broadcasts against the per-pair shape."""
     x = _with_pair_bias(pattern, x)
     scores = bilinear.scores(pattern, x["query"], x["key"])
     logits = reference.logits(scores, scale, x.get("bias"))
-    weights, logsumexp = softmax(pattern, logits, may_fuse)
-    return {"output": bilinear.aggregate(pattern, weights, x["value"]), "logsumexp": logsumexp}
+    found = softmax(pattern, logits, may_fuse)
+    return _results(bilinear.aggregate(pattern, found.weights, x["value"]), found)
 
 
 def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
-    output, logsumexp = pattern.reference().attention(**_with_pair_bias(pattern, x))
-    return {"output": output, "logsumexp": logsumexp}
+    return _results(*pattern.reference().attention(**_with_pair_bias(pattern, x)))
 
 
 def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
-    results = _in_steps(pattern, x, x["scale"][..., None, None, None])
-    return results | {"lse_lo": jnp.zeros_like(results["logsumexp"])}
+    return _in_steps(pattern, x, x["scale"][..., None, None, None])
 
 
 def _backward_of_part(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
@@ -77,13 +78,15 @@ def _backward_of_part(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Ar
         (x["scale"],),
         (jnp.ones_like(x["scale"]),),
     )
-    exponent = own["logsumexp"] - x["logsumexp"] - x.get("lse_lo", 0)
+    exponent = own["logsumexp"] - x["logsumexp"] + (own["lse_lo"] - x["lse_lo"])
     share = jnp.where(own["logsumexp"] == -jnp.inf, 0, jnp.exp(exponent))
     d_logits = share * ((x["d_output"] * (own["output"] - x["output"])).sum(-1) + d_logsumexp)
     x |= {"d_output": share[..., None] * x["d_output"], "d_logsumexp": d_logits}
     found = _backward_definition(pattern, x, wanted)
-    rest = vjp.scale_sums(excess=d_logits - d_logsumexp, mean_score=share * slopes["logsumexp"])
-    return found | ({"d_scale": found["d_scale"] + rest} if "d_scale" in wanted else {})
+    found["excess"] = d_logits + x.get("prior_excess", -d_logsumexp)
+    if "d_scale" in wanted:
+        found["d_scale"] -= found["excess"] * share * slopes["logsumexp"]
+    return found
 
 
 def _backward_definition(
@@ -108,8 +111,7 @@ def _backward_definition(
         to_pairs = pattern.reference().to_pairs
         return _in_steps(pattern, given, to_pairs(scale) if "scale" in varied else scale[..., None])
 
-    gradients = vjp.pull_back(attend, varied, x)
-    return gradients | {"d_scale": vjp.scale_sums(gradients.get("d_scale", 0))}
+    return vjp.pull_back(attend, varied, x)
 
 
 _FORWARD = Operation("attention_forward", _forward_definition)
@@ -119,30 +121,39 @@ _BACKWARD.derive_jvp_from_definition()
 
 
 def forward(pattern: Pattern, x: Arrays) -> Arrays:
-    return _FORWARD(pattern, x, wanted=frozenset({"lse_lo"} if x.keys() & _BIASES else ()))
+    return _FORWARD(pattern, x, wanted=frozenset({"lse_lo"}))
 
 
 def gradients(
     pattern: Pattern, x: Arrays, perturbed: frozenset[str], is_part: bool = False
 ) -> Arrays:
-    """They come for the whole batch, and that of the scale for each row.
+    """That of the scale comes for each row.
 
-    If `is_part`, the saved results are those of a softmax that has other keys too.
+    If `is_part`, the saved results are those of a softmax that has other keys too, and the rows'
+    `excess` comes along wherever the kernels sum it.
     """
-    wanted = vjp.gradients_of(perturbed & {"scale", *_BIASES})
-    return _BACKWARD(pattern.transposed(), x, wanted=wanted, is_part=is_part)
+    wanted = vjp.wanted_gradients(perturbed, "scale", *_BIASES)
+    if is_part and has_excess(x, perturbed):
+        wanted |= {"excess"}
+    summed = shared_keys.axes_of(x | pattern.arrays, x["key"], x["value"])
+    return _BACKWARD(pattern.transposed(), x, wanted=wanted, is_part=is_part, summed=summed)
+
+
+def has_excess(x: Arrays, perturbed: frozenset[str]) -> bool:
+    """Whether the kernels correct a gradient by it: see csrc/common/row_statistics.h."""
+    return x["query"].dtype.itemsize == 2 or "scale" in perturbed
 
 
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
     return vjp.input_cotangents(gradients(pattern, x, perturbed), x, perturbed)
 
 
-_fused = vjp.with_vjp(forward, _backward)
+_fused = vjp.Fused(forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
-def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Outputs:
-    """Attention on checked inputs: `query`, `key`, `value`, `scale` and perhaps a bias."""
+def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Arrays:
+    """`output`, `logsumexp` and `lse_lo`, from `query`, `key`, `value`, `scale` and any bias."""
     pattern, inputs = vjp.made_alike(pattern, inputs)
     if implementation == "reference":
         found = pattern.plainly(_by_reference, inputs)
@@ -150,5 +161,6 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> O
         found = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
     else:
         found = _fused(pattern, inputs)
-    # The log-sum-exp does not depend on the values, which may have batch axes of their own.
-    return found["output"], jnp.broadcast_to(found["logsumexp"], found["output"].shape[:-1])
+    # The softmax does not depend on the values, which may have batch axes of their own.
+    rows = found["output"].shape[:-1]
+    return found | {name: jnp.broadcast_to(found[name], rows) for name in ("logsumexp", "lse_lo")}

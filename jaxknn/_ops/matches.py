@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxknn import reference
 from jaxknn._base.types import Arrays
 from jaxknn._ops import vjp
-from jaxknn._runtime.geometry import Geometry, Pattern
+from jaxknn._runtime import shared_keys
+from jaxknn._runtime.geometry import Geometry, Join, Pattern
 from jaxknn._runtime.primitive import Operation
 from jaxknn._runtime.schema import batch_shape
 
@@ -30,6 +31,9 @@ class MatchGeometry(reference.Match, Geometry):
     def lengths(self, operands: Arrays) -> dict[str, Any]:
         return {"slots": math.prod(self.size)}
 
+    def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays]:
+        return self, {}
+
 
 def _by_reference(match: MatchGeometry, x: Arrays, row_scales: jax.Array) -> Arrays:
     output, weights = match.attention(**{name: x[name] for name in _ARRAYS}, scale=row_scales)
@@ -46,8 +50,7 @@ def _backward_definition(pattern: Pattern, x: Arrays, **_: Any) -> Arrays:
     batch = batch_shape(x)
     varied = {name: jnp.broadcast_to(x[name], batch + x[name].shape[-3:]) for name in _ARRAYS}
     varied["scale"] = jnp.broadcast_to(x["scale"][..., None, None], varied["query"].shape[:-1])
-    gradients = vjp.pull_back(lambda y: _by_reference(pattern.geometry, y, y["scale"]), varied, x)
-    return gradients | {"d_scale": vjp.scale_sums(gradients["d_scale"])}
+    return vjp.pull_back(lambda y: _by_reference(pattern.geometry, y, y["scale"]), varied, x)
 
 
 _FORWARD = Operation("match_forward", _forward_definition)
@@ -61,13 +64,14 @@ def _forward(pattern: Pattern, x: Arrays) -> Arrays:
 
 
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
-    by_key = {"key", "value"}  # one kernel gives both
-    wanted = perturbed & {"scale"} | (by_key if perturbed & by_key else set())
-    gradients = _BACKWARD(pattern, x, wanted=vjp.gradients_of(wanted))
+    summed = shared_keys.axes_of(x, x["key"], x["value"])
+    gradients = _BACKWARD(
+        pattern, x, wanted=vjp.wanted_gradients(perturbed, "scale"), summed=summed
+    )
     return vjp.input_cotangents(gradients, x, perturbed)
 
 
-_fused = vjp.with_vjp(_forward, _backward, saves_results=False)
+_fused = vjp.Fused(_forward, _backward, saves_results=False)
 
 
 @functools.partial(jax.jit, static_argnames=("match", "implementation"))

@@ -2,32 +2,20 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxknn._base.types import Arrays
 from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Pattern
+from jaxknn._runtime.primitive import with_batch_axis
 from jaxknn._runtime.schema import with_equal_rank
-
-Forward = Callable[[Pattern, Arrays], Arrays]
-# From the inputs, results and cotangents, the cotangents of the inputs that are named.
-Backward = Callable[[Pattern, Arrays, frozenset[str]], Arrays]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Saved:
-    pattern: Pattern
-    inputs: Arrays
-    results: Arrays
-    # Empty, with a length of 1 for each perturbed input. It cannot be a static field: JAX keeps
-    # a trace for each choice of perturbed inputs, but the tree structure of only the latest.
-    marks: jax.Array
 
 
 def _with_logsumexp_as(kind: str, results: Arrays) -> Arrays:
@@ -39,29 +27,87 @@ def _with_logsumexp_as(kind: str, results: Arrays) -> Arrays:
     }
 
 
-def _public(results: Arrays) -> Arrays:
-    return {name: x for name, x in results.items() if name != "lse_lo"}
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """A differentiable function of a pattern and of inputs that `made_alike` has prepared.
+
+    `vmap` of a `custom_vjp` would form a shared operand's gradient for each entry, and then sum.
+    So the rule waits in a primitive, which `vmap` merely gives another batch axis.
+    """
+
+    forward: Callable[[Pattern, Arrays], Arrays]
+    # From the inputs, results and cotangents, the cotangents of the inputs that are named.
+    backward: Callable[[Pattern, Arrays, frozenset[str]], Arrays]
+    saves_results: bool = True
+
+    def __call__(self, pattern: Pattern, inputs: Arrays) -> Arrays:
+        results = self.forward(pattern, jax.lax.stop_gradient(inputs))
+        leaves, tree = jax.tree.flatten((pattern, inputs))
+        names = tuple(results)
+        found = _differentiable.bind(*results.values(), *leaves, rule=self, names=names, tree=tree)
+        return dict(zip(names, found, strict=True))
+
+    def with_vjp(self, perturbed: frozenset[str]) -> Callable[[Pattern, Arrays], Arrays]:
+        def save(*arguments: Any) -> tuple[Arrays, Any]:
+            pattern, inputs = custom_vjp_primal_tree_values(arguments)
+            results = self.forward(pattern, inputs)
+            kept = _with_logsumexp_as("int", results) if self.saves_results else {}
+            return results, (pattern, inputs, kept)
+
+        def pull(saved: Any, cotangents: Any) -> tuple[None, dict[str, Any]]:
+            pattern, inputs, kept = saved
+            given = {f"d_{k}": x for k, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+            given.pop("d_lse_lo", None)
+            if "d_output" not in given:
+                output = cotangents["output"]
+                given["d_output"] = jnp.zeros(output.shape, output.dtype)
+            operands = inputs | _with_logsumexp_as("float", kept) | given
+            return None, dict.fromkeys(inputs) | self.backward(pattern, operands, perturbed)
+
+        function = jax.custom_vjp(self.forward)
+        function.defvjp(save, pull, symbolic_zeros=True)
+        return function
 
 
-def with_vjp(forward: Forward, backward: Backward, saves_results: bool = True) -> Forward:
-    def save(pattern: Any, inputs: Any) -> tuple[Arrays, _Saved]:
-        marks = jnp.zeros((0, *(int(inputs[name].perturbed) for name in sorted(inputs))), bool)
-        pattern, inputs = custom_vjp_primal_tree_values((pattern, inputs))
-        results = forward(pattern, inputs)
-        kept = _with_logsumexp_as("int", results) if saves_results else {}
-        return _public(results), _Saved(pattern, inputs, kept, marks)
+def _results(*values: Any, names: tuple[str, ...], **_: Any) -> Sequence[Any]:
+    return values[: len(names)]
 
-    def pull(saved: _Saved, cotangents: Any) -> tuple[None, dict[str, Any]]:
-        given = {f"d_{k}": x for k, x in cotangents.items() if not isinstance(x, SymbolicZero)}
-        if "d_output" not in given:
-            given["d_output"] = jnp.zeros(cotangents["output"].shape, cotangents["output"].dtype)
-        operands = saved.inputs | _with_logsumexp_as("float", saved.results) | given
-        perturbed = frozenset(itertools.compress(sorted(saved.inputs), saved.marks.shape[1:]))
-        return None, dict.fromkeys(saved.inputs) | backward(saved.pattern, operands, perturbed)
 
-    fused = jax.custom_vjp(lambda pattern, inputs: _public(forward(pattern, inputs)))
-    fused.defvjp(save, pull, symbolic_zeros=True)
-    return fused
+def _jvp(primals: Any, tangents: Any, *, rule: Fused, names: tuple[str, ...], tree: Any) -> Any:
+    """Runs the forward pass again, which leaves the first one dead."""
+    pattern, inputs = tree.unflatten(primals[len(names) :])
+    given = tree.unflatten(tangents[len(names) :])[1]
+    given = {name: x for name, x in given.items() if not isinstance(x, ad.Zero)}
+    function, varied = rule.with_vjp(frozenset(given)), {name: inputs[name] for name in given}
+    both = jax.jvp(lambda x: function(pattern, inputs | x), (varied,), (given,))
+    return [[found[name] for name in names] for found in both]
+
+
+def _batch(values: Any, dims: Any, **parameters: Any) -> tuple[Any, list[int]]:
+    found = _differentiable.bind(*with_batch_axis(values, dims), **parameters)
+    return found, [0] * len(found)
+
+
+def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    wanted = used + [any(used)] * (len(equation.invars) - len(used))
+    names = tuple(itertools.compress(equation.params["names"], used))
+    kept = equation.replace(
+        invars=list(itertools.compress(equation.invars, wanted)),
+        outvars=list(itertools.compress(equation.outvars, used)),
+        params=equation.params | {"names": names},
+    )
+    return wanted, kept if names else None
+
+
+# It takes a function's results and then its arguments, and gives the results.
+_differentiable = Primitive("jaxknn_differentiable")
+_differentiable.multiple_results = True
+_differentiable.def_impl(_results)
+_differentiable.def_abstract_eval(_results)
+mlir.register_lowering(_differentiable, lambda _, *values, **given: _results(*values, **given))
+ad.primitive_jvps[_differentiable] = _jvp
+batching.primitive_batchers[_differentiable] = _batch
+partial_eval.dce_rules[_differentiable] = _drop_unused
 
 
 def made_alike(pattern: Pattern, inputs: Arrays) -> tuple[Pattern, Arrays]:
@@ -71,21 +117,17 @@ def made_alike(pattern: Pattern, inputs: Arrays) -> tuple[Pattern, Arrays]:
     return pattern, {name: arrays[name] for name in inputs}
 
 
-def gradients_of(names: frozenset[str]) -> frozenset[str]:
+def wanted_gradients(perturbed: frozenset[str], *optional: str) -> frozenset[str]:
+    """A backward kernel's optional results. One pass gives both the key's and the value's."""
+    by_key = {"key", "value"}
+    names = perturbed & {*optional} | (by_key if perturbed & by_key else set())
     return frozenset(f"d_{name}" for name in names)
 
 
-def scale_sums(share: Any = 0, excess: Any = 0, mean_score: Any = 0) -> jax.Array:
-    """The three sums for each row in which the kernels give its share of the scale's gradient."""
-    return jnp.stack(jnp.broadcast_arrays(share, excess, mean_score), -1)
-
-
 def input_cotangents(gradients: Arrays, x: Arrays, names: frozenset[str]) -> Arrays:
-    """From a backward kernel's results, which are for the whole batch."""
+    """From a backward kernel's results, which may have more of the batch's axes."""
     if "d_scale" in gradients:
-        # The excess is the rounding error in delta, which entered the share times the mean score.
-        share, excess, mean_score = jnp.unstack(gradients["d_scale"], axis=-1)
-        gradients = gradients | {"d_scale": (share - excess * mean_score).sum((-2, -1))}
+        gradients = gradients | {"d_scale": gradients["d_scale"].sum((-2, -1))}
     return {k: sharding.sum_to(gradients[f"d_{k}"], jax.typeof(x[k])) for k in sorted(names)}
 
 

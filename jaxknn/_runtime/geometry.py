@@ -13,12 +13,16 @@ from jaxknn._runtime import sharding
 from jaxknn._runtime.schema import NEIGHBORHOOD_ARRAYS, axes
 from jaxknn.reference import TableNeighbors
 
+Join = Callable[[jax.Array, int], jax.Array]
+
 
 class Geometry(abc.ABC):
     """The static half of a call, which is hashable. Its arrays travel as operands."""
 
     # Whether any run of the queries, with its rows of the arrays, is a problem of its own.
     has_separate_queries: ClassVar[bool] = False
+    # The axis of a per-pair array that grows with the queries.
+    pair_axis: ClassVar[int] = -3
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -27,6 +31,13 @@ class Geometry(abc.ABC):
     @abc.abstractmethod
     def lengths(self, operands: Arrays) -> dict[str, Any]:
         """Those of the results' axes, by their names in the schema, that the operands may lack."""
+
+    def joined(self, arrays: Arrays, count: Any, join: Join) -> "tuple[Geometry, Arrays] | None":
+        """One problem with the queries of `count` entries end to end, or None if there is none.
+
+        `join(array, axis)` puts the entries end to end along an axis, counted from the last.
+        """
+        return None
 
 
 class Neighborhood(Geometry):

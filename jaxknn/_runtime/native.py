@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jaxlib
 import numpy as np
 
@@ -128,6 +129,17 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     exported function must import the same version of jaxknn.
     """
     return [jax.export.DisabledSafetyCheck.custom_call(f"jaxknn_{x}") for x in cpu.operations]
+
+
+def ballast(*buffers: Any) -> dict[str, jax.Array]:
+    """An operand that no kernel reads, for all but tiny calls on the CPU.
+
+    XLA counts no arithmetic in a custom call, and runs a program with under 1,000 operations on the
+    caller's thread. That would make the call wait for its results, and hold back Ctrl-C.
+    """
+    if not any(jax.export.is_symbolic_dim(x.size) or x.size > 2**14 for x in buffers):
+        return {}
+    return {"ballast": jnp.square(jax.lax.optimization_barrier(jnp.zeros(1100, jnp.float32)))}
 
 
 def call(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,12 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Buffers, exactly
-from jaxknn._runtime import native, partitioning, schema, sharding
+from jaxknn._runtime import native, partitioning, schema, sharding, shared_keys
 from jaxknn._runtime.geometry import Geometry, Pattern
+
+# Optional results that cost time or memory, and on which no other depends.
+_DROPPED_IF_UNUSED = frozenset({"counts", "lse_lo"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +54,20 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def with_batch_axis(values: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    """For `vmap`. Kernels read an axis of length 1 with stride 0, so nothing shared is copied."""
+    return [
+        x[None] if dim is None else jnp.moveaxis(x, dim, 0)
+        for x, dim in zip(values, dims, strict=True)
+    ]
+
+
 class Operation:
     """A kernel on named arrays, whose batch axes broadcast.
 
     Args:
       name: an operation of csrc/ffi/schema.h. A call's options are `wanted`, the names of its
-        optional results, and the lengths of any axes that only it knows.
+        optional results, `summed` for shared_keys.py, and the lengths of axes that only it knows.
       definition: `(pattern, operands, **options) -> Arrays`, the same function in other terms.
         It runs on platforms without kernels, and may leave batch axes unbroadcast.
     """
@@ -68,6 +80,7 @@ class Operation:
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
+        partial_eval.dce_rules[primitive] = self._drop_unused
         mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
         for platform in ("cpu", "cuda"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
@@ -115,22 +128,42 @@ class Operation:
     def _batch(
         self, values: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
     ) -> tuple[list[jax.Array], list[int]]:
-        # Kernels read an axis of length 1 with stride 0, so a shared operand is not copied.
         with exactly(values):
-            values = [
-                x[None] if dim is None else jnp.moveaxis(x, dim, 0)
-                for x, dim in zip(values, dims, strict=True)
-            ]
-            results = self.bind(call, call.named(values))
+            results = self.bind(call, call.named(with_batch_axis(values, dims)))
         return list(results.values()), [0] * len(results)
 
+    def _drop_unused(self, used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+        call = equation.params["call"]
+        names = self._result_types(call, call.named([x.aval for x in equation.invars]))
+        unused = _DROPPED_IF_UNUSED & {*itertools.compress(names, (not x for x in used))}
+        options = tuple((k, x - unused if k == "wanted" else x) for k, x in call.options)
+        kept = equation.replace(
+            outvars=[x for k, x in zip(names, equation.outvars, strict=True) if k not in unused],
+            params={"call": dataclasses.replace(call, options=options)},
+        )
+        return [any(used)] * len(equation.invars), kept if any(used) else None
+
+    def _summing(
+        self, function: Callable[[Call, Arrays], Arrays], call: Call, operands: Arrays
+    ) -> Arrays:
+        """Runs a function that knows nothing of the option `summed`."""
+        options = dict(call.options)
+        summed, types = options.pop("summed", ()), self._result_types(call, operands)
+
+        def run(geometry: Geometry, x: Arrays) -> Arrays:
+            return function(Call(tuple(x), geometry, call.strict, tuple(options.items())), x)
+
+        return shared_keys.run(run, call.geometry, operands, types, summed)
+
     def _define(self, call: Call, *values: jax.Array) -> list[jax.Array]:
-        operands = call.named(values)
-        results = self.definition(call.pattern(operands), operands, **dict(call.options))
-        return [
-            jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
-            for name, x in self._result_types(call, operands).items()
-        ]
+        def define(call: Call, operands: Arrays) -> Arrays:
+            results = self.definition(call.pattern(operands), operands, **dict(call.options))
+            return {
+                name: jnp.broadcast_to(results[name], x.shape).astype(x.dtype)
+                for name, x in self._result_types(call, operands).items()
+            }
+
+        return list(self._summing(define, call, call.named(values)).values())
 
     def _jvp_of_definition(
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
@@ -169,7 +202,8 @@ class Operation:
 
         def launch_shard(shard: Arrays, options: dict[str, Any]) -> Arrays:
             local = dataclasses.replace(call, options=tuple(options.items()))
-            return self._call_native(platform == "cuda", records, local, shard)
+            native_call = functools.partial(self._call_native, platform == "cuda", records)
+            return self._summing(native_call, local, shard)
 
         operands = call.named(values)
         types = self._result_types(call, operands)
@@ -191,16 +225,20 @@ class Operation:
             self._result_types(call, shard),
         )
         pattern, known = call.pattern(shard), schema.operands_of(name)
-        # XLA drops the sort that made an order by key, if only passes by query take it.
-        arrays = pattern.transposed().arrays if "key_order" in known else pattern.arrays
+        # XLA drops the sort that made an order by key, if no pass by key takes it.
+        by_key = "key_order" in known and any(schema.KEY_HEADS in schema.axes(k) for k in types)
+        arrays = pattern.transposed().arrays if by_key else pattern.arrays
         read = {k: x for k, x in shard.items() if k not in pattern.arrays and k != "key_sample"}
-        read |= {k: x for k, x in arrays.items() if k in known}
+        read |= {
+            k: x for k, x in arrays.items() if k in known and (by_key or k not in schema.BY_KEY)
+        }
         wide = schema.with_aligned_rows(name, geometry, read | types) if on_gpu else {}
         for k in sorted(read.keys() & wide):
             widths = [(0, a - b) for a, b in zip(wide[k].shape, read[k].shape, strict=True)]
             read[k] = jnp.pad(read[k], widths)
         written = {k: wide.get(k, x) for k, x in types.items()}
         written |= schema.workspace(name, geometry, read | written, on_gpu)
+        read |= {} if on_gpu else native.ballast(*read.values(), *types.values())
         found = native.call(name, geometry, len(schema.batch_shape(shard)), read, written, records)
         return {
             k: found[k][..., : x.shape[-1]] if k in wide else found[k] for k, x in types.items()

@@ -11,7 +11,7 @@ from jaxknn._base.types import Arrays, Buffers, Shape, real_dtype
 from jaxknn._runtime.native import cpu
 
 QUERIES, HEADS, KEY_HEADS = "queries", "heads", "key_heads"
-_PER_PAIR = QUERIES, "slots", HEADS
+PER_PAIR = QUERIES, "slots", HEADS
 
 # Arrays that are batched and sharded like buffers, but that no kernel sees.
 _OWN_AXES = {
@@ -41,6 +41,8 @@ NEIGHBORHOOD_ARRAYS = frozenset(
     name for name in operands_of("attention_backward") if _declared(name)[0] in ("int32", "bool")
 )
 
+BY_KEY = NEIGHBORHOOD_ARRAYS - {*operands_of("attention_forward")}
+
 
 def batch_shape(arrays: Mapping[str, Any]) -> Shape:
     """The batch axes, broadcast together."""
@@ -62,7 +64,7 @@ def _lengths(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Per-pair arrays may broadcast, so they give only the heads, and only if no other does."""
     found: dict[str, Any] = {}
     for name, x in arrays.items():
-        if axes(name) == _PER_PAIR:
+        if axes(name) == PER_PAIR:
             found.setdefault(HEADS, x.shape[-1])
         else:
             found.update(zip(axes(name)[::-1], x.shape[::-1], strict=False))
@@ -81,13 +83,15 @@ def result_types(
             _declared(name)[0],
             [int(x) if x.isdigit() else lengths[x] for x in axes(name)],
         )
-        if axes(name) == _PER_PAIR:
+        if axes(name) == PER_PAIR:
             shape[0] = lengths.get("pair_rows", shape[0])
         dtype = {"feature": feature, "int32": jnp.int32}.get(kind, real_dtype(feature))
         # XLA sums the gradient of a bias that broadcasts, and needs it unrounded.
         if name == "d_bias" and list(operands["bias"].shape[-3:]) == shape:
             dtype = operands["bias"].dtype
-        return jax.ShapeDtypeStruct((*batch, *shape), dtype)
+        summed = given.get("summed", ()) if KEY_HEADS in axes(name) else ()
+        own = [1 if i in summed else n for i, n in enumerate(batch, -len(batch))]
+        return jax.ShapeDtypeStruct((*own, *shape), dtype)
 
     words = cpu.operations[operation][1].split()
     names = [word.rstrip("?") for word in words if word[-1] != "?" or word[:-1] in wanted]

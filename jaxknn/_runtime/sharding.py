@@ -115,12 +115,16 @@ class Plan:
 
     def run_shard(self, function: ShardFunction, shard: Arrays, options: dict[str, Any]) -> Arrays:
         results = self._run_own_heads(function, shard, options)
-        over = self.splits.get(QUERIES)
-        # What some of the queries give for the keys is a partial sum.
-        return {
-            name: jax.lax.psum(x, over) if over and QUERIES not in axes(name) else x
-            for name, x in results.items()
-        }
+        rank = len(batch_shape(shard))
+
+        def complete(name: str, x: jax.Array) -> jax.Array:
+            """Some of the queries, or of the entries that share keys, give a partial sum."""
+            lacks: list[int | str] = [] if QUERIES in axes(name) else [QUERIES]
+            lacks += [rank + i for i in options.get("summed", ()) if KEY_HEADS in axes(name)]
+            over = tuple(axis for label in lacks for axis in self.splits.get(label, ()))
+            return jax.lax.psum(x, over) if over else x
+
+        return {name: complete(name, x) for name, x in results.items()}
 
     def _run_own_heads(
         self, function: ShardFunction, shard: Arrays, options: dict[str, Any]
@@ -258,10 +262,9 @@ def result_aval(operand: Any, plan: Plan | None, name: str, result: jax.ShapeDty
 
 def sum_to(cotangent: jax.Array, like: Any) -> jax.Array:
     """The cotangent of an operand of type `like`, from that of its broadcast."""
-    shared = [axis for axis, length in enumerate(like.shape) if length != cotangent.shape[axis]]
-    if shared:
+    if shared := [i for i, n in enumerate(like.shape) if n == 1 and cotangent.shape[i] != 1]:
         cotangent = jnp.sum(cotangent, shared, keepdims=True)
-    cotangent = cotangent.astype(like.dtype)
+    cotangent = jnp.broadcast_to(cotangent.astype(like.dtype), like.shape)
     if jax.typeof(cotangent).sharding.spec == like.sharding.spec:
         return cotangent
     mesh = jax.typeof(cotangent).sharding.mesh if like.sharding.mesh.empty else like.sharding.mesh

@@ -7,7 +7,7 @@ with `implementation="reference"`.
 from jaxknn.reference.edges import EdgeNeighbors
 from jaxknn.reference.hooks import logits
 from jaxknn.reference.match import Match
-from jaxknn.reference.rows import softmax
+from jaxknn.reference.rows import Softmax, softmax
 from jaxknn.reference.table import TableNeighbors
 from jaxknn.reference.window import Axis, WindowNeighbors
 
@@ -15,6 +15,7 @@ __all__ = [
     "Axis",
     "EdgeNeighbors",
     "Match",
+    "Softmax",
     "TableNeighbors",
     "WindowNeighbors",
     "logits",

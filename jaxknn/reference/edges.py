@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxknn.reference.rows import Softmax
 from jaxknn.reference.table import TableNeighbors, keep, times
 
 Step = Callable[[jax.Array], jax.Array]
@@ -45,15 +46,13 @@ class EdgeNeighbors(TableNeighbors):
             receivers[..., 0], logits[..., 0, :, :]
         )
 
-    def softmax(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def softmax(self, logits: jax.Array) -> Softmax:
         def row_sum(terms: jax.Array) -> jax.Array:
             return self.to_queries(terms[..., None])[..., 0]
 
         return self.softmax_by(logits, self.row_max, row_sum, self.to_pairs)
 
-    def softmax_by(
-        self, logits: jax.Array, max_of: Step, sum_of: Step, to_pairs: Step
-    ) -> tuple[jax.Array, jax.Array]:
+    def softmax_by(self, logits: jax.Array, max_of: Step, sum_of: Step, to_pairs: Step) -> Softmax:
         """The softmax from its three exchanges between edges and queries. Any maximum will do
         that is -inf for a query with no edges, and else near its largest logit."""
         logits = keep(self.filled, logits, -jnp.inf)
@@ -64,4 +63,4 @@ class EdgeNeighbors(TableNeighbors):
         terms = jnp.where(present, jnp.exp(jnp.where(present, logits - to_pairs(row_max), 0)), 0)
         row_sum = jnp.where(empty, 1, sum_of(terms))
         weights = terms / jnp.where(present, to_pairs(row_sum), 1)
-        return weights, jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))
+        return Softmax.of(weights, row_max, row_sum, empty)

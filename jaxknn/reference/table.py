@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxknn.reference import hooks
-from jaxknn.reference.rows import softmax
+from jaxknn.reference.rows import Softmax, softmax
 
 
 def _widen(x: jax.Array) -> jax.Array:
@@ -73,7 +73,7 @@ class TableNeighbors:
         products = times(self.from_queries(query), self.from_keys(key, query.shape[-2]))
         return keep(self.filled, products.sum(-1))
 
-    def softmax(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def softmax(self, logits: jax.Array) -> Softmax:
         return softmax(keep(self.filled, logits, -jnp.inf), axis=-2)
 
     def _weigh(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
@@ -97,15 +97,15 @@ class TableNeighbors:
         value: jax.Array,
         scale: jax.Array,
         bias: jax.Array | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Output and log-sum-exp. All have equally many batch axes; `scale` has only those."""
+    ) -> tuple[jax.Array, Softmax]:
+        """The output and its softmax. All have equally many batch axes; `scale` has only those."""
         heads = query.shape[-2]
         seen = (self.filled if bias is None else self.filled & (bias != -jnp.inf))[..., None]
         queries = keep(seen, self.from_queries(query))
         keys, values = (keep(seen, self.from_keys(x, heads)) for x in (key, value))
         logits = hooks.logits((queries * keys).sum(-1), scale[..., None, None, None], bias)
-        weights, logsumexp = self.softmax(logits)
-        return self.to_queries(weights[..., None] * values).astype(value.dtype), logsumexp
+        found = self.softmax(logits)
+        return self.to_queries(found.weights[..., None] * values).astype(value.dtype), found
 
     def by_key(self) -> tuple[jax.Array, jax.Array]:
         """Each key's range in the stable order of the flattened slots by key, and that order."""

@@ -8,6 +8,7 @@ import pytest
 from backends import oracle
 from helpers import (
     DTYPES,
+    TOLERANCE,
     assert_close,
     assert_same_bits,
     attend_match,
@@ -125,11 +126,16 @@ def test_the_gradient_of_one_input_alone(kernels, name):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_many_queries_at_one_pixel(kernels, dtype):
     inputs = match_problem(dtype, queries=(700,), heads=4, key_heads=2, batch=(2,))
-    del inputs["scale"]  # its gradient is a long sum that cancels, which float32 cannot resolve
     inputs["centers"][0, :400] = 2.5, 3.25
     inputs["centers"][1, 100:] = 1e9
-    got = agrees(kernels, inputs, 1)
-    assert_same_bits(kernels.run(with_gradients(attend_match(1)), inputs), got)
+    both = with_gradients(attend_match(1))
+    got, want = kernels.run(both, inputs), oracle(both, inputs)
+    assert_same_bits(kernels.run(both, inputs), got)
+    # The scale's gradient is a long sum that cancels, so its error goes by its terms' size.
+    terms = inputs["query"].astype(np.float64) * want[1]["query"] / inputs["scale"]
+    error = got[1].pop("scale") - want[1].pop("scale")
+    assert abs(error) <= TOLERANCE["float32"] * np.linalg.norm(terms)
+    assert_close(got, want, dtype)
 
 
 @pytest.mark.parametrize("gap", [100, 1e4])
@@ -216,7 +222,6 @@ def test_nothing_to_do(backend, options):
 )
 def test_large_problems(options):
     inputs, both = match_problem(**options), with_gradients(attend_match(0))
-    del inputs["scale"]
     assert_close(jax.jit(both)(inputs), oracle(both, inputs))
 
 

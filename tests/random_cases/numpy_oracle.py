@@ -28,6 +28,7 @@ def _scores(metric, query, key):
     return -length, -direction, direction
 
 
+@np.errstate(invalid="ignore")
 def attention(
     query, key, value, pairs, scale, bias, d_output, d_logsumexp, d_weights=0, metric="dot"
 ):
@@ -42,8 +43,9 @@ def attention(
     d_logits = weights * (
         d_weights - (_sum_by(i, weights * d_weights, len(query)) - d_logsumexp)[i]
     )
+    output = _sum_by(i, weights[:, None] * value[j], len(query))
     return {
-        "output": _sum_by(i, weights[:, None] * value[j], len(query)),
+        "output": output,
         "logsumexp": logsumexp,
         "weights": weights,
         "d_weights": d_weights,
@@ -52,6 +54,8 @@ def attention(
         "d_value": _sum_by(j, weights[:, None] * d_output[i], len(value)),
         "d_scale": d_logits * scores,
         "d_bias": d_logits,
+        # The square of what d_bias gains from independent errors of the output's own size.
+        "variance_bias": np.square(weights * np.linalg.norm(d_output * output, axis=-1)[i]),
     }
 
 

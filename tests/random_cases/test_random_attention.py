@@ -31,18 +31,25 @@ class Case:
         self.inputs = {"scale": np.asarray(scale, self.real)}
         self.want, self.spread = {}, 0
         self.add("query", (*queries, self.heads, self.dim), whole=True)
-        self.add("key", (*keys, self.key_heads, self.dim))
-        self.add("value", (*keys, self.key_heads, self.value_dim))
+        self.mean = random.choice([0, 0, 4, -2])
+        shared = self.shared_batch(0.3) if random.random() < 0.5 else None
+        self.add("key", (*keys, self.key_heads, self.dim), batch=shared)
+        self.add("value", (*keys, self.key_heads, self.value_dim), batch=shared)
+        self.poison = random.choice([np.nan, np.inf, -np.inf]) if random.random() < 0.3 else None
+        if self.poison is not None:
+            poisoned = self.inputs[random.choice(["key", "value"])]
+            poisoned.flat[random.integers(poisoned.size)] = self.poison
         self.d_output = self.cotangent((*queries, self.heads, self.value_dim))
 
-    def shared_batch(self):
+    def shared_batch(self, chance=0.7):
         """Some of the batch's axes."""
-        batch = tuple(n if self.random.random() < 0.7 else 1 for n in self.batch)
+        batch = tuple(n if self.random.random() < chance else 1 for n in self.batch)
         return batch if self.keeps_batch_axes else batch[self.random.integers(2) :]
 
     def add(self, name, shape, dtype=None, whole=False, batch=None):
         batch = self.batch if whole else self.shared_batch() if batch is None else batch
         numbers = self.random.standard_normal(batch + shape)
+        numbers += self.mean if name.endswith(("key", "value")) else 0
         self.inputs[name] = numbers.astype(jnp.dtype(dtype or self.dtype))
 
     def cotangent(self, shape):
@@ -65,7 +72,15 @@ class Case:
 
     def each_head(self):
         self.wide = {name: np.asarray(x, np.float64) for name, x in self.inputs.items()}
+        # The oracle's NaNs then show all that an infinity may reach.
+        self.wide |= {
+            k: np.where(np.isinf(x), np.nan, x)
+            for k, x in self.wide.items()
+            if k in ("key", "value")
+        }
         self.want |= {f"d_{name}": np.zeros(x.shape) for name, x in self.inputs.items()}
+        for name in self.inputs.keys() & {"bias", "position_bias"}:
+            self.want[f"variance_{name}"] = np.zeros(self.inputs[name].shape)
         return [(entry, head) for entry in np.ndindex(self.batch) for head in range(self.heads)]
 
     def add_scale_terms(self, terms):
@@ -88,17 +103,28 @@ class Case:
             got = device.run(with_gradients, self.inputs, structure)
         assert got["output"].dtype == self.dtype
         shapes = {name: x.shape for name, x in self.inputs.items()}
+        if self.poison is not None and np.isnan(self.poison):
+            found, want = (
+                np.isnan(np.asarray(x["output"], float)).any(-1) for x in (got, self.want)
+            )
+            assert np.array_equal(found, want)
         for name, found in got.items():
-            want = self.want[name]
+            reached = np.isnan(self.want[name])
+            found, want = (
+                np.where(reached, 0, np.asarray(x, float)) for x in (found, self.want[name])
+            )
             largest = np.abs(want[np.isfinite(want)]).max(initial=1)
             if name == "d_scale":
                 # One sum of every pair's term, so its error goes by the terms' size, not its own.
                 largest = max(largest, math.sqrt(self.spread))
+            # A bias's gradient is a small difference of two products, one with the rounded output.
+            variance = np.nan_to_num(self.want.get(f"variance_{name[2:]}", 0))
+            rounding = float(jnp.finfo(self.dtype).eps) * math.sqrt(np.max(variance, initial=0))
             np.testing.assert_allclose(
-                np.asarray(found, np.float64),
+                found,
                 want,
                 rtol=0,
-                atol=TOLERANCE[self.dtype] * largest,
+                atol=TOLERANCE[self.dtype] * largest + rounding,
                 equal_nan=False,
                 err_msg=f"{name} of {implementation} in {self.dtype} on {shapes}",
             )
@@ -150,8 +176,9 @@ def expect_softmax(case, token_axes, pairs_of, bias_of):
                 view += part
         case.add_scale_terms(found["d_scale"])
         if bias is not None:
-            view, index = bias_of(case.want, entry, head, "d_", places)
-            np.add.at(view, index[kept], found["d_bias"][: len(kept)])
+            for prefix in "d_", "variance_":
+                view, index = bias_of(case.want, entry, head, prefix, places)
+                np.add.at(view, index[kept], found[f"{prefix}bias"][: len(kept)])
     return cotangents
 
 
@@ -162,7 +189,8 @@ def add_pair_bias(case, pair_shape):
         return lambda *_: None
     shape = tuple(n if random.random() < 0.8 else 1 for n in (*pair_shape, case.heads))
     case.add("bias", shape, random.choice([case.dtype, case.real]))
-    case.inputs["bias"][random.random(case.inputs["bias"].shape) < 0.1] = -np.inf
+    if case.poison is None:  # NaN plus -inf is NaN
+        case.inputs["bias"][random.random(case.inputs["bias"].shape) < 0.1] = -np.inf
 
     def bias_of(arrays, entry, head, prefix, places):
         index = (
@@ -329,9 +357,11 @@ def test_matches(random, device):
         *own_cotangents, output, own_weights = (
             case.rows(x, entry, head, len(queries)) for x in by_query
         )
-        found = numpy_oracle.match(
-            *given, image, radius, case.wide["scale"], metric, *own_cotangents
-        )
+        rest = image, radius, case.wide["scale"], metric, *own_cotangents
+        found = numpy_oracle.match(*given, *rest)
+        # A NaN in one sub-window may reach all of that query's slots.
+        if (reached := np.isnan(found["output"]).any(-1, keepdims=True)).any():
+            found = numpy_oracle.match(np.where(reached, np.nan, given[0]), *given[1:], *rest)
         output[:], own_weights[:] = found["output"], found["weights"]
         for name, n in token_axes.items():
             case.rows(case.want[f"d_{name}"], entry, head, n)[:] += found[f"d_{name}"]

@@ -142,9 +142,7 @@ def test_huge_logits_pick_one_key(kernels, dtype):
     inputs, _ = table_problem(dtype, dim=32)
     inputs["scale"] = np.float32(1e7)
     indices = np.argsort(normal(0, (19, 13)))[:, :6]
-    (output, _), gradients = kernels.run(BOTH, inputs, indices)
-    (want, _), want_gradients = oracle(BOTH, inputs, indices)
-    assert_close((output, gradients["value"]), (want, want_gradients["value"]), dtype)
+    assert_close(kernels.run(BOTH, inputs, indices), oracle(BOTH, inputs, indices), dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])

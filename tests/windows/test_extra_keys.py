@@ -58,12 +58,7 @@ def test_queries_that_see_only_the_extra_keys(backend):
 def test_any_scale(backend, scale):
     inputs, mask = problem("bfloat16", dim=12)
     inputs["scale"] = np.float32(scale)
-
-    def of_values(found):
-        return found[0], found[1]["value"], found[1]["extra_value"]
-
-    got, want = backend.run(BOTH, inputs, mask), oracle(BOTH, inputs, mask)
-    assert_close(of_values(got), of_values(want), "bfloat16")
+    assert_close(backend.run(BOTH, inputs, mask), oracle(BOTH, inputs, mask), "bfloat16")
 
 
 @either_platform
@@ -117,7 +112,7 @@ def test_an_exported_function_needs_no_particular_device():
     exported = jax.export.export(jax.jit(BOTH), disabled_checks=jaxknn.export_checks())(
         inputs, None
     )
-    assert exported.mlir_module().count("custom_call @jaxknn") == 4
+    assert exported.mlir_module().count("custom_call @jaxknn") == 5
     assert_close(exported.call(inputs, None), oracle(BOTH, inputs, None), "bfloat16")
 
 

@@ -63,10 +63,9 @@ def test_a_mask_that_hides_nothing_gives_the_same_results_on_other_kernels(case)
 def test_any_scale(scale):
     function, inputs = problem("lines_of_14")
     inputs["scale"] = np.float32(scale)
-    (output, logsumexp), gradients = HOPPER.run(function, inputs, None)
-    (want, want_logsumexp), want_gradients = oracle(function, inputs, None)
-    assert_close((output, gradients["value"]), (want, want_gradients["value"]), "bfloat16")
-    assert_close(logsumexp, want_logsumexp)
+    got, want = HOPPER.run(function, inputs, None), oracle(function, inputs, None)
+    assert_close(got, want, "bfloat16")
+    assert_close(got[0][1], want[0][1])
 
 
 def test_work_tiles_long_enough_for_a_block_each(monkeypatch):
@@ -115,7 +114,7 @@ def test_extra_keys_with_every_transformation():
 
     for transformed in (second_order, mapped):
         want = oracle(transformed, inputs, None)
-        assert_close(HOPPER.run(transformed, inputs, None), want, "bfloat16")
+        assert_close(HOPPER.run(transformed, inputs, None), want, "float16")
 
 
 def test_nan_stays_in_its_batch_entry():

@@ -188,9 +188,7 @@ def test_any_scale(kernels, dtype, scale):
     window = Window((4, 5))
     inputs, _ = grid_problem(window, (6, 7), dtype, heads=1)
     inputs["scale"] = np.float32(scale)
-    (output, _), gradients = kernels.run(both(window), inputs, None)
-    (want, _), want_gradients = oracle(both(window), inputs, None)
-    assert_close((output, gradients["value"]), (want, want_gradients["value"]), dtype)
+    assert_close(kernels.run(both(window), inputs, None), oracle(both(window), inputs, None), dtype)
 
 
 @pytest.mark.parametrize("batch", [(3, 1), (0, 1)])

@@ -33,6 +33,10 @@ struct Math {
   template <class X> __device__ static X exp(X x) { return exponential(x); }
   template <class X> __device__ static X exp2(X x) { return power_of_two(x); }
   // clang-format on
+
+  // exp(x - less), in as few instructions as exp(x) where `less` is the same for many.
+  __device__ static float exp(float x, float less) { return exp2(fma(x, kLog2E, -less * kLog2E)); }
+  __device__ static double exp(double x, double less) { return exponential(x - less); }
 };
 
 }  // namespace jaxknn::gpu

@@ -4,6 +4,8 @@
 //   by query   ds = p (do . v - delta),  dq = scale * sum of ds k,  delta = do . o - d_logsumexp
 //   by key     dk = scale * sum of ds q,  dv = sum of p do
 //
+// In 16 bits the pass by query also sums p k, and corrects dq and delta: see row_statistics.h.
+//
 //   warp:  | token 0, head 0 | token 0, head 1 | ...    a few lanes for each (token, head)
 //   lane:  | chunks of its own row | of 2 to 4 gathered rows | of the sums |    in registers
 //
@@ -29,7 +31,7 @@ struct Forward {
   static constexpr Real kSlack = 5;
 
   static RowSums results(const Problem& p) {
-    return {{p.output}, {p.value_dim}, p.logsumexp, p.lse_lo, true};
+    return {{p.output}, {p.value_dim}, RowSums::Numbers::kSoftmax};
   }
 
   template <bool kPlain, class ForEachJob>
@@ -42,7 +44,6 @@ struct Forward {
     const auto values = at.rows(p.value, p.value_dim, key_head).hot();
     const auto biases = at.bias(p.bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
-    const auto lse_lo_of = at.column(p.lse_lo, at.head);
     const auto hooks = at.hooks();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
@@ -75,9 +76,9 @@ struct Forward {
       const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
       output.scale(softmax.normalizer());
       outputs.store(token, output);
-      if (!at.lanes.leads()) return;
+      if (!at.lanes.leads() || at.redoes) return;
       logsumexps[token] = softmax.logsumexp();
-      if (at.has(p.lse_lo)) lse_lo_of[token] = softmax.lse_lo();
+      if (p.lse_lo) at.column(p.lse_lo, at.head)[token] = softmax.lse_lo();
     });
   }
 };
@@ -101,9 +102,12 @@ template <class L>
 struct BackwardByQuery {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
+  static constexpr bool kCorrects = kCorrectsDelta<typename L::Element>;
   static constexpr int kLeanRegisters = 96;
 
-  static RowSums results(const Problem& p) { return {{p.d_query}, {p.dim}, p.d_scale}; }
+  static RowSums results(const Problem& p) {
+    return {{p.d_query}, {p.dim, kCorrects ? p.dim : 0}, RowSums::Numbers::kLogitSums};
+  }
 
   template <bool kPlain, class ForEachJob>
   JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
@@ -122,14 +126,13 @@ struct BackwardByQuery {
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
-      const Real lse_lo = at.has(p.lse_lo) ? at.column(p.lse_lo, at.head)[token] : 0;
       const Real logsumexp = logsumexps[token], along = dot(d_output, output, at.lanes);
+      const Real lse_lo = has_lse_lo(logsumexp) ? at.column(p.lse_lo, at.head)[token] : 0;
       const Real d_logsumexp = p.d_logsumexp ? at.column(p.d_logsumexp, at.head)[token] : 0;
-      const auto terms = RowTerms<Real>::of(logsumexp, along, d_logsumexp);
+      auto terms = RowTerms<Real>::of(logsumexp, along, d_logsumexp);
 
-      Sum<L> d_query;
-      ScaleShare<Real> d_scale;
-      if (links.begin == 0 && own_link<L>() == 0) d_scale.excess = -d_logsumexp;
+      Sum<L> d_query, mean_key;
+      LogitSums<Real> sums;
       const auto read = [&](const Link& link) { return biases.template fetch<kSide>(token, link); };
       links.template for_each<L>(read, [&](Link link, Real fetched) {
         const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
@@ -138,21 +141,32 @@ struct BackwardByQuery {
         const Real score = dot(query, key, at.lanes), d_weight = dot(d_output, value, at.lanes);
         const PairGradient<Real> pair(hooks, link, score, bias, d_weight, terms, lse_lo);
         key.add_to(d_query, pair.d_score);
-        if (link.token >= 0)
-          d_scale.add(pair.weight, pair.d_logit, hooks.times_slope(score, score));
+        if (kCorrects) key.add_to(mean_key, hooks.times_slope(score, pair.weight));
+        if (link.token >= 0) sums.add(pair.weight, pair.d_logit, hooks.times_slope(score, score));
         if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
       });
 
-      d_query.scale(hooks.scale);
-      if (at.has(p.d_scale)) d_scale = sum_over_links<L>(d_scale);
+      const bool has_sums = kCorrects || at.has(p.d_scale);
+      if (at.has(p.d_scale)) {
+        sums = sum_over_links<L>(sums);
+      } else if (kCorrects) {
+        sums.excess = sum_over_links<L>(sums.excess);
+      }
       if (!job.active) return;
-      if (job.record)
-        return job.write(d_query, p.dim, {d_scale.sum, d_scale.excess, d_scale.mean_score});
+      if (job.record) {
+        d_query.scale(hooks.scale), mean_key.scale(hooks.scale);
+        if (kCorrects) job.write_second(mean_key, p.dim, p.dim);
+        return job.write(d_query, p.dim, {sums.excess, sums.by_score, sums.mean_score});
+      }
+      // A long row has no links here, and the merge completes it.
+      if (has_sums && links.size > 0)
+        complete_excess(p, at.entry, token, at.head, logsumexp, sums.excess);
+      if (kCorrects) d_query.take_away(sums.excess, mean_key), terms.delta += sums.excess;
+      d_query.scale(hooks.scale);
       d_queries.store(token, d_query);
-      if (!at.lanes.leads()) return;
+      if (!at.lanes.leads() || at.redoes) return;
       row_terms[token] = terms;
-      if (at.has(p.d_scale))
-        at.template column<ScaleShare<Real>>(p.d_scale, at.head)[token] = d_scale;
+      if (has_sums) save_sums<Real, kPlain>(p, at.entry, token, at.head, sums);
     });
   }
 };
@@ -165,7 +179,7 @@ struct BackwardByKey {
 
   struct Numbers {
     RowTerms<Real> terms;
-    Real bias, lse_lo;
+    Real bias;
   };
 
   static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
@@ -191,13 +205,16 @@ struct BackwardByKey {
         const auto queries = first_queries.hot(member * p.dim);
         const auto d_outputs = first_d_outputs.hot(member * p.value_dim);
         const auto row_terms = first_terms.shifted(member);
-        const auto biases = at.bias(p.bias, first_head + member);
-        const auto lse_lo_of = at.column(p.lse_lo, first_head + member);
+        const int head = first_head + member;
+        const auto biases = at.bias(p.bias, head);
 
         const auto read = [&](const Link& link) {
-          Numbers numbers = {{}, biases.template fetch<kSide>(token, link), 0};
-          if (link.token >= 0) numbers.terms = row_terms[link.token];
-          if (at.has(p.lse_lo) && link.token >= 0) numbers.lse_lo = lse_lo_of[link.token];
+          Numbers numbers = {{}, biases.template fetch<kSide>(token, link)};
+          if (link.token >= 0 && !at.redoes) numbers.terms = row_terms[link.token];
+          if (link.token >= 0 && at.redoes) {
+            const auto& left = at.template column<TileTerms>(p.row_terms, head)[link.token];
+            numbers.terms = {left.logsumexp, left.delta};
+          }
           return numbers;
         };
         links.template for_each<L>(read, [&](Link link, const Numbers& numbers) {
@@ -205,8 +222,9 @@ struct BackwardByKey {
           Gathered<L> query(queries), d_output(d_outputs);
           gather<L>(link.token, at.lanes, query, d_output);
           const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
-          const PairGradient<Real> pair(hooks, link, score, bias, d_weight, numbers.terms,
-                                        numbers.lse_lo);
+          const bool has_low = has_lse_lo(numbers.terms.logsumexp) && link.token >= 0;
+          const Real lse_lo = has_low ? at.column(p.lse_lo, head)[link.token] : 0;
+          const PairGradient<Real> pair(hooks, link, score, bias, d_weight, numbers.terms, lse_lo);
           query.add_to(d_key, pair.d_score);
           d_output.add_to(d_value, pair.weight);
         });

@@ -106,6 +106,11 @@ struct Sum {
     for (int i = 0; i < L::kSize; ++i) element[i] *= factor;
   }
 
+  JAXKNN_DEVICE void take_away(Real factor, const Sum& other) {
+#pragma unroll
+    for (int i = 0; i < L::kSize; ++i) element[i] -= factor * other.element[i];
+  }
+
   // Unrounded, into a row of `dim` numbers.
   JAXKNN_DEVICE void store(Real* row, int dim, const Lanes& lanes) const {
     const int first = L::first_column(lanes);

@@ -28,8 +28,8 @@ JAXKNN_DEVICE Real sum_over_links(Real value) {
 }
 
 template <class L, class Real>
-JAXKNN_DEVICE ScaleShare<Real> sum_over_links(const ScaleShare<Real>& own) {
-  return {sum_over_links<L>(own.sum), sum_over_links<L>(own.excess),
+JAXKNN_DEVICE LogitSums<Real> sum_over_links(const LogitSums<Real>& own) {
+  return {sum_over_links<L>(own.excess), sum_over_links<L>(own.by_score),
           sum_over_links<L>(own.mean_score)};
 }
 

@@ -29,15 +29,18 @@ __device__ Real over_block(Real value, int width, Combine combine) {
 }
 
 template <class T>
-__device__ void merge_row(const Splits& splits, const RowSums& sums, int entry, int first,
-                          const SplitLead& lead, int head) {
+__device__ void merge_row(const Problem& p, const Splits& splits, const RowSums& sums, int entry,
+                          int first, const SplitLead& lead, int head) {
   using Real = RealOf<T>;
   const Real* const records = splits.record<Real>(entry, first, head);
   const int64_t stride = int64_t{splits.heads} * splits.record_size;
   const int64_t row = int64_t{lead.token} * splits.heads + head;
 
+  const bool is_softmax = sums.numbers == RowSums::Numbers::kSoftmax;
+  const bool is_by_query = sums.numbers == RowSums::Numbers::kLogitSums;
+
   Real row_max = kLowest<Real>;
-  if (sums.is_softmax) {
+  if (is_softmax) {
     for (int i = threadIdx.x; i < lead.splits; i += kThreads)
       row_max = fmax(row_max, records[i * stride + 1]);
     row_max = over_block(row_max, 1, [](Real a, Real b) { return fmax(a, b); });
@@ -48,27 +51,34 @@ __device__ void merge_row(const Splits& splits, const RowSums& sums, int entry, 
 #pragma unroll 8
     for (int i = threadIdx.x / width; i < lead.splits; i += kThreads / width) {
       const Real* record = records + i * stride;
-      sum += record[column] * (sums.is_softmax ? exponential(record[1] - row_max) : 1);
+      sum += record[column] * (is_softmax ? exponential(record[1] - row_max) : 1);
     }
     return over_block(sum, width, [](Real a, Real b) { return a + b; });
   };
 
   Real factor = 1;
-  if (sums.is_softmax) {
+  LogitSums<Real> whole;
+  if (is_softmax) {
     const RowSoftmax<Math, Real> softmax = {row_max, sum_of(0, 1)};
     factor = softmax.normalizer();
-    if (threadIdx.x == 0) sums.number.at<Real>(entry)[row] = softmax.logsumexp();
-    if (sums.lse_lo && threadIdx.x == 0) sums.lse_lo.at<Real>(entry)[row] = softmax.lse_lo();
-  } else if (sums.number) {
-    const ScaleShare<Real> share = {sum_of(0, 1), sum_of(1, 1), sum_of(2, 1)};
-    if (threadIdx.x == 0) sums.number.at<ScaleShare<Real>>(entry)[row] = share;
+    if (threadIdx.x == 0) p.logsumexp.at<Real>(entry)[row] = softmax.logsumexp();
+    if (p.lse_lo && threadIdx.x == 0) p.lse_lo.at<Real>(entry)[row] = softmax.lse_lo();
+  } else if (is_by_query && (kCorrectsDelta<T> || p.d_scale)) {
+    whole = {sum_of(0, 1), sum_of(1, 1), sum_of(2, 1)};
+    const Real logsumexp = p.logsumexp.at<const Real>(p.batch, entry)[row];
+    complete_excess(p, entry, lead.token, head, logsumexp, whole.excess);
+    if (threadIdx.x == 0) save_sums<Real>(p, entry, lead.token, head, whole);
+    if (kCorrectsDelta<T> && threadIdx.x == 0)
+      p.row_terms.at<RowTerms<Real>>(entry)[row].delta += whole.excess;
   }
 
-  const int columns = sums.dims[0] + sums.dims[1];
+  const int columns = sums.dims[0] + (is_by_query ? 0 : sums.dims[1]);
   const int width = columns <= 8 ? 8 : columns <= 16 ? 16 : kWarpSize;
   for (int base = 0; base < columns; base += width) {
     const int column = base + threadIdx.x % width;
-    const Real sum = factor * sum_of(RowSums::kNumbers + smaller(column, columns - 1), width);
+    const int at = RowSums::kNumbers + smaller(column, columns - 1);
+    Real sum = factor * sum_of(at, width);
+    if (kCorrectsDelta<T> && is_by_query) sum -= whole.excess * sum_of(at + columns, width);
     if (static_cast<int>(threadIdx.x) >= width || column >= columns) continue;
     const bool second = column >= sums.dims[0];
     T* const result = sums.features[second].at<T>(entry) + row * sums.dims[second];
@@ -79,8 +89,8 @@ __device__ void merge_row(const Splits& splits, const RowSums& sums, int entry, 
 // A block looks at splits that lie far apart, since long rows tend to come together.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    merge_kernel(const __grid_constant__ Splits splits, const __grid_constant__ RowSums sums,
-                 const int all_splits) {
+    merge_kernel(const __grid_constant__ Problem p, const __grid_constant__ Splits splits,
+                 const __grid_constant__ RowSums sums, const int all_splits) {
   SplitLead* const leads = reinterpret_cast<SplitLead*>(shared_memory<double>() + kThreads);
   const int own = threadIdx.x * gridDim.x + blockIdx.x;
   leads[threadIdx.x] = own < all_splits ? splits.leads[own] : SplitLead{};
@@ -88,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0, split = blockIdx.x; split < all_splits; ++i, split += gridDim.x) {
     if (leads[i].splits == 0) continue;
     for (int head = blockIdx.y; head < splits.heads; head += gridDim.y) {
-      merge_row<T>(splits, sums, split / splits.count, split % splits.count, leads[i], head);
+      merge_row<T>(p, splits, sums, split / splits.count, split % splits.count, leads[i], head);
     }
   }
 }
@@ -102,7 +112,7 @@ void merge_splits(const Problem& p, const Splits& splits, const RowSums& sums, S
   const int blocks = clamp(ceil_div(4 * this_device().multiprocessors, heads),
                            ceil_div(all_splits, kThreads), all_splits);
   with_float_type(p.dtype, [&](auto element) {
-    launch(merge_kernel<decltype(element)>, Grid(blocks, heads, kThreads, kSharedBytes), stream,
+    launch(merge_kernel<decltype(element)>, Grid(blocks, heads, kThreads, kSharedBytes), stream, p,
            splits, sums, all_splits);
   });
 }

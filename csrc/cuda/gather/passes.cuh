@@ -24,7 +24,7 @@ template <class L, class G>
 void launch_fused(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   if (pass == Pass::kForward) return launch_gather<Forward<L>, L>(p, geometry, stream);
   launch_gather<BackwardByQuery<L>, L>(p, geometry, stream);
-  launch_gather<BackwardByKey<L>, L>(p, geometry, stream);
+  if (p.d_key) launch_gather<BackwardByKey<L>, L>(p, geometry, stream);
   if constexpr (std::is_same_v<G, Window>) {
     if (p.d_position_bias) launch_offsets<L>(p, geometry, stream);
   }

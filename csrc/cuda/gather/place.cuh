@@ -79,6 +79,8 @@ struct Place {
   int entry;
   int head;  // on the kernel's own side
   Lanes lanes;
+  // Whether a tensor-core kernel has been here. Then only rows of features are written again.
+  bool redoes = false;
 
   JAXKNN_DEVICE bool has(const Operand& option) const { return !kPlain && option; }
   JAXKNN_DEVICE int group() const { return kPlain ? 1 : p.group.value(); }

@@ -10,16 +10,15 @@
 
 namespace jaxknn::gpu {
 
-// What a kernel sums over a row: up to two rows of features, and a number. A record holds a
-// softmax's sum and maximum, or a ScaleShare, and then the features.
+// What a kernel sums over a row. A record holds the numbers, and then up to two rows of features.
 struct RowSums {
   static constexpr int kNumbers = 3;
+  // With LogitSums, a second row of features is the mean key, which corrects the first.
+  enum class Numbers { kNone, kSoftmax, kLogitSums };
 
   Operand features[2];
   int dims[2];
-  Operand number;
-  Operand lse_lo;
-  bool is_softmax;  // whether the number is the log-sum-exp, and not a ScaleShare
+  Numbers numbers;
 
   JAXKNN_PORTABLE int record_size() const { return kNumbers + dims[0] + dims[1]; }
 };
@@ -114,14 +113,17 @@ struct Job {
     if (lanes.leads()) record[0] = numbers[0], record[1] = numbers[1], record[2] = numbers[2];
   }
 
+  JAXKNN_DEVICE void write_second(const Sum<L>& sum, int first_dim, int dim) const {
+    sum.store(record + RowSums::kNumbers + first_dim, dim, lanes);
+  }
+
   // A key's two gradients go to its rows, or to the split's record.
   JAXKNN_DEVICE void finish_key(const Problem& p, int token, const Rows<L>& d_keys,
                                 const Sum<L>& d_key, const Rows<L>& d_values,
                                 const Sum<L>& d_value) const {
     if (!active) return;
     if (!record) return d_keys.store(token, d_key), d_values.store(token, d_value);
-    write(d_key, p.dim);
-    d_value.store(record + RowSums::kNumbers + p.dim, p.value_dim, lanes);
+    write(d_key, p.dim), write_second(d_value, p.dim, p.value_dim);
   }
 };
 

@@ -170,7 +170,7 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
       corners.template finish<true>(links.row.spot, factor);
 
       Sum<L> d_query;
-      ScaleShare<Real> d_scale;
+      LogitSums<Real> row_sums;
       sweep<L>(links.row, [&](const SlotBlock<L>& block) {
         const Numbers numbers =
             Kept::has(block.number) ? Kept::at(block.number) : numbers_of(block);
@@ -183,27 +183,22 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
           if (block.is_in(c))
             weight += term, d_logit += hooks.d_logit(term, numbers.d_weight, corners.mean[c]);
         }
-        d_scale.add(weight, d_logit, hooks.times_slope(numbers.score, numbers.score));
+        row_sums.add(weight, d_logit, hooks.times_slope(numbers.score, numbers.score));
         add_slopes(metric, query, key, numbers.score, hooks.times_slope(numbers.score, d_logit),
                    d_query);
       });
-      if (p.d_scale) d_scale = sum_over_links<L>(d_scale);
+      if (p.d_scale) row_sums = sum_over_links<L>(row_sums);
       if (!job.active) return;
       d_query.scale(hooks.scale);
       d_queries.store(token, d_query);
       if (!at.lanes.leads()) return;
 
-      CornerTerms<Real> terms;
-#pragma unroll
-      for (int c = 0; c < kCorners; ++c) {
-        terms.offset[c] = corners.row_max[c] - logarithm(factor[c]),
-        terms.delta[c] = corners.mean[c];
-      }
-      p.row_terms.at<CornerTerms<Real>>(at.entry)[token] = terms;
+      CornerTerms<Real>::template save<Math>(p, at.entry, token, corners.row_max, factor,
+                                             corners.mean);
       match.cells.at<int>(at.entry)[token] = links.row.cell();
       links.row.spot.write_gradient(corners.mean,
                                     match.d_centers.at<Real>(at.entry) + 2 * int64_t{token});
-      if (p.d_scale) p.d_scale.at<ScaleShare<Real>>(at.entry)[token] = d_scale;
+      save_sums<Real>(p, at.entry, token, 0, row_sums);
     });
   }
 };
@@ -237,6 +232,7 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
           [&](const Link& link, int) {
             int true_query = larger(link.token, 0);
             const CornerTerms<Real> terms = all_terms[true_query];
+            const int linked = true_query;
             const auto d_weights = weights_of(at, match, true_query);
             const Real fetched = d_weights.template fetch<Side::kQueries>(true_query, link);
             Gathered<L> query(queries), d_output(d_outputs);
@@ -244,10 +240,11 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
             const Real score = score_of(metric, key, query, at.lanes);
             const Real d_weight = dot(value, d_output, at.lanes) + d_weights.number(fetched);
             const int members = link.token < 0 ? 0 : match.corners_of(link.slot);
+            const CornerLows<Real> lows = terms.lows(p, at.entry, linked);
             Real weight = 0, d_logit = 0;
 #pragma unroll
             for (int c = 0; c < kCorners; ++c) {
-              const Real term = hooks.weight(hooks.logit(score), terms.offset[c]);
+              const Real term = hooks.weight(hooks.logit(score), terms.offset[c], lows.at[c]);
               if (members >> c & 1)
                 weight += term, d_logit += hooks.d_logit(term, d_weight, terms.delta[c]);
             }

@@ -6,6 +6,7 @@
 #include "common/problem.h"
 #include "cuda/device/element.cuh"
 #include "cuda/device/grid.h"
+#include "cuda/gather/leaks.h"
 
 namespace jaxknn::gpu {
 
@@ -20,6 +21,22 @@ struct Tile {
   // Which of this lane's two rows, and of its four tokens, a number belongs to.
   __device__ static constexpr int row(int i) { return i / 2 % 2; }
   __device__ static constexpr int column(int i) { return i / 4 * 2 + i % 2; }
+};
+
+// A tile rounded to 16 bits, as a product's left operand.
+template <class T>
+struct RoundedTile {
+  uint32_t words[4];
+
+  JAXKNN_DEVICE RoundedTile(const Tile& x)
+      : words{pack(T{}, x[0], x[1]), pack(T{}, x[2], x[3]), pack(T{}, x[4], x[5]),
+              pack(T{}, x[6], x[7])} {}
+
+  // Adds the sum of this lane's row h to sums[2h], in every lane of its quad.
+  JAXKNN_DEVICE void add_rows(float (&sums)[4]) const {
+    const uint32_t ones = pack(T{}, 1.0f, 1.0f);
+    mma(T{}, sums, words, ones, ones);
+  }
 };
 
 // Where a step's rows lie in shared memory.
@@ -56,8 +73,8 @@ JAXKNN_DEVICE float sum_in_quad(float value) {
   return value + shuffle_xor(value, 2);
 }
 
-JAXKNN_DEVICE ScaleShare<float> sum_in_quad(const ScaleShare<float>& own) {
-  return {sum_in_quad(own.sum), sum_in_quad(own.excess), sum_in_quad(own.mean_score)};
+JAXKNN_DEVICE LogitSums<float> sum_in_quad(const LogitSums<float>& own) {
+  return {sum_in_quad(own.excess), sum_in_quad(own.by_score), sum_in_quad(own.mean_score)};
 }
 
 // A float32 as two numbers that TF32 holds almost exactly.
@@ -188,17 +205,11 @@ struct PatchSums {
   float sum[kDim / 8][4] = {};
 
   JAXKNN_DEVICE void add(const Tile& weights, const StepRows& step) {
-    const auto& w = weights.at;
     if constexpr (sizeof(T) == 2) {
-      const uint32_t a[4] = {pack(T{}, w[0][0], w[0][1]), pack(T{}, w[0][2], w[0][3]),
-                             pack(T{}, w[1][0], w[1][1]), pack(T{}, w[1][2], w[1][3])};
-#pragma unroll
-      for (int n = 0; n < kDim / 8; n += 2) {
-        const Words b = load_matrices_transposed(step.for_sums + 16 * n);
-        mma(T{}, sum[n], a, b.word[0], b.word[1]);
-        mma(T{}, sum[n + 1], a, b.word[2], b.word[3]);
-      }
+      const RoundedTile<T> rounded = weights;
+      for_each_columns(step, [&](int n, const Words& rows) { add(n, rounded, rows); });
     } else {
+      const auto& w = weights.at;
 #pragma unroll
       for (int run = 0; run < kDim / 32; ++run) {
         float part[4][4] = {};
@@ -220,12 +231,47 @@ struct PatchSums {
     }
   }
 
+  // These two are its parts in 16 bits, for sums that share their rows.
+  template <class Body>
+  JAXKNN_DEVICE static void for_each_columns(const StepRows& step, Body body) {
+#pragma unroll
+    for (int n = 0; n < kDim / 8; n += 2) body(n, load_matrices_transposed(step.for_sums + 16 * n));
+  }
+  JAXKNN_DEVICE void add(int n, const RoundedTile<T>& weights, const Words& rows) {
+    mma(T{}, sum[n], weights.words, rows.word[0], rows.word[1]);
+    mma(T{}, sum[n + 1], weights.words, rows.word[2], rows.word[3]);
+  }
+
+  JAXKNN_DEVICE void take_away(int h, float factor, const PatchSums& other) {
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i)
+      sum[i / 2][2 * h + i % 2] -= factor * other.sum[i / 2][2 * h + i % 2];
+  }
+
+  // The same for a 16-bit row in global memory.
+  JAXKNN_DEVICE void take_away(int h, float factor, const HeadRows<T>& rows, int token) {
+#pragma unroll
+    for (int n = 0; n < kDim / 8; ++n) {
+      const int at = 16 * n + threadIdx.x % 4 * 4;
+      const uint32_t word =
+          at < rows.bytes ? *reinterpret_cast<uint32_t*>(rows.row(token) + at) : 0;
+      sum[n][2 * h] -= factor * unpack(T{}, word, 0);
+      sum[n][2 * h + 1] -= factor * unpack(T{}, word, 1);
+    }
+  }
+
   JAXKNN_DEVICE void scale(int h, float factor) {
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) sum[n][2 * h] *= factor, sum[n][2 * h + 1] *= factor;
   }
 
-  JAXKNN_DEVICE void store(const HeadRows<T>& rows, const int (&tokens)[2]) const {
+  JAXKNN_DEVICE void store(const HeadRows<T>& rows, const int (&tokens)[2], int* leak_flag) const {
+    float probes[4] = {};
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) probes[i % 4] = fma(sum[i / 4][i % 4], 0.0f, probes[i % 4]);
+    if ((tokens[0] >= 0 && probes[0] + probes[1] != 0) ||
+        (tokens[1] >= 0 && probes[2] + probes[3] != 0))
+      *leak_flag = kLeakFlag;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const auto write = [&](int at, const Words& words) {

@@ -89,8 +89,9 @@ __global__ void __launch_bounds__(512)
   const Cloud<Real> points = clouds[s.cloud_of(entry)], queries = all_queries[s.queries_of(entry)];
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
-  const Answer<Real> answer = {s, entry, static_cast<uint32_t>(first + lane)};
+  const Answer<Real> answer = {s, entry, queries.index(first + lane)};
   const uint32_t segment = queries.segments[first + lane];
+  const Home home = points.positions_of(shuffle(segment, 0), shuffle(segment, kFan - 1));
   const int warp_bytes = Scan::warp_bytes(s.width);
   const auto tile_of = [&](int i) -> auto& {
     return shared_at<typename Scan::Tile>(shared_start() + i * warp_bytes);
@@ -100,7 +101,7 @@ __global__ void __launch_bounds__(512)
 
   int within = 0;
 #pragma unroll 1
-  for (int start = warp * kFan; start < points.pitch; start += blockDim.x) {
+  for (int start = (home.begin / kFan + warp) * kFan; start < home.end; start += blockDim.x) {
     const uint32_t in_segment = lanes_in_segment(segment, points.segments[start + lane]);
     if (!warp_any(in_segment != 0)) continue;
     const auto fill = [&](auto periodic) {
@@ -119,8 +120,8 @@ __global__ void __launch_bounds__(512)
     if (s.counts) within += count_bits(up_to(limit));
 #pragma unroll 1
     for (uint32_t waiting = up_to(heaps.worst.squared); waiting != 0; waiting &= waiting - 1) {
-      const uint32_t i = lowest_bit(waiting);
-      if (start + i != answer.excluded()) heaps.offer({tile[i][lane], start + i});
+      const uint32_t i = lowest_bit(waiting), index = points.index(start + i);
+      if (index != answer.excluded()) heaps.offer({tile[i][lane], index});
     }
   }
 

@@ -68,10 +68,11 @@ JAXKNN_DEVICE void sample_held(const Search& s, int entry, const SampleRun& run,
 // Looks at every position for every sample.
 template <bool kRescaled, class Real>
 JAXKNN_DEVICE void sample_flat(const Search& s, int entry, const SampleRun& run,
-                               const Cloud<Real>& cloud, const SampleState<Real>& state) {
-  take_samples<Real, false>(s, entry, run, [&](const Farthest<Real>& last) {
+                               const Cloud<Real>& cloud, const SampleState<Real>& state,
+                               const Home& home) {
+  take_samples<Real, true>(s, entry, run, [&](const Farthest<Real>& last) {
     Farthest<Real> best;
-    for (int position = threadIdx.x; position < cloud.count; position += blockDim.x) {
+    for (int position = home.begin + threadIdx.x; position < home.end; position += blockDim.x) {
       if (cloud.segments[position] != run.segment) continue;
       const Farthest<Real> point =
           state.update(cloud, position,
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(kSampleThreads, 1)
     const SampleRun run(s, entry, number);
     if (run.begin == run.end) return;
     const SampleState<Real> state = states.of(entry, number);
-    const Home home = positions_of(run, points);
+    const Home home = run.positions_in(cloud);
     const int count = home.end - home.begin;
     const auto any = [](bool found) { return block_any(found); };
     if (kRescaled && !left_range(s, entry, run, cloud, home, threadIdx.x, blockDim.x, any))
@@ -112,11 +113,12 @@ __global__ void __launch_bounds__(kSampleThreads, 1)
                                 [](const Farthest<Real>&) { return Farthest<Real>{}; });
     } else if (!kRescaled && cloud.axes == 3 &&
                count <= kHeldPoints * static_cast<int>(blockDim.x)) {
-      sample_held<kSorted>(s, entry, run, cloud, home.begin, home.end);
+      (kSorted || cloud.indices) ? sample_held<true>(s, entry, run, cloud, home.begin, home.end)
+                                 : sample_held<false>(s, entry, run, cloud, home.begin, home.end);
     } else if constexpr (kSorted) {
       sample_tree<kRescaled>(s, entry, run, points, state, home);
     } else {
-      sample_flat<kRescaled>(s, entry, run, cloud, state);
+      sample_flat<kRescaled>(s, entry, run, cloud, state, home);
     }
   }
 }

@@ -44,19 +44,20 @@ __global__ void __launch_bounds__(128)
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
   const auto own_segments = Adjacent<uint32_t, kWarpQueries>::from(queries.segments + first);
-  const auto answer = [&](int q) {
-    return Answer<Real>{s, entry, static_cast<uint32_t>(first + q)};
-  };
+  const auto answer = [&](int q) { return Answer<Real>{s, entry, queries.index(first + q)}; };
+  const Home home = points.positions_of(own_segments.at[0], own_segments.at[kWarpQueries - 1]);
 
   ListSelection<Real> selections[kWarpQueries];
   int within[kWarpQueries] = {};
+  uint32_t excluded[kWarpQueries];
 #pragma unroll
   for (int q = 0; q < kWarpQueries; ++q) {
+    excluded[q] = answer(q).excluded();
     selections[q].start(s.width, limit,
                         shared_memory<Candidate<Real>>() + (warp * kWarpQueries + q) * s.width);
   }
 #pragma unroll 1
-  for (int tile = 0; tile < points.pitch; tile += kLanePoints * kWarpSize) {
+  for (int tile = home.begin / kFan * kFan; tile < home.end; tile += kLanePoints * kWarpSize) {
     const int wanted = tile + kLanePoints * lane_index(),
               own = smaller(wanted, points.pitch - kLanePoints);
     const auto segments = Adjacent<uint32_t, kLanePoints>::from(points.segments + own);
@@ -78,13 +79,13 @@ __global__ void __launch_bounds__(128)
     }
     // The points move up through the registers, so that the selection's code is there once a query.
 #pragma unroll 1
-    for (uint32_t index = own; index < own + static_cast<uint32_t>(kLanePoints);
-         ++index, matches >>= 1) {
+    for (int position = own; position < own + kLanePoints; ++position, matches >>= 1) {
+      const uint32_t index = points.index(position);
 #pragma unroll
       for (int q = 0; q < kWarpQueries; ++q) {
         const bool counts = matches >> q * kLanePoints & 1;
         within[q] += counts & (squared[q][0] <= limit);
-        selections[q].offer({squared[q][0], index}, counts & (index != answer(q).excluded()));
+        selections[q].offer({squared[q][0], index}, counts & (index != excluded[q]));
 #pragma unroll
         for (int i = 1; i < kLanePoints; ++i) squared[q][i - 1] = squared[q][i];
       }

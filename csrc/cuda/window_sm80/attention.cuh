@@ -4,6 +4,9 @@
 //   by query   dS = P (dO V^T - delta),  dQ = scale dS K,  delta = dO . O - d_logsumexp
 //   by key     dK = scale dS^T Q,  dV = P^T dO
 //
+// In 16 bits the pass by query also forms P K and the row sums of the rounded dS, and corrects dQ
+// and delta: see row_statistics.h.
+//
 //   +-------------------------+
 //   | halo  +-------+-------+ |   the box, in registers: own rows and sums
 //   |       |warp 0 |warp 1 | |   the halo, in shared memory: K and V, or by key Q and dO
@@ -84,7 +87,7 @@ struct Assignment {
   JAXKNN_DEVICE auto keys_and_values(float* sums = nullptr) const {
     const int key_head = p.group.quotient(head);
     const auto fill_tail = [this](int key, Shared tail) {
-      shared_at<RowTail>(tail).terms.logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
+      shared_at<RowTail>(tail).logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
     };
     return HaloSource<T, decltype(fill_tail)>{rows(p.key, p.dim, key_head),
                                               rows(p.value, p.value_dim, key_head),
@@ -97,13 +100,7 @@ struct Assignment {
 
   JAXKNN_DEVICE auto queries_and_d_outputs(int at) const {
     const auto fill_tail = [this, at](int query, Shared tail) {
-      using Terms = RowTerms<float>;
-      copy_async<sizeof(Terms)>(tail, &number<Terms>(p.row_terms, query, at));
-      if (biased()) {
-        copy_async<4>(tail + sizeof(Terms), &number(p.lse_lo, query, at));
-      } else if (!kPlain) {
-        shared_at<RowTail>(tail).lse_lo = 0;
-      }
+      copy_async<sizeof(RowTail)>(tail, &number<RowTail>(p.row_terms, query, at));
     };
     // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
     return HaloSource<T, decltype(fill_tail)>{rows(p.query, p.dim, at),
@@ -154,11 +151,11 @@ struct PatchForward {
     });
 
     softmaxes.normalize(output);
-    output.store(at.rows(p.output, p.value_dim, at.head), site.token);
+    output.store(at.rows(p.output, p.value_dim, at.head), site.token, p.leak_flag);
     if (at.dim_split.index > 0) return;
     softmaxes.for_own_row(site.token, [&](int query, const auto& softmax) {
       at.number(p.logsumexp, query, at.head) = softmax.logsumexp();
-      if (at.biased()) at.number(p.lse_lo, query, at.head) = softmax.lse_lo();
+      if (p.lse_lo) at.number(p.lse_lo, query, at.head) = softmax.lse_lo();
     });
   }
 };
@@ -185,14 +182,12 @@ struct PatchBackwardByQuery {
     const auto hooks = at.hooks();
     RowTerms<float> terms[2] = {{kMinusInfinity<float>, 0}, {kMinusInfinity<float>, 0}};
     float lse_lo[2] = {}, d_logsumexp[2] = {};
-    ScaleShare<float> d_scale[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (site.token[h] < 0) continue;
       terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
-      if (at.biased()) lse_lo[h] = at.number(p.lse_lo, site.token[h], at.head);
+      lse_lo[h] = at.number(p.lse_lo, site.token[h], at.head);
       if (p.d_logsumexp) d_logsumexp[h] = at.number(p.d_logsumexp, site.token[h], at.head);
-      if (threadIdx.x % 4 == 0) d_scale[h].excess = -d_logsumexp[h];
     }
     OwnRows<T, kDim> queries, d_outputs;
     queries.take(query_rows), d_outputs.take(d_output_rows);
@@ -204,30 +199,43 @@ struct PatchBackwardByQuery {
       terms[h] = RowTerms<float>::of(terms[h].logsumexp, dots[h], d_logsumexp[h]);
       has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
     }
-    PatchSums<T, kDim> d_query;
+    PatchSums<T, kDim> d_query, mean_key;
+    LogitSums<float> row_sums[2];
+    float rounded_sums[4] = {};
 
     const Shared sums = StagedBias<kSide>::sums_start(at.plan, at.dim_split, at.dim_split.warp()) +
                         threadIdx.x % 4 * 4;
     halo.finish(source, has_keys, [&](const Step& step) {
       Tile score = queries.template times<false>(step.rows, at.columns(p.dim));
-      Tile weight, d_score,
+      Tile weight, sloped, d_score,
           d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes),
                                                     at.columns(p.value_dim));
       at.complete_dots(score, d_logit);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) {
         const int h = Tile::row(i);
-        weight[i] =
+        const float softmax =
             hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, lse_lo[h]);
-        d_logit[i] = step.sees(i) ? hooks.d_logit(weight[i], d_logit[i], terms[h].delta) : 0;
+        weight[i] = step.sees(i) ? softmax : 0;
+        d_logit[i] = step.sees(i) ? hooks.d_logit(softmax, d_logit[i], terms[h].delta) : 0;
         d_score[i] = hooks.times_slope(score[i], d_logit[i]);
+        sloped[i] = hooks.times_slope(score[i], weight[i]);
       }
-      d_query.add(d_score, step.rows);
+      if constexpr (kCorrectsDelta<T>) {
+        const RoundedTile<T> d_scores = d_score, weights = sloped;
+        d_query.for_each_columns(step.rows, [&](int n, const Words& keys) {
+          d_query.add(n, d_scores, keys), mean_key.add(n, weights, keys);
+        });
+        (Assignment<T, kBuild>::kPlain ? d_scores : RoundedTile<T>(d_logit)).add_rows(rounded_sums);
+      } else {
+        d_query.add(d_score, step.rows);
+      }
       if (at.has(p.d_scale)) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           if (step.sees(i))
-            d_scale[Tile::row(i)].add(weight[i], d_logit[i], hooks.times_slope(score[i], score[i]));
+            row_sums[Tile::row(i)].add(weight[i], d_logit[i],
+                                       hooks.times_slope(score[i], score[i]));
         }
       }
       if (source.bias_part && at.dim_split.index == 0) {
@@ -247,16 +255,22 @@ struct PatchBackwardByQuery {
       }
     });
 
-    d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
-    d_query.store(at.rows(p.d_query, p.dim, at.head), site.token);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (at.has(p.d_scale)) d_scale[h] = sum_in_quad(d_scale[h]);
-      if (threadIdx.x % 4 != 0 || site.token[h] < 0 || at.dim_split.index > 0) continue;
-      at.template number<RowTerms<float>>(p.row_terms, site.token[h], at.head) = terms[h];
-      if (at.has(p.d_scale))
-        at.template number<ScaleShare<float>>(p.d_scale, site.token[h], at.head) = d_scale[h];
+      if (at.has(p.d_scale)) row_sums[h] = sum_in_quad(row_sums[h]);
+      if (site.token[h] < 0) continue;
+      float rest = 0;
+      complete_excess(p, at.entry, site.token[h], at.head, terms[h].logsumexp, rest);
+      if (kCorrectsDelta<T>) d_query.take_away(h, rounded_sums[2 * h] + rest, mean_key);
+      row_sums[h].excess = (at.has(p.d_scale) ? row_sums[h].excess : rounded_sums[2 * h]) + rest;
+      if (kCorrectsDelta<T>) terms[h].delta += row_sums[h].excess;
+      if (threadIdx.x % 4 != 0 || at.dim_split.index > 0) continue;
+      at.template number<TileTerms>(p.row_terms, site.token[h], at.head) = {
+          terms[h].logsumexp, lse_lo[h], 0, terms[h].delta};
+      save_sums < float, kBuild<Build::kAll>(p, at.entry, site.token[h], at.head, row_sums[h]);
     }
+    d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
+    d_query.store(at.rows(p.d_query, p.dim, at.head), site.token, p.leak_flag);
   }
 };
 
@@ -299,17 +313,15 @@ struct PatchBackwardByKey {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
-          if (kPlain) tails[c].terms = shared_at<RowTerms<float>>(tail);
-          if (!kPlain) tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
+          tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
         }
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           const RowTail& tail = tails[Tile::column(i)];
           const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
-          const float softmax = hooks.weight(logit, tail.terms.logsumexp, kPlain ? 0 : tail.lse_lo);
+          const float softmax = hooks.weight(logit, tail.logsumexp, tail.lse_lo);
           weight[i] = step.sees(i) ? softmax : 0;
-          d_logit[i] =
-              hooks.times_slope(score, hooks.d_logit(weight[i], d_logit[i], tail.terms.delta));
+          d_logit[i] = hooks.times_slope(score, hooks.d_logit(weight[i], d_logit[i], tail.delta));
         }
         d_key.add(d_logit, step.rows);
         d_value.add(weight, step.rows.shifted(kRowBytes));
@@ -317,8 +329,8 @@ struct PatchBackwardByKey {
     }
 
     d_key.scale(0, hooks.scale), d_key.scale(1, hooks.scale);
-    d_key.store(at.rows(p.d_key, p.dim, at.head), site.token);
-    d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token);
+    d_key.store(at.rows(p.d_key, p.dim, at.head), site.token, p.leak_flag);
+    d_value.store(at.rows(p.d_value, p.value_dim, at.head), site.token, p.leak_flag);
   }
 };
 

@@ -7,10 +7,7 @@ namespace jaxknn::gpu {
 
 // A token's row in a KV tile: its row of two arrays, then these 16 bytes, which also keep
 // consecutive rows in different banks. A log-sum-exp of -inf hides the token.
-struct alignas(16) RowTail {
-  RowTerms<float> terms;
-  float lse_lo;
-};
+using RowTail = TileTerms;
 
 template <class T, int kDim>
 struct KvRow {
@@ -37,7 +34,10 @@ struct Step {
   int row_cells[2], column_cells[4];
   Tile bias;  // of the pairs that meet
 
-  JAXKNN_DEVICE bool sees(int i) const { return entries[Tile::column(i)] & row_bits[Tile::row(i)]; }
+  JAXKNN_DEVICE bool meets(int i) const {
+    return entries[Tile::column(i)] & row_bits[Tile::row(i)];
+  }
+  JAXKNN_DEVICE bool sees(int i) const { return meets(i) && bias[i] != kMinusInfinity<float>; }
   JAXKNN_DEVICE int cell(int i) const {
     return row_cells[Tile::row(i)] + column_cells[Tile::column(i)];
   }
@@ -150,7 +150,7 @@ class KvTiles {
   }
 
   JAXKNN_DEVICE static bool is_hidden(Shared row) {
-    return shared_at<RowTail>(row + Row::kTail).terms.logsumexp == kMinusInfinity<float>;
+    return shared_at<RowTail>(row + Row::kTail).logsumexp == kMinusInfinity<float>;
   }
 
   // Waits for the whole KV tile. A hidden token's rows may hold NaN, which a weight of 0 would pass
@@ -169,7 +169,7 @@ class KvTiles {
     for_each_hidden([&](Shared row) {
 #pragma unroll 4
       for (int at = 0; at < Row::kTail; at += 16) shared_at<Words>(row + at) = {};
-      shared_at<RowTail>(row + Row::kTail).terms.delta = 0;
+      shared_at<RowTail>(row + Row::kTail).delta = 0;
     });
     sync_block();
     return true;
@@ -202,7 +202,7 @@ class KvTiles {
           shared_tile_.read_for_columns(cells, step.column_cells);
 #pragma unroll
           for (int i = 0; i < Tile::kSize; ++i) {
-            if (step.sees(i)) step.bias[i] = shared_at<float>(step.cell(i));
+            if (step.meets(i)) step.bias[i] = shared_at<float>(step.cell(i));
           }
         }
         body(step);

@@ -62,7 +62,7 @@ void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream
   if (pass == Pass::kForward)
     return launch_patches<PatchForward, T, kDim, kBuild>(p, window, stream);
   launch_patches<PatchBackwardByQuery, T, kDim, kBuild>(p, window, stream);
-  launch_patches<PatchBackwardByKey, T, kDim, kBuild>(p, window, stream);
+  if (p.d_key) launch_patches<PatchBackwardByKey, T, kDim, kBuild>(p, window, stream);
 }
 
 template <class T>

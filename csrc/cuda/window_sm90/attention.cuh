@@ -21,6 +21,10 @@ struct Task {
   JAXKNN_DEVICE HeadRows<T> rows(const Operand& result, int dim) const {
     return {result.at<T>(entry), head, result.token_bytes, dim};
   }
+  template <class T, int kDim>
+  JAXKNN_DEVICE void store(const PatchSums<T, kDim>& sums, const Operand& result, int dim) const {
+    sums.store(rows<T>(result, dim), token, p.leak_flag);
+  }
   template <class Number = float>
   JAXKNN_DEVICE Number& number(const Operand& result, int query) const {
     return Column(result.at<Number>(entry), head, result.token_bytes)[query];
@@ -55,7 +59,7 @@ class TileForward : public Shape {
     x_.template start_dots<T, Shape::kDim>(queries_, keys);
   }
 
-  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>*) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<2>&) {
     pin(x_.at);
     // The scale's sign goes into the scores, so that the largest has the largest logit.
     seldom(flips_, [&] {
@@ -83,10 +87,11 @@ class TileForward : public Shape {
 
   JAXKNN_DEVICE void store(const Task& task) {
     softmaxes_.normalize(output_);
-    output_.store(task.rows<T>(task.p.output, task.p.value_dim), task.token);
+    task.store(output_, task.p.output, task.p.value_dim);
     softmaxes_.for_own_row(task.token, [&](int query, auto softmax) {
       softmax.row_max = product(magnitude(), softmax.row_max);
       task.number(task.p.logsumexp, query) = softmax.logsumexp();
+      if (task.p.lse_lo) task.number(task.p.lse_lo, query) = softmax.lse_lo();
     });
   }
 
@@ -102,21 +107,18 @@ class TileForward : public Shape {
   PatchSums<T, Shape::kDim> output_;
 };
 
-JAXKNN_DEVICE float in_base_2(float scale, float score) {
-  return product(BareHooks{{}, scale}.logit(score), kLog2E);
+// In the backward pass a weight is 2^(score * factor - folded), where `folded` is the log-sum-exp
+// in base 2. A huge one would not cancel, so there it is 0, and each score becomes its exponent
+// first.
+JAXKNN_DEVICE bool is_huge(float logsumexp) { return fabs(logsumexp) > kHugeLogit; }
+
+JAXKNN_DEVICE float folded(float logsumexp) {
+  return is_huge(logsumexp) ? 0 : product(logsumexp, kLog2E);
 }
 
-// The backward pass keeps a log-sum-exp in base 2, and a weight is 2^(score * factor - that). This
-// gives the factor. It rounds huge logits as their log-sum-exp was, so a lone key's weight is 1.
-template <int kWidth>
-JAXKNN_DEVICE float factor_for(PairNumbers<kWidth>& scores, float scale, float largest) {
-  float factor = scale * kLog2E;
-  seldom(warp_ballot(largest > kHugeLogit), [&] {
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = in_base_2(scale, scores[i]);
-    factor = 1;
-  });
-  return factor;
+JAXKNN_DEVICE float exponent(float scale, float score, float logsumexp, float lse_lo) {
+  const float logit = BareHooks{{}, scale}.logit(score);
+  return (is_huge(logsumexp) ? logit - logsumexp - lse_lo : logit) * kLog2E;
 }
 
 template <class Shape>
@@ -129,6 +131,8 @@ class TileBackwardByQuery : public Shape {
   // Wide rows leave no room for the output in shared memory.
   static constexpr int kOwnArrays = Shape::kDim <= 128 ? 3 : 2;
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
+  // If not, a forward pass with the keys as values has left P K in d_query.
+  static constexpr bool kSumsMeanKey = Shape::kDim <= kSm90MaxDimForTwoSums;
 
   // In place of delta comes the log-sum-exp's cotangent.
   JAXKNN_DEVICE static void send_own_terms(const Problem& p, const WorkTileParams& params,
@@ -144,18 +148,16 @@ class TileBackwardByQuery : public Shape {
 
   JAXKNN_DEVICE TileBackwardByQuery(const Task& task, float scale, Shared own,
                                     const RowTerms<float>* given)
-      : queries_(own),
+      : task_(task),
+        queries_(own),
         d_outputs_(own + Own::kBytes),
         scale_(scale),
         wants_scale_(static_cast<bool>(task.p.d_scale)) {
     float dots[2] = {};
     dot_outputs(task, dots);
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      terms_[h] =
-          RowTerms<float>::of(product(given[8 * h].logsumexp, kLog2E), dots[h], given[8 * h].delta);
-      if (threadIdx.x % 4 == 0) d_scale_[h].excess = -given[8 * h].delta;
-    }
+    for (int h = 0; h < 2; ++h)
+      terms_[h] = RowTerms<float>::of(given[8 * h].logsumexp, dots[h], given[8 * h].delta);
   }
 
   JAXKNN_DEVICE void start_dots(Shared keys, Shared values) {
@@ -163,45 +165,71 @@ class TileBackwardByQuery : public Shape {
         d_logit_.template start_dots<T, Shape::kDim>(d_outputs_, values);
   }
 
-  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>*) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<2>&) {
     pin(score_.at), pin(d_logit_.at);
-    const float largest = fmax(fabs(terms_[0].logsumexp), fabs(terms_[1].logsumexp));
+    const float shift[2] = {folded(terms_[0].logsumexp), folded(terms_[1].logsumexp)};
     seldom(wants_scale_, [&] {
+      const float low[2] = {lse_lo(0), lse_lo(1)};
 #pragma unroll
       for (int i = 0; i < score_.kSize; ++i) {
-        const RowTerms<float>& terms = terms_[Tile::row(i)];
+        const int h = Tile::row(i);
         const float weight =
-            BareHooks::folded_weight(in_base_2(scale_, score_[i]), 1, terms.logsumexp);
+            BareHooks::weight(BareHooks{{}, scale_}.logit(score_[i]), terms_[h].logsumexp, low[h]);
         if (mask.sees(i))
-          d_scale_[Tile::row(i)].add(weight, BareHooks::d_logit(weight, d_logit_[i], terms.delta),
-                                     score_[i]);
+          row_sums_[h].add(weight, BareHooks::d_logit(weight, d_logit_[i], terms_[h].delta),
+                           score_[i]);
       }
     });
-    const float factor = factor_for(score_, scale_, largest);
+    float factor = scale_ * kLog2E;
+    seldom(warp_ballot(is_huge(terms_[0].logsumexp) || is_huge(terms_[1].logsumexp)), [&] {
+      const float low[2] = {lse_lo(0), lse_lo(1)};
+#pragma unroll
+      for (int i = 0; i < score_.kSize; ++i)
+        score_[i] = exponent(scale_, score_[i], terms_[Tile::row(i)].logsumexp, low[Tile::row(i)]);
+      factor = 1;
+    });
 #pragma unroll
     for (int i = 0; i < score_.kSize; ++i) {
-      const RowTerms<float>& terms = terms_[Tile::row(i)];
-      const float weight = BareHooks::folded_weight(score_[i], factor, terms.logsumexp);
-      d_logit_[i] = BareHooks::d_logit(weight, d_logit_[i], terms.delta);
+      score_[i] = BareHooks::folded_weight(score_[i], factor, shift[Tile::row(i)]);
+      d_logit_[i] = BareHooks::d_logit(score_[i], d_logit_[i], terms_[Tile::row(i)].delta);
     }
-    if (mask.hides) mask.hide(d_logit_, 0);
+    if (mask.hides) {
+      mask.hide(d_logit_, 0);
+      if constexpr (kSumsMeanKey) mask.hide(score_, 0);
+    }
+    if constexpr (kSumsMeanKey) weights_.take(score_);
     d_logits_.take(d_logit_);
+    d_logits_.add_rows(rounded_sums_);
   }
 
-  JAXKNN_DEVICE void start_sums(Shared keys, Shared) { d_logits_.start_adding(d_query_, keys); }
-  JAXKNN_DEVICE void pin_sums() { pin(d_query_.sum), pin(d_logits_.words); }
+  JAXKNN_DEVICE void start_sums(Shared keys, Shared) {
+    d_logits_.start_adding(d_query_, keys);
+    if constexpr (kSumsMeanKey) weights_.start_adding(mean_key_, keys);
+  }
+  JAXKNN_DEVICE void pin_sums() {
+    pin(d_query_.sum), pin(d_logits_.words);
+    if constexpr (kSumsMeanKey) pin(mean_key_.sum), pin(weights_.words);
+  }
 
   JAXKNN_DEVICE void store(const Task& task) {
     const Problem& p = task.p;
-    d_query_.scale(0, scale_), d_query_.scale(1, scale_);
-    d_query_.store(task.rows<T>(p.d_query, p.dim), task.token);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (p.d_scale) d_scale_[h] = sum_in_quad(d_scale_[h]);
-      if (threadIdx.x % 4 != 0 || task.token[h] < 0) continue;
-      task.number<RowTerms<float>>(p.row_terms, task.token[h]) = terms_[h];
-      if (p.d_scale) task.number<ScaleShare<float>>(p.d_scale, task.token[h]) = d_scale_[h];
+      const float rounded = sum_in_quad(rounded_sums_[h]), logsumexp = terms_[h].logsumexp;
+      LogitSums<float> sums = {rounded};
+      if (p.d_scale) sums = sum_in_quad(row_sums_[h]);
+      if (task.token[h] < 0) continue;
+      float rest = 0;
+      complete_excess(p, task.entry, task.token[h], task.head, logsumexp, rest);
+      correct(h, rounded + rest);
+      sums.excess += rest;
+      if (threadIdx.x % 4 != 0) continue;
+      task.number<TileTerms>(p.row_terms, task.token[h]) = {logsumexp, lse_lo(h), folded(logsumexp),
+                                                            terms_[h].delta + sums.excess};
+      save_sums<float>(p, task.entry, task.token[h], task.head, sums);
     }
+    d_query_.scale(0, scale_), d_query_.scale(1, scale_);
+    task.store(d_query_, p.d_query, p.dim);
   }
 
  private:
@@ -227,14 +255,32 @@ class TileBackwardByQuery : public Shape {
     }
   }
 
+  JAXKNN_DEVICE float lse_lo(int h) const {
+    if (!has_lse_lo(terms_[h].logsumexp) || task_.token[h] < 0) return 0;
+    const Operand& lows = task_.p.lse_lo;
+    return Column(lows.at<float>(task_.p.batch, task_.entry), task_.head,
+                  lows.token_bytes)[task_.token[h]];
+  }
+
+  // Takes the excess times P K from this lane's row h.
+  JAXKNN_DEVICE void correct(int h, float excess) {
+    if constexpr (kSumsMeanKey) return d_query_.take_away(h, excess, mean_key_);
+    const Problem& p = task_.p;
+    const float own = task_.number(p.own_logsumexp, task_.token[h]);
+    const float share = fmin(Math::exp(own - terms_[h].logsumexp), 1.0f);
+    d_query_.take_away(h, share * excess, task_.rows<T>(p.d_query, p.dim), task_.token[h]);
+  }
+
+  const Task& task_;
   const Shared queries_, d_outputs_;
   const float scale_;
   const uint32_t wants_scale_;
   RowTerms<float> terms_[2];
-  ScaleShare<float> d_scale_[2];
+  LogitSums<float> row_sums_[2];  // only for d_scale
+  float rounded_sums_[2] = {};
   PairNumbers<Shape::kWidth> score_, d_logit_;
-  PairWeights<T, Shape::kWidth> d_logits_;
-  PatchSums<T, Shape::kDim> d_query_;
+  PairWeights<T, Shape::kWidth> weights_, d_logits_;
+  PatchSums<T, Shape::kDim> d_query_, mean_key_;
 };
 
 // Wide rows leave registers for the sums of only one gradient.
@@ -260,16 +306,23 @@ class TileBackwardByKey : public Shape {
     if constexpr (kKeys) d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
   }
 
-  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>* terms) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<Shape::kWidth>& terms) {
     pin(weight_.at);
     if constexpr (kKeys) pin(d_logit_.at);
-    float largest = 0;
+    float largest = 0, factor = scale_ * kLog2E;
 #pragma unroll
-    for (int run = 0; run < Shape::kWidth; run += kWarpSize)
-      largest = fmax(
-          largest,
-          fabs(terms[smaller(run, Shape::kWidth - kWarpSize) + threadIdx.x % kWarpSize].logsumexp));
-    const float factor = factor_for(weight_, scale_, largest);
+    for (int run = 0; run < Shape::kWidth; run += kWarpSize) {
+      const int column = smaller(run, Shape::kWidth - kWarpSize) + threadIdx.x % kWarpSize;
+      largest = fmax(largest, fabs(terms.exact[column].logsumexp));
+    }
+    seldom(warp_ballot(is_huge(largest)), [&] {
+#pragma unroll
+      for (int i = 0; i < weight_.kSize; ++i) {
+        const auto exact = terms.exact[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+        weight_[i] = exponent(scale_, weight_[i], exact.logsumexp, exact.lse_lo);
+      }
+      factor = 1;
+    });
     mask.hides ? weigh<true>(mask, terms, factor) : weigh<false>(mask, terms, factor);
     if constexpr (kValues) weights_.take(weight_);
     if constexpr (kKeys) d_logits_.take(d_logit_);
@@ -286,23 +339,23 @@ class TileBackwardByKey : public Shape {
 
   JAXKNN_DEVICE void store(const Task& task) {
     d_key_.scale(0, scale_), d_key_.scale(1, scale_);
-    if constexpr (kKeys) d_key_.store(task.rows<T>(task.p.d_key, task.p.dim), task.token);
-    if constexpr (kValues)
-      d_value_.store(task.rows<T>(task.p.d_value, task.p.value_dim), task.token);
+    if constexpr (kKeys) task.store(d_key_, task.p.d_key, task.p.dim);
+    if constexpr (kValues) task.store(d_value_, task.p.d_value, task.p.value_dim);
   }
 
  private:
   template <bool kMasks>
-  JAXKNN_DEVICE void weigh(const Mask& mask, const RowTerms<float>* terms, float factor) {
+  JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<Shape::kWidth>& terms,
+                           float factor) {
     struct alignas(16) Two {
-      RowTerms<float> at[2];
+      typename StagedTerms<Shape::kWidth>::Usual at[2];
     };
 #pragma unroll
     for (int n = 0; n < Shape::kWidth / 8; ++n) {
-      const Two two = reinterpret_cast<const Two*>(terms)[4 * n + threadIdx.x % 4];
+      const Two two = reinterpret_cast<const Two*>(terms.usual)[4 * n + threadIdx.x % 4];
 #pragma unroll
       for (int i = 4 * n; i < 4 * n + 4; ++i) {
-        const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].logsumexp);
+        const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].folded);
         weight_[i] = !kMasks || mask.sees(i) ? weight : 0;
         if constexpr (kKeys)
           d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);

@@ -4,6 +4,9 @@
 //   by query   dS = P (dO V^T - delta),  dQ = scale dS K,  delta = dO . O - d_logsumexp
 //   by key     dK = scale dS^T Q,  dV = P^T dO
 //
+// The pass by query also forms P K and the row sums of the rounded dS, and corrects dQ and delta:
+// see row_statistics.h.
+//
 // A *work tile* is a box of tokens on one side, for one batch entry and head. Each *consumer*
 // warpgroup owns 64 of them. What they meet on the other side is cut into *tiles* of one shape. The
 // consumers are stacked along the axis on which tiles advance last, so each needs one run of them.

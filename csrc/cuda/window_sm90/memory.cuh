@@ -41,6 +41,17 @@ struct alignas(16) Corner {
   int fresh;
 };
 
+// The two halves of a tile's TileTerms, apart, so that one load gets the usual half of two queries.
+template <int kWidth>
+struct alignas(16) StagedTerms {
+  struct alignas(8) Exact {
+    float logsumexp, lse_lo;
+  } exact[kWidth];
+  struct alignas(8) Usual {
+    float folded, delta;
+  } usual[kWidth];
+};
+
 template <int kCount>
 struct Barriers {
   uint64_t full[kCount], empty[kCount];
@@ -59,7 +70,7 @@ struct Memory {
   template <int kStageCount>
   struct SharedStorageOf {
     Corner corners[kStageCount];
-    RowTerms<float> terms[kByKey ? kStageCount : 1][kByKey ? Kernel::kWidth : 2];
+    StagedTerms<kByKey ? Kernel::kWidth : 2> terms[kByKey ? kStageCount : 1];
     // For even and odd work tiles, so that the next can be prepared.
     WorkTileParams params[2][kConsumers];
     OwnToken tokens[2][kConsumers][kConsumerTokens];

@@ -58,7 +58,7 @@ struct BuildsFor {
                         Builds<F<64, 2>>,                       //
                         Builds<F<64, 2>>>;
   using ByQuery = ByDim<Builds<Q<64, 3>, Q<112, 2>>,  //
-                        Builds<Q<64, 2>, Q<96, 2>>,   //
+                        Builds<Q<64, 2>>,             //
                         Builds<Q<64, 2>>,             //
                         Builds<Q<32, 2>>>;
   using ByKey = ByDim<Builds<K<64, 3>, K<112, 2>>,  //
@@ -68,8 +68,14 @@ struct BuildsFor {
 
   static void run(Pass pass, const Problem& p, const Window& window, Stream stream) {
     if (pass == Pass::kForward) return Forward::run(p, window, stream);
+    if constexpr (kDim > kSm90MaxDimForTwoSums) {
+      Problem mean_keys = p;
+      mean_keys.value = p.key, mean_keys.value_dim = p.dim, mean_keys.output = p.d_query;
+      mean_keys.logsumexp = p.own_logsumexp, mean_keys.lse_lo = {};
+      Forward::run(mean_keys, window, stream);
+    }
     ByQuery::run(p, window, stream);
-    ByKey::run(p, window, stream);
+    if (p.d_key) ByKey::run(p, window, stream);
   }
 };
 

@@ -81,7 +81,9 @@ class PipelineLoader {
           });
       if (array == 0 && threadIdx.x % kWarpSize == 0)
         memory_.storage().corners[cursor_.stage] = corner;
-      if (array == 1 && M::kByKey) send_terms(work, head, corner, full);
+      if constexpr (M::kByKey) {
+        if (array == 1) send_terms(work, head, corner, full);
+      }
       arrive(full);
     }
   }
@@ -97,15 +99,16 @@ class PipelineLoader {
       room |= (128 - smaller(work.in.count[a] - corner.place[a], plan_.axes[a].tile.value()))
               << 8 * a;
     }
-    using Terms = RowTerms<float>;
-    const Column terms(p_.row_terms.at<Terms>(work.entry), head, p_.row_terms.token_bytes);
+    const Column terms(p_.row_terms.at<TileTerms>(work.entry), head, p_.row_terms.token_bytes);
+    auto& staged = memory_.storage().terms[cursor_.stage];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int column = run * kWarpSize + threadIdx.x % kWarpSize;
       if (column >= Kernel::kWidth) continue;
-      copy_or_clear<sizeof(Terms)>(shared_address(&memory_.storage().terms[cursor_.stage][column]),
-                                   &terms[first + tokens_[run]],
-                                   ((offsets_[run] + room) & 0x808080) == 0);
+      const TileTerms* const from = &terms[first + tokens_[run]];
+      const bool exists = ((offsets_[run] + room) & 0x808080) == 0;
+      copy_or_clear<8>(shared_address(&staged.exact[column]), &from->logsumexp, exists);
+      copy_or_clear<8>(shared_address(&staged.usual[column]), &from->folded, exists);
     }
     expect_own_copies(full);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backend.h"
+#include "cuda/choice.h"
 #include "cuda/device/grid.h"
 #include "cuda/device/tensor_map.h"
 

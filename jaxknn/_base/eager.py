@@ -1,0 +1,50 @@
+"""Makes a call of a public function one compiled program, with its checks run once for a shape."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import numpy as np
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_NARROW = frozenset(map(jax.numpy.dtype, ("bool", "int32", "float32", "bfloat16", "float16")))
+
+
+def _is_traceable(x: Any) -> bool:
+    """Whether `jit` passes it on unchanged, and no check reads its values."""
+    if not isinstance(x, jax.Array | np.ndarray | np.generic):
+        return False
+    return x.dtype in _NARROW or (x.dtype == np.float64 and bool(jax.enable_x64.value))
+
+
+def _is_list_of_numbers(x: Any) -> bool:
+    return isinstance(x, list) and not (x and _is_traceable(x[0]))
+
+
+def as_one_program(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Any argument but arrays, settings and a scale leaves the call to run step by step."""
+
+    def run(tree: Any, settings: tuple[Any, ...], arrays: list[Any]) -> Any:
+        leaves = [x if own is None else own[1] for own, x in zip(settings, arrays, strict=True)]
+        arguments, keywords = tree.unflatten(leaves)
+        return function(*arguments, **keywords)
+
+    run.__name__ = run.__qualname__ = function.__name__
+    compiled = jax.jit(run, static_argnums=(0, 1))
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        leaves, tree = jax.tree.flatten((arguments, keywords), _is_list_of_numbers)
+        settings, arrays = [], []
+        for x in leaves:
+            is_setting = isinstance(x, str | int)
+            is_scale = type(x) is float and x is keywords.get("scale")
+            if not (is_setting or is_scale or _is_traceable(x)):
+                return function(*arguments, **keywords)
+            settings.append((type(x), x) if is_setting else None)
+            arrays.append(None if is_setting else x)
+        return cast(_R, compiled(tree, tuple(settings), arrays))
+
+    return call

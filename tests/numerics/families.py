@@ -1,0 +1,130 @@
+"""Each kernel family as a function of flat features, with the dense mask that it stands for."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from backends import CPU, CUDA, HOPPER, LARGE_WINDOW_KERNEL, REFERENCE, STEPS, Backend
+
+import jaxknn
+from jaxknn import Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    attend: Callable  # (inputs, implementation) -> output, all of `[tokens, heads, dim]`
+    sees: np.ndarray  # [queries, keys]
+    reads: np.ndarray | None = None  # if that is more
+
+
+def _band(tokens, size):
+    behind = np.subtract.outer(np.arange(tokens), np.arange(tokens))
+    return (behind >= 0) & (behind < size)
+
+
+def _square(grid, size):
+    before = (size - 1) // 2
+    lines = [np.clip(np.arange(n) - before, 0, n - size)[:, None] - np.arange(n) for n in grid]
+    return np.kron(*((x <= 0) & (x > -size) for x in lines))
+
+
+def table(tokens, size):
+    indices = np.arange(tokens)[:, None] - np.arange(size)
+
+    def attend(x, implementation):
+        return jaxknn.knn_attention(**x, indices=indices, implementation=implementation)
+
+    return Family(attend, _band(tokens, size))
+
+
+def edges(tokens, size):
+    receivers, senders = np.nonzero(_band(tokens, size))
+
+    def attend(x, implementation):
+        found = jaxknn.Edges(senders, receivers, tokens)
+        return jaxknn.edge_attention(**x, edges=found, implementation=implementation)
+
+    return Family(attend, _band(tokens, size))
+
+
+def line(tokens, size, extras=0):
+    """Any extra keys come last."""
+
+    def attend(x, implementation):
+        if extras:
+            x = x | {f"extra_{name}": x[name][tokens:] for name in ("key", "value")}
+            x |= {name: x[name][:tokens] for name in ("key", "value")}
+        window = Window((size,), causal=True)
+        return jaxknn.neighborhood_attention(**x, window=window, implementation=implementation)
+
+    return Family(attend, np.hstack([_band(tokens, size), np.ones((tokens, extras), bool)]))
+
+
+def _on_grid(grid, size, function):
+    def attend(x, implementation):
+        images = {k: y.reshape(*grid, *y.shape[1:]) if y.ndim else y for k, y in x.items()}
+        return function(**images, implementation=implementation).reshape(x["value"].shape)
+
+    return Family(attend, _square(grid, size))
+
+
+def image(grid, size):
+    return _on_grid(grid, size, lambda **x: jaxknn.neighborhood_attention(**x, window=(size, size)))
+
+
+def match(grid, radius):
+    """At its own pixel. It also reads the next row and column, to which it gives no weight."""
+    centers = np.moveaxis(np.indices(grid, np.float32), 0, -1)[:, :, None]
+
+    def attend(**x):
+        return jaxknn.match_attention(**x, centers=centers, radius=radius, metric="dot")
+
+    family = _on_grid(grid, 2 * radius + 1, attend)
+    return dataclasses.replace(family, reads=_square(grid, 2 * radius + 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    family: Family
+    backend: Backend
+    kernel: str | None
+    dim: int
+
+    def run(self, function, *arguments):
+        if self.kernel is None:
+            return self.backend.run(function, *arguments)
+        return self.backend.run_on([self.kernel], function, *arguments)
+
+    def features(self, dtype, mean=0, heads=1):
+        random, (queries, keys) = np.random.default_rng(0), self.family.sees.shape
+        shapes = {"query": (0, queries), "key": (mean, keys), "value": (mean, keys)}
+        return {
+            name: random.normal(center, 1, (tokens, heads, self.dim)).astype(jnp.dtype(dtype))
+            for name, (center, tokens) in shapes.items()
+        }
+
+
+# Rows of 150 links are long enough to be split, and `window_sm90` has other code past dim 128.
+ROUTES = {
+    "reference": Route(line(90, 20, extras=3), REFERENCE, None, 16),
+    "steps": Route(line(90, 20, extras=3), STEPS, None, 16),
+    "cpu-table": Route(table(90, 20), CPU, "gather", 32),
+    "cpu-edges": Route(edges(190, 150), CPU, "gather", 24),
+    "cpu-line": Route(line(190, 70), CPU, "window", 64),
+    "cpu-image": Route(image((11, 13), 5), CPU, "window", 16),
+    "cpu-extra_keys": Route(line(90, 20, extras=3), CPU, None, 32),
+    "cpu-match": Route(match((7, 9), 1), CPU, "match", 32),
+    "cuda-table": Route(table(90, 20), CUDA, "gather", 32),
+    "cuda-wide_table": Route(table(30, 9), CUDA, "gather", 528),
+    "cuda-edges": Route(edges(190, 150), CUDA, "gather", 24),
+    "cuda-line": Route(line(90, 20), CUDA, "window_sm80", 32),
+    "cuda-wide_line": Route(line(50, 9), CUDA, "window_sm80", 136),
+    "cuda-image": Route(image((11, 13), 5), CUDA, "window_sm80", 16),
+    "cuda-extra_keys": Route(line(90, 20, extras=3), CUDA, "window_sm80", 32),
+    "cuda-match": Route(match((7, 9), 1), CUDA, "match", 32),
+    "hopper-line": Route(line(500, 128), HOPPER, LARGE_WINDOW_KERNEL, 64),
+    "hopper-image": Route(image((23, 24), 13), HOPPER, LARGE_WINDOW_KERNEL, 128),
+    "hopper-wide_line": Route(line(250, 128), HOPPER, LARGE_WINDOW_KERNEL, 192),
+    "hopper-extra_keys": Route(line(250, 128, extras=70), HOPPER, LARGE_WINDOW_KERNEL, 80),
+}
