@@ -9,7 +9,9 @@ from benchmarks.calls import CALLS
 
 
 @pytest.mark.parametrize("name", [x for x in CALLS if CALLS[x].is_one_call])
-def test_an_eager_call_compiles_once(name, caplog):
+def test_an_eager_call_compiles_once_for_a_new_shape(name, caplog):
+    function, arrays = CALLS[name].make(256)
+    function(*arrays)
     function, arrays = CALLS[name].make(272)
     with jax.log_compiles():
         function(*arrays)

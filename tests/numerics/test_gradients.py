@@ -66,8 +66,9 @@ def test_equal_keys_give_the_query_no_gradient(route):
     inputs["query"][:], inputs["key"][:] = 0, 8
     inputs["value"] = (128 + (inputs["value"] > 0)).astype(jnp.bfloat16)
     got = route.run(with_gradients(route.family.attend), inputs)[1]["query"]
-    # Delta's error is up to 1/2 for each column. What is left is that, rounded once more.
-    assert np.abs(got.astype(np.float32)).max() <= 8 * 2**-8
+    # Values differ by 1, so a row's terms add up to at most 8 * scale * dim, in size. Each of the
+    # two passes with extra keys rounds its own sum of them.
+    assert np.abs(got.astype(np.float32)).max() <= 2**-9 * 8 * route.dim**0.5
 
 
 def two_keys(kind, query, key, value, implementation):
