@@ -38,7 +38,7 @@ NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o
 SOURCES := CMakeLists.txt $(wildcard cmake/*) $(shell find csrc)
 SETTINGS := $(JAXKNN_CUDA) / $(JAXKNN_CUDA_ARCHITECTURES) / $(JAXKNN_KERNELS)
 
-.PHONY: demo test test-cuda test-newest benchmark lint format docs lock install always
+.PHONY: demo test test-cuda test-newest benchmark growth lint format docs lock install always
 demo: install
 	python -m examples.denoise
 
@@ -81,6 +81,11 @@ docs: install
 
 benchmark: install
 	python -m benchmarks $(CASES)
+
+# malloc would reuse the memory of small arrays, and fault in fresh pages for each large one.
+growth: install
+	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=100000000000 python -m benchmarks.growth
+	python -m benchmarks.growth --dispatch
 
 lint: install
 	ruff check .

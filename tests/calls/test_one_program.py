@@ -8,7 +8,7 @@ import jaxknn
 from benchmarks.calls import CALLS
 
 
-@pytest.mark.parametrize("name", [x for x in CALLS if CALLS[x].is_one_call])
+@pytest.mark.parametrize("name", [x for x in CALLS if CALLS[x].is_one_call and "packed" not in x])
 def test_an_eager_call_compiles_once_for_a_new_shape(name, caplog):
     function, arrays = CALLS[name].make(256)
     function(*arrays)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from backends import CPU, CUDA, HOPPER, LARGE_WINDOW_KERNEL, REFERENCE, STEPS, Backend
@@ -16,6 +17,30 @@ class Family:
     attend: Callable  # (inputs, implementation) -> output, all of `[tokens, heads, dim]`
     sees: np.ndarray  # [queries, keys]
     reads: np.ndarray | None = None  # if that is more
+
+    def results(self, x, implementation):
+        """The output and the inputs' gradients. The `cotangent` is among the arguments."""
+        inputs = {name: x[name] for name in x.keys() - {"cotangent"}}
+        output, pullback = jax.vjp(lambda x: self.attend(x, implementation), inputs)
+        return pullback(x["cotangent"])[0] | {"output": output}
+
+    def exact(self, x):
+        """The same from dense matrices in float64, for the features alone."""
+        names = "query", "key", "value", "cotangent"
+        query, key, value, cotangent = (x[k].astype(np.float64).swapaxes(0, 1) for k in names)
+        scale = float(x.get("scale", query.shape[-1] ** -0.5))
+        logits = np.where(self.sees, scale * (query @ key.mT), -np.inf)
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        d_weights = cotangent @ value.mT
+        d_logits = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+        found = {
+            "output": weights @ value,
+            "query": scale * d_logits @ key,
+            "key": scale * d_logits.mT @ query,
+            "value": weights.mT @ cotangent,
+        }
+        return {name: y.swapaxes(0, 1) for name, y in found.items()}
 
 
 def _band(tokens, size):
@@ -91,14 +116,15 @@ class Route:
     kernel: str | None
     dim: int
 
-    def run(self, function, *arguments):
+    def run(self, inputs):
         if self.kernel is None:
-            return self.backend.run(function, *arguments)
-        return self.backend.run_on([self.kernel], function, *arguments)
+            return self.backend.run(self.family.results, inputs)
+        return self.backend.run_on([self.kernel], self.family.results, inputs)
 
     def features(self, dtype, mean=0, heads=1):
         random, (queries, keys) = np.random.default_rng(0), self.family.sees.shape
         shapes = {"query": (0, queries), "key": (mean, keys), "value": (mean, keys)}
+        shapes["cotangent"] = shapes["query"]
         return {
             name: random.normal(center, 1, (tokens, heads, self.dim)).astype(jnp.dtype(dtype))
             for name, (center, tokens) in shapes.items()

@@ -5,32 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import CPU, CUDA, oracle
-from families import Route, line, table
-from helpers import assert_close, normal, with_gradients
+from families import Family, Route, line, table
+from helpers import assert_close, normal
 
 import jaxknn
 
 
-def errors(got, want):
-    def error(got, want):
-        return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+def assert_as_accurate_as_plain_jax(route, inputs, want=None, dense=lambda x: x):
+    def attend(x, implementation):
+        return jax.nn.dot_product_attention(**dense(x), mask=route.family.sees[None, None])
 
-    return jax.tree.map(error, got[1] | {"output": got[0]}, want[1] | {"output": want[0]})
-
-
-def assert_as_accurate_as_plain_jax(route, inputs, dense=lambda x: x):
-    def plain(x):
-        x = dense(x)
-        return jax.nn.dot_product_attention(**x, mask=route.family.sees[None, None])
-
-    both = with_gradients(route.family.attend)
-    want = oracle(both, inputs)
-    # Op by op, or XLA's CPU backend would keep some 16-bit intermediates in float32.
-    ours, theirs = (
-        errors(route.run(both, inputs), want),
-        errors(with_gradients(plain)(inputs), want),
-    )
-    assert all(ours[name] <= 2 * theirs[name] for name in ours), (ours, theirs)
+    # Outside jit, where XLA's CPU backend keeps no intermediate in float32, and accepts float16.
+    ours, theirs = route.run(inputs), Family(attend, None).results(inputs, None)
+    for name, exact in (want or route.family.exact(inputs)).items():
+        errors = [np.linalg.norm(np.asarray(x[name], np.float64) - exact) for x in (ours, theirs)]
+        assert errors[0] <= 2 * errors[1], name
 
 
 @pytest.mark.parametrize(("dtype", "mean"), [("bfloat16", 0), ("bfloat16", 4), ("float16", 4)])
@@ -58,14 +47,14 @@ def test_a_bias_beside_features_with_a_mean(backend, name):
             return others | {"bias": x[name][:, 39 - behind]}
         return others | {"bias": x[name][np.arange(150)[:, None], behind].transpose(2, 0, 1)}
 
-    assert_as_accurate_as_plain_jax(route, inputs, dense)
+    assert_as_accurate_as_plain_jax(route, inputs, oracle(route.family.results, inputs), dense)
 
 
 def test_equal_keys_give_the_query_no_gradient(route):
     inputs = route.features("bfloat16")
     inputs["query"][:], inputs["key"][:] = 0, 8
     inputs["value"] = (128 + (inputs["value"] > 0)).astype(jnp.bfloat16)
-    got = route.run(with_gradients(route.family.attend), inputs)[1]["query"]
+    got = route.run(inputs)["query"]
     # Values differ by 1, so a row's terms add up to at most 8 * scale * dim, in size. Each of the
     # two passes with extra keys rounds its own sum of them.
     assert np.abs(got.astype(np.float32)).max() <= 2**-9 * 8 * route.dim**0.5
@@ -101,21 +90,18 @@ def test_two_keys(fused_backend, kind):
 def test_huge_equal_logits_weigh_each_key_alike(route, size):
     inputs = route.features("bfloat16")
     inputs["query"][:] = inputs["key"][:] = size
-    both = with_gradients(route.family.attend)
-    (output, gradients), (want, want_gradients) = route.run(both, inputs), oracle(both, inputs)
-    assert_close((output, gradients["value"]), (want, want_gradients["value"]), "bfloat16")
-    assert_close(gradients["key"], want_gradients["key"], "bfloat16")
+    got, want = route.run(inputs), route.family.exact(inputs)
+    for name in "output", "key", "value":
+        assert_close(got[name], want[name], "bfloat16")
 
 
 def test_weights_of_0_and_1_leave_only_float32_rounding(route):
     """The true gradients of query and key are 0, as a difference of two huge products."""
-    inputs, scale = route.features("bfloat16"), np.float32(1e7)
-    both = with_gradients(
-        lambda x, implementation: route.family.attend(x | {"scale": scale}, implementation)
-    )
-    (output, gradients), (want, want_gradients) = route.run(both, inputs), oracle(both, inputs)
-    assert_close((output, gradients["value"]), (want, want_gradients["value"]), "bfloat16")
+    inputs = route.features("bfloat16") | {"scale": np.float32(1e7)}
+    got, want = route.run(inputs), route.family.exact(inputs)
+    for name in "output", "value":
+        assert_close(got[name], want[name], "bfloat16")
     # Each product is about scale * dim, times a feature of up to 4 and a cotangent of up to 4.
-    bound = np.finfo(np.float32).eps * scale * route.dim * 16
+    bound = np.finfo(np.float32).eps * inputs["scale"] * route.dim * 16
     for name in "query", "key":
-        assert np.abs(gradients[name].astype(np.float64) - want_gradients[name]).max() <= bound
+        assert np.abs(got[name].astype(np.float64) - want[name]).max() <= bound

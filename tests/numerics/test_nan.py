@@ -1,11 +1,10 @@
 """A NaN or infinity reaches only the queries that see it, and the gradients of their keys."""
 
-import jax
 import numpy as np
 import pytest
-from backends import CPU, CUDA, HOPPER, oracle
+from backends import CPU, CUDA, HOPPER
 from families import Route, image, line
-from helpers import assert_close, normal
+from helpers import assert_close
 
 poisons = pytest.mark.parametrize(
     "poison",
@@ -17,16 +16,9 @@ poisons = pytest.mark.parametrize(
 def check(route, dtype, name, number, token=None):
     sees = route.family.sees if route.family.reads is None else route.family.reads
     inputs = route.features(dtype, heads=2)
-    inputs["cotangent"] = normal(0, inputs["query"].shape, dtype)
-
-    def both(x, implementation):
-        cotangent = x.pop("cotangent")
-        output, pullback = jax.vjp(lambda x: route.family.attend(x, implementation), x)
-        return pullback(cotangent)[0] | {"output": output}
-
-    want, token = oracle(both, inputs), token or len(sees) // 2 - 3
+    want, token = route.family.exact(inputs), token or len(sees) // 2 - 3
     inputs[name][token, 1, 1] = number
-    got = route.run(both, inputs)
+    got = route.run(inputs)
 
     queries = sees[:, token] if name in ("key", "value") else np.arange(len(sees)) == token
     if np.isnan(number):

@@ -119,7 +119,9 @@ class Case:
                 largest = max(largest, math.sqrt(self.spread))
             # A bias's gradient is a small difference of two products, one with the rounded output.
             variance = np.nan_to_num(self.want.get(f"variance_{name[2:]}", 0))
-            rounding = float(jnp.finfo(str(self.dtype)).eps) * math.sqrt(np.max(variance, initial=0))
+            rounding = float(jnp.finfo(str(self.dtype)).eps) * math.sqrt(
+                np.max(variance, initial=0)
+            )
             np.testing.assert_allclose(
                 found,
                 want,
