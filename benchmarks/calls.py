@@ -45,7 +45,7 @@ def _neighborhood(kind: str, n: int) -> tuple[Any, tuple[int, ...]]:
 
 
 def _attention(kind: str, n: int) -> Problem:
-    function = {
+    function: Any = {
         "table": jaxknn.knn_attention,
         "edges": jaxknn.edge_attention,
         "window": jaxknn.neighborhood_attention,
@@ -122,7 +122,7 @@ CALLS = {
     "match_attention": Call(_match, 80_000),
     "merge_attention": Call(_merge, 400_000),
     "Table": _search(lambda n: (lambda x: jaxknn.Table(x, n), (_near(n, 8),)), 200_000),
-    "Edges": _search(lambda n: (lambda *x: jaxknn.Edges(*x, n), _ends(n)), 200_000),
+    "Edges": _search(lambda n: (lambda i, j: jaxknn.Edges(i, j, n), _ends(n)), 200_000),
     "knn": _search(_on_points(lambda x: jaxknn.knn(x, 8))),
     "knn, packed, 3 axes": _search(functools.partial(_packed_knn, 4, 50, 3)),
     "knn, packed, 9 axes": _search(functools.partial(_packed_knn, 4, 5, 9), 200_000),

@@ -34,7 +34,7 @@ def merge_attention(
     for name, parts in {"outputs": outputs, "logsumexps": logsumexps}.items():
         if not isinstance(parts, Sequence):
             raise ValueError(
-                f"{name} is a {type(parts).__name__}; expected a list or tuple with one array for "
+                f"{name} is {checks.kind_of(parts)}; expected a list or tuple with one array for "
                 f"each part. If the parts are stacked on the first axis, pass list({name})."
             )
     if len(outputs) != len(logsumexps) or not outputs:

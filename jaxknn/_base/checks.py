@@ -173,6 +173,11 @@ def batch(shapes: Mapping[str, tuple[Shape, int]]) -> None:
     within_limit(f"The size of the batch {shape}", math.prod(shape))
 
 
+def kind_of(value: Any) -> str:
+    """For an error. An array that the user passed may be a tracer by now."""
+    return "an array" if isinstance(value, jax.Array) else f"a {type(value).__name__}"
+
+
 def scale(value: Any, query: jax.Array) -> jax.Array:
     dtype = real_dtype(query.dtype)
     if value is None:

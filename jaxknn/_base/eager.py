@@ -16,6 +16,8 @@ def _is_traceable(x: Any) -> bool:
     """Whether `jit` passes it on unchanged, and no check reads its values."""
     if not isinstance(x, jax.Array | np.ndarray | np.generic):
         return False
+    if x.dtype.kind in "bi" and x.shape in ((), (1,), (2,), (3,)):  # perhaps a size or a flag
+        return False
     return x.dtype in _NARROW or (x.dtype == np.float64 and bool(jax.enable_x64.value))
 
 

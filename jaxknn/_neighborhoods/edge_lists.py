@@ -226,7 +226,7 @@ def as_pattern(
     """Checks an `Edges` against the arrays that go with it."""
     if not isinstance(edges, Edges):
         raise ValueError(
-            f"{name} is a {type(edges).__name__}; expected Edges(senders, receivers, num_nodes)."
+            f"{name} is {checks.kind_of(edges)}; expected Edges(senders, receivers, num_nodes)."
         )
     shape = jnp.shape(edges.senders)
     each, (senders, receivers) = shape[-1:], ((count + 1,) for count in edges.num_nodes)

@@ -149,7 +149,7 @@ def _unpack(name: str, table: Any, keys: Named | None, strict: bool) -> Pattern:
         if keys is None:
             raise ValueError(
                 f"{name} must be a Table, because padding cannot be told from an index without "
-                f"the number of keys; got a {type(table).__name__}. Pass Table(indices, num_keys)."
+                f"the number of keys; got {checks.kind_of(table)}. Pass Table(indices, num_keys)."
             )
         return Pattern(arrays, _TableGeometry(keys[1].shape[-3]), strict)
 
