@@ -54,8 +54,11 @@ def attention(
         "d_value": _sum_by(j, weights[:, None] * d_output[i], len(value)),
         "d_scale": d_logits * scores,
         "d_bias": d_logits,
-        # The square of what d_bias gains from independent errors of the output's own size.
-        "variance_bias": np.square(weights * np.linalg.norm(d_output * output, axis=-1)[i]),
+        # Each term is a difference of products of about this size.
+        "cancelled": weights * d_weights * scores,
+        # Of what d_bias gains from errors of the output's own size. A row's pairs share them, and
+        # these add up to at least the variance of any sum over its slots.
+        "variance_bias": weights * np.square(d_output * output).sum(-1)[i],
     }
 
 

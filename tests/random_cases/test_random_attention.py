@@ -29,7 +29,7 @@ class Case:
         self.value_dim = self.dim if random.random() < 0.6 else random.choice(dims)
         scale = self.dim**-0.5 * random.choice([1, 1, 0.3, -1, 0])
         self.inputs = {"scale": np.asarray(scale, self.real)}
-        self.want, self.spread = {}, 0
+        self.want, self.spread, self.cancelled = {}, 0, 0
         self.add("query", (*queries, self.heads, self.dim), whole=True)
         self.mean = random.choice([0, 0, 4, -2])
         shared = self.shared_batch(0.3) if random.random() < 0.5 else None
@@ -108,20 +108,23 @@ class Case:
                 np.isnan(np.asarray(x["output"], float)).any(-1) for x in (got, self.want)
             )
             assert np.array_equal(found, want)
+        # Sums round at the features' size. 16 bits get no such allowance: their sums are wider.
+        unit = math.hypot(1, self.mean) if self.dtype == self.real else 1
         for name, found in got.items():
             reached = np.isnan(self.want[name])
             found, want = (
                 np.where(reached, 0, np.asarray(x, float)) for x in (found, self.want[name])
             )
-            largest = np.abs(want[np.isfinite(want)]).max(initial=1)
-            if name == "d_scale":
-                # One sum of every pair's term, so its error goes by the terms' size, not its own.
-                largest = max(largest, math.sqrt(self.spread))
+            largest = np.abs(want[np.isfinite(want)]).max(initial=unit)
             # A bias's gradient is a small difference of two products, one with the rounded output.
             variance = np.nan_to_num(self.want.get(f"variance_{name[2:]}", 0))
             rounding = float(jnp.finfo(str(self.dtype)).eps) * math.sqrt(
                 np.max(variance, initial=0)
             )
+            if name == "d_scale" and not reached:
+                # One sum of every pair's term, so its error goes by the terms' size, not its own.
+                largest = max(largest, math.sqrt(self.spread))
+                rounding = float(np.finfo(self.real).eps) * math.sqrt(self.cancelled)
             np.testing.assert_allclose(
                 found,
                 want,
@@ -158,11 +161,12 @@ def expect_softmax(case, token_axes, pairs_of, bias_of):
         kept = np.flatnonzero(logits > -np.inf)
         query, (own_keys, *extra) = rows(case.wide["query"]), with_extras(case.wide, "key")
         everyone, extras = np.indices((len(query), len(extra[0]) if extra else 0)).reshape(2, -1)
+        queries = np.r_[i[kept], everyone]
         found = numpy_oracle.attention(
             query,
             np.concatenate([own_keys, *extra]),
             np.concatenate(with_extras(case.wide, "value")),
-            (np.r_[i[kept], everyone], np.r_[j[kept], extras + len(own_keys)]),
+            (queries, np.r_[j[kept], extras + len(own_keys)]),
             case.wide["scale"],
             np.r_[logits[kept], 0 * extras],
             rows(cotangents["output"]),
@@ -177,6 +181,8 @@ def expect_softmax(case, token_axes, pairs_of, bias_of):
             ):
                 view += part
         case.add_scale_terms(found["d_scale"])
+        # A row's errors are alike, since they share its delta.
+        case.cancelled += np.square(np.bincount(queries, np.abs(found["cancelled"]))).sum()
         if bias is not None:
             for prefix in "d_", "variance_":
                 view, index = bias_of(case.want, entry, head, prefix, places)
@@ -191,8 +197,7 @@ def add_pair_bias(case, pair_shape):
         return lambda *_: None
     shape = tuple(n if random.random() < 0.8 else 1 for n in (*pair_shape, case.heads))
     case.add("bias", shape, random.choice([case.dtype, case.real]))
-    if case.poison is None:  # NaN plus -inf is NaN
-        case.inputs["bias"][random.random(case.inputs["bias"].shape) < 0.1] = -np.inf
+    case.inputs["bias"][random.random(case.inputs["bias"].shape) < 0.1] = -np.inf
 
     def bias_of(arrays, entry, head, prefix, places):
         index = (
@@ -227,7 +232,8 @@ def in_steps(x, neighborhood, implementation):
 
 def check_listed(case, fused, neighborhood_of, structure, pairs_of, bias_of):
     """A table or edges, fused or through the three public steps."""
-    uses_steps = case.random.random() < 0.3
+    # The public steps add the bias to the scores, and NaN plus -inf is NaN.
+    uses_steps = case.random.random() < 0.3 and (case.poison is None or "bias" not in case.inputs)
 
     def function(x, structure, implementation):
         if uses_steps:
