@@ -103,7 +103,7 @@ struct BackwardByQuery {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kCorrects = kCorrectsDelta<typename L::Element>;
-  static constexpr int kLeanRegisters = 96;
+  static constexpr int kLeanRegisters = kCorrects ? 128 : 96;
 
   static RowSums results(const Problem& p) {
     return {{p.d_query}, {p.dim, kCorrects ? p.dim : 0}, RowSums::Numbers::kLogitSums};
