@@ -124,7 +124,8 @@ class Case:
             if name == "d_scale" and not reached:
                 # One sum of every pair's term, so its error goes by the terms' size, not its own.
                 largest = max(largest, math.sqrt(self.spread))
-                rounding = float(np.finfo(self.real).eps) * math.sqrt(self.cancelled)
+                # A weight and its cotangent are each rounded about four times, by eps / 2.
+                rounding = 4 * float(np.finfo(self.real).eps) * math.sqrt(self.cancelled)
             np.testing.assert_allclose(
                 found,
                 want,
