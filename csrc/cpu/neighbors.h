@@ -112,12 +112,12 @@ struct Descent {
     const bool exists = kLevel < 2 || kLevel < tree.levels;  // a level above the tree has one node
     const int first = parent * kFan, start = exists ? tree.starts[kLevel] + first : 0;
     const Real *boxes = tree.box(start), limit = selection.limit();
+    const int counts = selection.counts();
     for (int i = 0; i < (exists ? kFan : 0); ++i) {
-      const auto child =
-          Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i, tree.lowest[start + i],
-                                  limit, !kPlain && selection.counts());
+      const auto child = Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i,
+                                                 tree.lowest[start + i], limit, !kPlain);
       near[i] = child.best.squared, lowest[i] = child.best.index, turn[i] = child.turn(i);
-      must_visit[i] = child.must_visit, within[i] = child.within;
+      must_visit[i] = counts & child.must_visit, within[i] = child.within;
     }
     do {
       uint32_t next = exists ? ~0u : 0;

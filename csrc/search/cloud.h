@@ -17,9 +17,8 @@ struct alignas(16) Home {
 
   // How many of its segment's points an item of a level covers. Points are level -1.
   JAXKNN_PORTABLE int share_of(int level, int item) const {
-    const int64_t size = int64_t{1} << kFanBits * (level + 1), first = item * size;
-    return static_cast<int>(
-        larger<int64_t>(smaller<int64_t>(first + size, end) - larger<int64_t>(first, begin), 0));
+    const int size = 1 << kFanBits * (level + 1), first = item * size;
+    return larger(smaller(first + size, end) - larger(first, begin), 0);
   }
 
   JAXKNN_PORTABLE bool overlaps(int level, int item) const {

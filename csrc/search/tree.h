@@ -129,9 +129,9 @@ struct Tree {
 // What a query makes of one node, or of one point.
 template <class Real>
 struct Prospect {
-  Candidate<Real> best;     // no point in the node comes before this
-  bool must_visit = false;  // to count its points within the radius
-  int within = 0;           // how many of those there are, if that is known without a visit
+  Candidate<Real> best;  // no point in the node comes before this
+  int must_visit = 0;    // to count its points within the radius; a bool would not vectorize
+  int within = 0;        // how many of those there are, if that is known without a visit
 
   // The distance with the child's number in its last bits, so that one minimum finds the next.
   JAXKNN_PORTABLE uint32_t turn(int child) const {
