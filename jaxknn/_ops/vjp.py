@@ -88,7 +88,8 @@ def _batch(values: Any, dims: Any, **parameters: Any) -> tuple[Any, list[int]]:
     return found, [0] * len(found)
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # what comes before it varies with JAX's version
     wanted = used + [any(used)] * (len(equation.invars) - len(used))
     names = tuple(itertools.compress(equation.params["names"], used))
     kept = equation.replace(

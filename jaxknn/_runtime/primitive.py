@@ -132,7 +132,8 @@ class Operation:
             results = self.bind(call, call.named(with_batch_axis(values, dims)))
         return list(results.values()), [0] * len(results)
 
-    def _drop_unused(self, used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    def _drop_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]  # what comes before it varies with JAX's version
         call = equation.params["call"]
         names = self._result_types(call, call.named([x.aval for x in equation.invars]))
         unused = _DROPPED_IF_UNUSED & {*itertools.compress(names, (not x for x in used))}
