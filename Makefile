@@ -84,8 +84,8 @@ benchmark: install
 
 # malloc would reuse the memory of small arrays, and fault in fresh pages for each large one.
 growth: install
-	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=100000000000 python -m benchmarks.growth
 	python -m benchmarks.growth --dispatch
+	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=100000000000 python -m benchmarks.growth
 
 lint: install
 	ruff check .
