@@ -125,13 +125,13 @@ CALLS = {
     "Edges": _search(lambda n: (lambda i, j: jaxknn.Edges(i, j, n), _ends(n)), 200_000),
     "knn": _search(_on_points(lambda x: jaxknn.knn(x, 8))),
     "knn, packed, 3 axes": _search(functools.partial(_packed_knn, 4, 50, 3)),
-    "knn, packed, 9 axes": _search(functools.partial(_packed_knn, 4, 5, 9), 200_000),
+    "knn, packed, 9 axes": _search(functools.partial(_packed_knn, 4, 5, 9)),
     "knn, packed, 9 axes, k 40": _search(functools.partial(_packed_knn, 40, 50, 9)),
     "radius_neighbors": _search(
         _on_points(lambda x: jaxknn.radius_neighbors(x, 4 / math.cbrt(len(x)), 8))
     ),
     "radius_neighbors, large radius": _search(
-        _on_points(lambda x: jaxknn.radius_neighbors(x, 1.5, 8).indices), 100_000
+        _on_points(lambda x: jaxknn.radius_neighbors(x, 1.5, 8).indices), 10_000
     ),
     "farthest_point_sample": _search(
         _on_points(lambda x: jaxknn.farthest_point_sample(x, len(x) // 4)), 200_000
