@@ -112,7 +112,7 @@ struct Descent {
     const bool exists = kLevel < 2 || kLevel < tree.levels;  // a level above the tree has one node
     const int first = parent * kFan, start = exists ? tree.starts[kLevel] + first : 0;
     const Real *boxes = tree.box(start), limit = selection.limit();
-    const int counts = selection.counts();
+    const int counts = selection.counts();  // a mask, since a branch would not vectorize
     for (int i = 0; i < (exists ? kFan : 0); ++i) {
       const auto child = Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i,
                                                  tree.lowest[start + i], limit, !kPlain);

@@ -167,10 +167,9 @@ struct PatchBackwardByQuery {
   using Halo = KvTiles<T, kDim, kSide>;
   static constexpr bool kSumsBias = !kPlain;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64     ? (kPlain ? 128 : 168)
-                                    : kRowBytes > 128   ? 255
-                                    : kCorrectsDelta<T> ? (kPlain ? 168 : 255)
-                                                        : (kPlain ? 128 : 168);
+  static constexpr int kRegisters = kRowBytes > 128                       ? 255
+                                    : kRowBytes > 64 && kCorrectsDelta<T> ? (kPlain ? 168 : 255)
+                                                                          : (kPlain ? 128 : 168);
 
   JAXKNN_DEVICE static void run(const Assignment<T, kBuild>& at, const Site<kSide>& site,
                                 Halo& halo) {
