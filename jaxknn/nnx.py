@@ -57,8 +57,7 @@ class _Attention(nnx.Module):
           num_kv_heads: the number of key and value heads, which divides `num_heads`.
           use_bias: whether the projections add a bias.
           normalize_qk: whether each head's queries and keys go through a `LayerNorm`.
-          dropout_rate: the chance that a weight is dropped, drawn for each pair and head. While
-            dropout is active, the layer stores its weights.
+          dropout_rate: the chance that a weight is dropped, drawn for each pair and head.
           deterministic: True turns dropout off. With dropout, the module or its call must say.
           kernel_init: the initializer of the projections' kernels.
           bias_init: that of their biases.

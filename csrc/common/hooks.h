@@ -4,6 +4,7 @@
 //
 //   logit = score_mod(scale * score) + bias, or -inf where the mask hides the pair
 //   weight = exp(logit - logsumexp)
+//   output = sum of weight * weight_mod(slot) * value
 //
 // `Math` is a backend's arithmetic, and `X` one of its numbers or a vector of them.
 #pragma once
@@ -12,19 +13,48 @@
 
 namespace jaxknn {
 
-// The step between the scaled score and the bias, like FlashAttention's `score_mod`. A call to
-// which it applies is given to no bare kernel.
+// The step between the scaled score and the bias, like FlashAttention's `score_mod`: a soft cap.
 struct ScoreMod {
-  JAXKNN_PORTABLE bool applies() const { return false; }
+  bool applies = false;
+  Setting cap, inverse;
 
-  template <class Math, class X>
+  static ScoreMod of(double cap) { return {true, Setting(cap), Setting(1 / cap)}; }
+
+  template <class Math, class Real, class X>
   JAXKNN_PORTABLE X value(X x) const {
-    return x;
+    return Math::times(cap.as<Real>(), Math::tanh(x * inverse.as<Real>()));
   }
-  template <class Math, class X>
-  JAXKNN_PORTABLE X slope(X) const {
-    return X{} + 1;
+  template <class Math, class Real, class X>
+  JAXKNN_PORTABLE X slope(X x) const {
+    const X y = Math::tanh(x * inverse.as<Real>());
+    return 1 - y * y;
   }
+};
+
+// The factor of each weight after the softmax: dropout. A row has one random seed, which is hashed
+// with the slot's number, so nothing is stored for a pair.
+struct WeightMod {
+  bool applies = false;
+  Setting threshold, gain;
+
+  static WeightMod of(double rate) {
+    return {true, Setting(std::floor(rate * (1 << 24))), Setting(1 / (1 - rate))};
+  }
+
+  // `Word` is uint32_t, or a vector of them.
+  template <class Math, class Real, class X, class Word>
+  JAXKNN_PORTABLE X factor(Word seed, Word slot) const {
+    const X drawn = Math::template convert<X>(scramble(seed + slot * kGoldenRatio) >> 8);
+    return drawn < threshold.as<Real>() ? X{} : X{} + gain.as<Real>();
+  }
+};
+
+// A call to which either applies is given to no bare kernel.
+struct Mods {
+  ScoreMod score;
+  WeightMod weight;
+
+  JAXKNN_PORTABLE bool apply() const { return score.applies || weight.applies; }
 };
 
 // Which of a neighborhood's keys count in one batch entry, like FlashAttention's `mask_mod`.
@@ -38,24 +68,45 @@ struct MaskMod {
 // Every pass uses the same expressions, so that all of them round alike.
 template <class Math, class Real, bool kBare = false>
 struct Hooks {
-  ScoreMod score_mod;
+  Mods mods;
   Real scale;
+
+  // Calls `body` with bare hooks if those do the same, so that a whole tile costs one branch.
+  template <class Body>
+  JAXKNN_PORTABLE void specialized(Body body) const {
+    if constexpr (!kBare) {
+      if (mods.apply()) return body(*this);
+    }
+    body(Hooks<Math, Real, true>{{}, scale});
+  }
 
   template <class X>
   JAXKNN_PORTABLE X logit(X score) const {
     const X scaled = Math::times(scale, score);
-    return modifies() ? score_mod.template value<Math>(scaled) : scaled;
+    return modifies() ? mods.score.template value<Math, Real>(scaled) : scaled;
   }
   template <class X>
   JAXKNN_PORTABLE X logit(X score, X bias) const {
     return modifies() ? logit(score) + bias : Math::times_plus(scale, score, bias);
   }
 
-  // `x` times the logit's derivative in the scaled score. Kernels leave the scale to their sums.
+  // A function that multiplies by the logit's derivative in the scaled score, and keeps a 0.
+  // Kernels leave the scale to their sums.
   template <class X>
-  JAXKNN_PORTABLE X times_slope(X score, X x) const {
-    if (!modifies()) return x;
-    return x == 0 ? x : x * score_mod.template slope<Math>(Math::times(scale, score));
+  JAXKNN_PORTABLE auto slope(X score) const {
+    const bool applies = modifies();
+    const X by = applies ? mods.score.template slope<Math, Real>(Math::times(scale, score)) : X{};
+    return [applies, by](X x) {
+      if (!applies) return x;
+      return x == 0 ? x : x * by;
+    };
+  }
+
+  JAXKNN_PORTABLE bool drops() const { return !kBare && mods.weight.applies; }
+  // If so, it multiplies the weight in the output, and that weight's cotangent.
+  template <class X = Real, class Word>
+  JAXKNN_PORTABLE X dropout(Word seed, Word slot) const {
+    return mods.weight.template factor<Math, Real, X>(seed, slot);
   }
 
   template <class Seen, class X>
@@ -79,7 +130,7 @@ struct Hooks {
   }
 
  private:
-  JAXKNN_PORTABLE bool modifies() const { return !kBare && score_mod.applies(); }
+  JAXKNN_PORTABLE bool modifies() const { return !kBare && mods.score.applies; }
 };
 
 }  // namespace jaxknn

@@ -32,6 +32,22 @@ inline constexpr Real kLowest = static_cast<Real>(sizeof(Real) == 8 ? -DBL_MAX :
 
 inline constexpr float kLog2E = 1.4426950408889634f;
 
+// A static number, ready in both precisions.
+class Setting {
+ public:
+  Setting() = default;
+  explicit Setting(double value) : wide_(value), narrow_(static_cast<float>(value)) {}
+
+  template <class Real>
+  JAXKNN_PORTABLE Real as() const {
+    return sizeof(Real) == 8 ? static_cast<Real>(wide_) : static_cast<Real>(narrow_);
+  }
+
+ private:
+  double wide_ = 0;
+  float narrow_ = 0;
+};
+
 inline DType real_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 inline int size_of(DType dtype) {

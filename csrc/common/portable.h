@@ -73,6 +73,16 @@ JAXKNN_PORTABLE To bit_cast(const From& from) {
   return to;
 }
 
+inline constexpr uint32_t kGoldenRatio = 0x9e3779b9;
+
+// MurmurHash3's finalizer, of a uint32_t or a vector of them.
+template <class Word>
+JAXKNN_PORTABLE Word scramble(Word x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
 // Keeps a value in a register. Left alone, nvcc derives it afresh inside the inner loops.
 template <class T>
 JAXKNN_PORTABLE T kept(T value) {

@@ -32,7 +32,6 @@ struct Problem {
   Divisor group;  // query heads for each key head
   int dim, value_dim;
   Metric metric;  // only a match has any but the dot product
-  ScoreMod score_mod;
   Options options;
   int alignment;  // the largest power of two, up to 16, that every row of features starts at
 
@@ -60,6 +59,9 @@ struct Problem {
   int reordering_words;
   Workspace workspace;
   Batch batch;
+
+  Mods mods;
+  Operand dropout_seeds;  // [queries, heads]
 };
 
 // Adds what a row's excess has beside the call's d_logits. An empty row's cotangent means nothing.

@@ -60,10 +60,7 @@ struct Seal {
 
  private:
   JAXKNN_PORTABLE static uint32_t mixed(uint32_t word, uint32_t position) {
-    uint32_t x = word + (position + 1) * 0x9e3779b9u;
-    x = (x ^ x >> 16) * 0x85ebca6bu;
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    return x ^ x >> 16;
+    return scramble(word + (position + 1) * kGoldenRatio);
   }
 };
 

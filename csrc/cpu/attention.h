@@ -20,12 +20,26 @@ struct Attention : AllFeatures<typename M::Element> {
         p(p),
         entry(entry),
         bias(p, p.bias, entry),
-        hooks{p.score_mod, *p.scale.at<const Real>(p.batch, entry)},
+        hooks{p.mods, *p.scale.at<const Real>(p.batch, entry)},
+        seeds(p.dropout_seeds.at<const uint32_t>(p.batch, entry)),
         logsumexp(p.logsumexp.at<Real>(p.batch, entry)),
         lse_lo(p.lse_lo.at<Real>(p.batch, entry)) {}
 
   typename M::V logits(const Links<M>& links, const Real* scores, int first) const {
     return hooks.logit(load<M::kWidth>(scores + first), load<M::kWidth>(links.number + first));
+  }
+
+  // Applies dropout to a number for each link of a token on `kSide`.
+  template <Side kSide>
+  void drop(const Links<M>& links, int token, int head, Real* numbers) const {
+    for (int first = 0; hooks.drops() && first < links.count; first += M::kWidth) {
+      typename M::Words own = {};
+      for (int i = 0; i < M::kWidth; ++i)
+        own[i] = seeds[row_of(kSide == Side::kQueries ? token : links.token[first + i], head)];
+      const auto slots = load_bytes<typename M::Words>(links.slot + first);
+      const auto kept = hooks.template dropout<typename M::V>(own, slots);
+      store<M::kWidth>(numbers + first, kept * load<M::kWidth>(numbers + first));
+    }
   }
 
   int64_t row_of(int token, int head) const { return int64_t{token} * p.heads + head; }
@@ -57,6 +71,7 @@ struct Attention : AllFeatures<typename M::Element> {
   const int entry;
   const Pairs<T> bias;
   const Hooks<Math, Real> hooks;
+  const uint32_t* const seeds;
   Real* const logsumexp;
   Real* const lse_lo;
 };
@@ -89,6 +104,7 @@ struct Forward {
             store<M::kWidth>(weight + i, a.hooks.weight(load<M::kWidth>(weight + i), row_max));
           const Real decay = row_sum == 0 ? 0 : std::exp(old_max - row_max);
           row_sum = decay * row_sum + std::accumulate(weight, weight + links.count, Real{0});
+          a.template drop<kSide>(links, token, head, weight);
           links.point(a.value, key_head, rows);
           M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
         });
@@ -128,6 +144,7 @@ struct BackwardByQuery {
           Real score[kBlock], weight[kBlock], d_logit[kBlock], d_score[kBlock], sloped[kBlock];
           links.point(a.value, key_head, rows);
           M::dots(d_output, rows, links.count, p.value_dim, d_logit);
+          a.template drop<kSide>(links, token, head, d_logit);
           links.point(a.key, key_head, rows);
           M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
           for (int i = 0; i < links.count; i += M::kWidth) {
@@ -136,14 +153,16 @@ struct BackwardByQuery {
                 a.hooks.d_logit(weights, load<M::kWidth>(d_logit + i), terms.delta);
             store<M::kWidth>(weight + i, weights), store<M::kWidth>(d_logit + i, d_logits);
             const auto scores = load<M::kWidth>(score + i);
-            store<M::kWidth>(d_score + i, a.hooks.times_slope(scores, d_logits));
-            store<M::kWidth>(sloped + i, a.hooks.times_slope(scores, weights));
+            const auto slope = a.hooks.slope(scores);
+            store<M::kWidth>(d_score + i, slope(d_logits));
+            store<M::kWidth>(sloped + i, slope(weights)),
+                store<M::kWidth>(score + i, slope(scores));
           }
           M::accumulate(sums, 1, d_score, rows, links.count, p.dim);
           if (kCorrectsDelta<T>) M::accumulate(mean_key, 1, sloped, rows, links.count, p.dim);
           LogitSums<Real> part;  // on its own first, which keeps a long row's rounding error small
           for (int i = 0; (kCorrectsDelta<T> || p.d_scale) && i < links.count; ++i)
-            part.add(weight[i], d_logit[i], a.hooks.times_slope(score[i], score[i]));
+            part.add(weight[i], d_logit[i], score[i]);
           whole.excess += part.excess, whole.by_score += part.by_score;
           whole.mean_score += part.mean_score;
           for (int i = 0; d_bias && i < links.count; ++i) {
@@ -183,6 +202,7 @@ struct BackwardByKey {
             links.point(a.d_output, head, d_outputs);
             M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
             M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
+            a.template drop<kSide>(links, token, head, d_logit);
             for (int first = 0; first < links.count; first += M::kWidth) {
               typename M::V logsumexp, delta, lse_lo = {};
               for (int i = 0; i < M::kWidth; ++i) {
@@ -197,8 +217,9 @@ struct BackwardByKey {
               const auto d_logits =
                   a.hooks.d_logit(weights, load<M::kWidth>(d_logit + first), delta);
               store<M::kWidth>(weight + first, weights);
-              store<M::kWidth>(d_logit + first, a.hooks.times_slope(scores, d_logits));
+              store<M::kWidth>(d_logit + first, a.hooks.slope(scores)(d_logits));
             }
+            a.template drop<kSide>(links, token, head, weight);
             M::accumulate(sums, 1, d_logit, queries, links.count, p.dim);
             M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
           });

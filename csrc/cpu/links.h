@@ -115,7 +115,7 @@ void for_each_links(const Row& row, int own_token, int head,
     if (count == 0) continue;
     links.count = count;
     for (; count % M::kWidth != 0; ++count) {
-      links.token[count] = links.token[0];
+      links.token[count] = links.token[0], links.slot[count] = 0;
       links.number[count] = links.number[0];
     }
     body(links);

@@ -35,7 +35,7 @@ struct MatchKernel : AllFeatures<typename M::Element> {
         p(p),
         entry(entry),
         weights(p, p.pairs, entry),
-        hooks{p.score_mod, *p.scale.at<const Real>(p.batch, entry)} {}
+        hooks{p.mods, *p.scale.at<const Real>(p.batch, entry)} {}
 
   template <Side kSide, class Row, class Body>
   void for_each_block(const Row& row, Body body) const {
@@ -88,7 +88,7 @@ struct MatchKernel : AllFeatures<typename M::Element> {
   const Problem& p;
   const int entry;
   const Pairs<T> weights;
-  const Hooks<Math, Real> hooks;
+  const Hooks<Math, Real, true> hooks;
 };
 
 // One query's four softmaxes.
@@ -198,9 +198,8 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
         const auto& slot = k.slots[links.slot[i]];
         const Four weights = softmaxes.factor * load<kCorners>(slot.terms);
         const Real d_logit = k.sum(k.hooks.d_logit(weights, slot.d_weight, delta));
-        score[i] = slot.score, d_score[i] = k.hooks.times_slope(score[i], d_logit);
-        if (p.d_scale)
-          row_sums.add(k.sum(weights), d_logit, k.hooks.times_slope(score[i], score[i]));
+        score[i] = slot.score, d_score[i] = k.hooks.slope(score[i])(d_logit);
+        if (p.d_scale) row_sums.add(k.sum(weights), d_logit, k.hooks.slope(score[i])(score[i]));
       }
       links.point(k.key, 0, rows);
       k.add_slopes(k.query.row(token, 0), rows, links.count, score, d_score, sums);
@@ -243,8 +242,8 @@ struct MatchBackwardByKey : MatchKernel<M> {
                                             load<kCorners>(terms.offset), load<kCorners>(lows.at));
         const Real d_weight = d_logit[i] + k.d_weight(match, links.token[i], links.slot[i]);
         weight[i] = k.sum(weights);
-        d_logit[i] = k.hooks.times_slope(
-            score[i], k.sum(k.hooks.d_logit(weights, d_weight, load<kCorners>(terms.delta))));
+        d_logit[i] = k.hooks.slope(score[i])(
+            k.sum(k.hooks.d_logit(weights, d_weight, load<kCorners>(terms.delta))));
       }
       k.add_slopes(k.key.row(token, 0), queries, links.count, score, d_logit, sums);
       M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);

@@ -47,6 +47,19 @@ struct PatchKernel : Attention<M> {
     return weights == 0 ? weights : this->hooks.d_logit(weights, d_weights, delta);
   }
 
+  // Applies dropout to a vector for each met token.
+  void drop(const Patch<M, kSide>& patch, const Met<M>& met, int head, V* numbers) const {
+    if (!this->hooks.drops()) return;
+    const auto seed_of = [&](int query) { return this->seeds[this->row_of(query, head)]; };
+    typename M::Words seeds = {}, slots = patch.own_slot_parts();
+    for (int lane = 0; kByQuery && lane < M::kWidth; ++lane)
+      seeds[lane] = seed_of(larger(patch.token[lane], 0));
+    for (int i = 0; i < met.count; ++i) {
+      numbers[i] *= this->hooks.template dropout<V>(
+          kByQuery ? seeds : seeds + seed_of(met.token[i]), slots + patch.slot_part(met, i));
+    }
+  }
+
   const int offsets;
   const MaskMod mask;
   // The first are as wide as the key, and the second as the value.
@@ -77,6 +90,7 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
           for (int i = 0; i < met.count; ++i) sum += x[i] = k.hooks.weight(x[i], top);
           const V decay = Math::exp(row_max - top);
           row_sum = decay * row_sum + sum, row_max = top;
+          k.drop(patch, met, head, x);
           k.second.accumulate(k.second_sums.data(), decay, x);
         });
     patch.flush(k.output, head, RowSoftmax<Math, V>{row_max, row_sum}.normalizer(),
@@ -115,14 +129,14 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
           k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
           k.first.dots(k.own_first.data(), score);
           k.second.dots(k.own_second.data(), d_score);
+          k.drop(patch, met, head, d_score);
           for (int i = 0; i < met.count; ++i) {
             const V weight = k.weights(score[i], met.bias[i], logsumexp, lse_lo);
             const V d_logit = k.d_logits(weight, d_score[i], delta);
-            d_score[i] = k.hooks.times_slope(score[i], d_logit);
-            sloped[i] = k.hooks.times_slope(score[i], weight);
+            const auto slope = k.hooks.slope(score[i]);
+            d_score[i] = slope(d_logit), sloped[i] = slope(weight);
             if (kCorrectsDelta<T> || p.d_scale)
-              row_sums.add(weight, d_logit,
-                           k.hooks.times_slope(score[i], weight > 0 ? score[i] : V{}));
+              row_sums.add(weight, d_logit, slope(weight > 0 ? score[i] : V{}));
             if (!k.bias_sums) continue;
             Real* const sums = k.bias_sums + int64_t{head} * k.offsets;
             JAXKNN_UNROLL_ALL
@@ -175,14 +189,16 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
         k.first.point(met, head), k.second.point(met, head);
         k.first.dots(k.own_first.data(), weight);
         k.second.dots(k.own_second.data(), d_logit);
+        k.drop(patch, met, head, d_logit);
         for (int i = 0; i < met.count; ++i) {
           const int64_t row = k.row_of(met.token[i], head);
           const V lse_lo = V{} + k.lse_lo[row];
           const V score = weight[i];
           weight[i] = k.weights(score, met.bias[i], V{} + row_terms[row].logsumexp, lse_lo);
-          d_logit[i] = k.hooks.times_slope(
-              score, k.d_logits(weight[i], d_logit[i], V{} + row_terms[row].delta));
+          d_logit[i] =
+              k.hooks.slope(score)(k.d_logits(weight[i], d_logit[i], V{} + row_terms[row].delta));
         }
+        k.drop(patch, met, head, weight);
         k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
         k.second.accumulate(k.second_sums.data(), 1 + V{}, weight);
       });

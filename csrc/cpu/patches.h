@@ -49,6 +49,7 @@ struct Met {
 
   int count;
   int token[kBlock];
+  int place[kBlock][kAxes];
   V bias[kBlock];                     // -inf for the lanes that do not meet the token
   decltype(V{} < V{}) entry[kBlock];  // in the position bias, if there is one; 0 for those lanes
 };
@@ -65,7 +66,6 @@ class Patch {
   int token[kLanes];  // negative past the grid's end
 
   Patch(const Window& window, const Patching& patching, int box) : window_(window) {
-    int place[kLanes][kAxes];
     for (int lane = 0; lane < kLanes; ++lane) token[lane] = 0;
     for (int a = kAxes - 1, inner = 1, step = 1; a >= 0; --a) {
       const WindowAxis& axis = window.axes[a];
@@ -79,7 +79,7 @@ class Patch {
           begin < end ? axis.reach(kSide, Interval{begin, end}, in_.count[a]) : Interval{0, 0};
       steps_[a] = kSign * step;
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int own = place[lane][a] = begin + lane / inner % patching.extent[a];
+        const int own = place_[lane][a] = begin + lane / inner % patching.extent[a];
         const Interval met = own < end ? axis.reach(kSide, own, in_.count[a]) : Interval{0, 0};
         begins_[a][lane] = met.begin, ends_[a][lane] = met.end;
         offset_[lane] += (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
@@ -88,7 +88,7 @@ class Patch {
       inner *= patching.extent[a], step *= axis.offsets();
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (token[lane] == 0) token[lane] = window.token_at(kSide, in_, place[lane]);
+      if (token[lane] == 0) token[lane] = window.token_at(kSide, in_, place_[lane]);
     }
   }
 
@@ -115,7 +115,7 @@ class Patch {
           if (!is_visible(other)) continue;
           const Ints missed = (in_line | margin(2, x)) >> (8 * sizeof(Real) - 1);
           V numbers = {};
-          met.token[i] = other;
+          met.token[i] = other, met.place[i][0] = z, met.place[i][1] = y, met.place[i][2] = x;
           if (bias) {
             const Ints entry = met.entry[i] = (offset_ + line_offset + shift(2, x)) & ~missed;
             JAXKNN_UNROLL_ALL
@@ -127,6 +127,17 @@ class Patch {
       }
     }
     if (met.count > 0) body(met);
+  }
+
+  // The number of a pair's slot is the sum of these two parts.
+  typename M::Words own_slot_parts() const {
+    typename M::Words parts = {};
+    for (int lane = 0; lane < kLanes; ++lane)
+      parts[lane] = window_.slot_part(kSide, in_, place_[lane]);
+    return parts;
+  }
+  uint32_t slot_part(const Met<M>& met, int i) const {
+    return window_.slot_part(opposite(kSide), in_, met.place[i]);
   }
 
   // The lanes' rows as `dim` vectors.
@@ -172,6 +183,7 @@ class Patch {
  private:
   const Window& window_;
   Window::Sublattice in_;
+  int place_[kLanes][kAxes];
   Interval reach_[kAxes];
   int steps_[kAxes];
   Ints begins_[kAxes], ends_[kAxes];

@@ -19,6 +19,7 @@ struct RowMath {
   using Real = RealOf<T>;
   static constexpr int kWidth = kBytes / sizeof(Real);
   using V = Vector<Real, kWidth>;
+  using Words = Vector<uint32_t, kWidth>;
 
   // result[i] = own . rows[i]. Both `rows` and `result` are padded to whole vectors.
   template <class Term = Product>

@@ -156,6 +156,21 @@ inline Vector<Real, kCount> exponential(Vector<Real, kCount> x) {
   }
 }
 
+// Near 0, where the exponentials would cancel, it takes the Taylor series.
+template <int kCount, class Real>
+inline Vector<Real, kCount> hyperbolic_tangent(Vector<Real, kCount> x) {
+  using V = Vector<Real, kCount>;
+  if constexpr (sizeof(Real) == 8) {
+    for (int i = 0; i < kCount; ++i) x[i] = std::tanh(x[i]);
+    return x;
+  } else {
+    const V s = x * x, decay = exponential<kCount, Real>(x < 0 ? 2 * x : -2 * x);
+    const V series = (((62.0f / 2835 * s - 17.0f / 315) * s + 2.0f / 15) * s - 1.0f / 3) * s;
+    const V far = (1 - decay) / (1 + decay), signed_far = x < 0 ? -far : far;
+    return s < 0.0625f ? x + x * series : signed_far;
+  }
+}
+
 // The arithmetic of the hooks, on numbers and on vectors.
 struct Math {
   // clang-format off
@@ -164,6 +179,19 @@ struct Math {
   template <class X> static X inverse(X x) { return 1 / x; }
   template <class Real> static Real log(Real x) { return std::log(x); }
   // clang-format on
+
+  template <class X>
+  static X tanh(X x) {
+    if constexpr (std::is_floating_point_v<X>) {
+      return std::tanh(x);
+    } else {
+      return hyperbolic_tangent<sizeof x / sizeof x[0], std::decay_t<decltype(x[0])>>(x);
+    }
+  }
+  template <class X, class Words>
+  static X convert(Words small) {
+    return __builtin_convertvector((Vector<int, sizeof small / 4>)small, X);
+  }
 
   template <class X, class Less>
   static X exp(X x, Less less) {

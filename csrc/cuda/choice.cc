@@ -35,7 +35,7 @@ const char* against_sm80(const Problem& p) {
 const char* against_sm90(const Problem& p, const Window& window) {
   if (size_of(p.dtype) != 2) return "window_sm90 takes only 16-bit features";
   if (larger(p.dim, p.value_dim) > kSm90MaxDim) return "window_sm90 takes dim up to 256";
-  if (p.score_mod.applies()) return "window_sm90 takes no step between score and softmax";
+  if (p.mods.apply()) return "window_sm90 takes no soft cap or dropout";
   if (p.bias) return "window_sm90 takes no position bias";
   if (window.key_mask) return "window_sm90 takes no key mask";
   for (const WindowAxis& axis : window.axes) {

@@ -60,6 +60,22 @@ Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
   return window;
 }
 
+// From what follows the geometry: pairs of a name and a number, as in jaxknn/reference/hooks.py.
+Mods decode_mods(std::istream& words) {
+  Mods mods;
+  for (std::string name; words >> name;) {
+    double number = 0;
+    words >> number;
+    if (name == "soft_cap" && number > 0) {
+      mods.score = ScoreMod::of(number);
+    } else {
+      require(name == "dropout_rate" && 0 < number && number < 1, name, "is not a valid setting");
+      mods.weight = WeightMod::of(number);
+    }
+  }
+  return mods;
+}
+
 // The arrays under each seal, in the order of its rows: as in jaxknn/_neighborhoods/.
 using Sealed = std::map<std::string, std::vector<std::string>>;
 const Sealed kSealedInTable = {{"key_seal", {"indices", "key_offsets", "key_order"}}};
@@ -127,7 +143,6 @@ Problem decode_features(const Reader& in) {
   p.lse_lo = in["lse_lo"], p.prior_excess = in["prior_excess"], p.excess = in["excess"];
   require(!in.has("excess") || in.has("d_scale") || size_of(p.dtype) == 2, "excess",
           "is summed only for d_scale or 16-bit features");
-  if (p.score_mod.applies()) p.options = Options::kAll;
   return p;
 }
 
@@ -157,6 +172,9 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
     require(kind == "window", kind, "is not a geometry");
     slots = geometry.emplace<Window>(decode_window(in, p, words)).slots;
   }
+  if (is_fused(pass)) p.mods = decode_mods(words), p.dropout_seeds = in["dropout_seeds"];
+  require(p.mods.weight.applies == in.has("dropout_seeds"), "dropout_seeds", "go with a rate");
+  if (p.mods.apply()) p.options = Options::kAll;
   p.pairs = in.pairs("pairs", rows, slots);
   p.bias = in.pairs("bias", rows, slots), p.d_bias = in.pairs("d_bias", rows, slots);
   require(pass != Pass::kScores || !p.pairs.narrow, "pairs", "has the wrong dtype");

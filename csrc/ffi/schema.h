@@ -10,7 +10,7 @@ namespace jaxknn {
 
 // An exported function holds calls, with their workspaces' sizes. Raise this with any change to
 // what a call means, so that the handler refuses the old ones.
-inline constexpr int kCallFormat = 3;
+inline constexpr int kCallFormat = 4;
 
 // A buffer's dtype, whether it is an option, and its axes after the batch.
 //
@@ -31,6 +31,7 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"prior_excess", {"real", false, "queries heads"}},
     {"excess", {"real", false, "queries heads"}},
     {"position_bias", {"real", true, "heads offsets"}},
+    {"dropout_seeds", {"int32", true, "queries heads"}},
     {"centers", {"real", false, "queries heads 2"}},
     // Per-pair arrays. For edges they are [1, edges, heads], and an operand's axes may broadcast.
     {"bias", {"pair", true, "queries slots heads"}},
@@ -79,7 +80,7 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
       " key_mask? indices? senders? receivers? query_offsets? query_order? sorted_senders? "
       "query_seal?";
   const std::string by_key = by_query + " key_offsets? key_order? sorted_receivers? key_seal?";
-  const std::string fused = "query key value scale bias? position_bias?";
+  const std::string fused = "query key value scale bias? position_bias? dropout_seeds?";
   const std::string match = "query key value centers scale";
   const std::string gather = "4 queries slots indices + 4 pairs senders";
   const std::string tree = "300 points + 8 points axes + 600 axes + 16384";

@@ -12,8 +12,9 @@ JAXKNN_PORTABLE constexpr Side opposite(Side side) {
 
 // One (query, key) pair, as seen from either of its ends.
 struct Link {
-  int token;  // the other end; negative for an empty slot
-  int slot;   // the pair's place among its query's slots
+  int token;          // the other end; negative for an empty slot
+  int slot;           // the pair's place among its query's slots, or its entry in a position bias
+  int number = slot;  // the former in either case
 };
 
 template <class Row>

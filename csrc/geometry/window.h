@@ -64,6 +64,18 @@ struct Window {
            token_part(side, in, 2, place[2]);
   }
 
+  // The number of a pair's slot is the sum of its query's part and its key's, modulo 2^32.
+  JAXKNN_PORTABLE uint32_t slot_part(Side side, const Sublattice& in,
+                                     const int (&place)[kAxes]) const {
+    uint32_t part = 0;
+    JAXKNN_UNROLL
+    for (int a = 0; a < kAxes; ++a) {
+      const int own = side == Side::kKeys ? place[a] : -axes[a].first_slot(place[a], in.count[a]);
+      part = part * axes[a].size + own;
+    }
+    return part;
+  }
+
   struct Located {
     Sublattice in;
     int place[kAxes];
@@ -122,7 +134,8 @@ struct Window {
 
     // The link to a place in reach, or by query to that of any slot.
     JAXKNN_PORTABLE Link link_to(const int (&place)[kAxes], int position) const {
-      int token = 0, slot = kByQuery && !window->relative ? position : 0;
+      const int number = kByQuery ? position : number_at(place);
+      int token = 0, slot = window->relative ? 0 : number;
       bool seen = true;
       JAXKNN_UNROLL
       for (int a = 0; a < kAxes; ++a) {
@@ -135,15 +148,21 @@ struct Window {
           const int distance = kByQuery ? place[a] - own.place[a] : own.place[a] - place[a];
           slot = slot * window->axes[a].offsets() + distance + window->axes[a].size - 1;
         }
-      } else if (!kByQuery) {
-        JAXKNN_UNROLL
-        for (int a = 0; a < kAxes; ++a) {
-          const WindowAxis& axis = window->axes[a];
-          slot = slot * axis.size + own.place[a] - axis.first_slot(place[a], own.in.count[a]);
-        }
       }
       if (kByQuery) seen &= mask.shows(token);
-      return {seen ? token : -1, slot};
+      return {seen ? token : -1, slot, number};
+    }
+
+    JAXKNN_PORTABLE int number_at(const int (&place)[kAxes]) const {
+      int number = 0;
+      JAXKNN_UNROLL
+      for (int a = 0; a < kAxes; ++a) {
+        const WindowAxis& axis = window->axes[a];
+        const int query = kByQuery ? own.place[a] : place[a],
+                  key = kByQuery ? place[a] : own.place[a];
+        number = number * axis.size + key - axis.first_slot(query, own.in.count[a]);
+      }
+      return number;
     }
 
    private:

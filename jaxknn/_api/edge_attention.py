@@ -1,9 +1,12 @@
 """Fused attention over an edge list."""
 
+import dataclasses
 from typing import Any
 
+import jax
 from jax.typing import ArrayLike
 
+from jaxknn._api.options import Options
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.eager import as_one_program
@@ -22,6 +25,10 @@ def edge_attention(
     *,
     bias: ArrayLike | None = None,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
     return_logsumexp: bool = False,
     implementation: checks.FusedImplementation = None,
 ) -> Any:
@@ -52,7 +59,11 @@ def edge_attention(
             bias, {"edges": edges.senders.shape[-1], "heads": query.shape[-2]}, query.dtype
         )
         inputs["bias"], shapes["bias"] = bias[..., None, :, :], (bias.shape, 2)
-    checks.batch(shapes | pattern.batch_shapes("edges"))
-    inputs["scale"] = checks.scale(scale, query)
-    found = fused.attention(pattern, inputs, implementation)
+    options = Options.checked(query, soft_cap, sinks, dropout_rate, dropout_rng)
+    batch = checks.batch(shapes | pattern.batch_shapes("edges") | options.batch_shapes())
+    inputs |= {"scale": checks.scale(scale, query)} | options.seeds(batch + query.shape[-3:-1])
+    found = fused.attention(
+        dataclasses.replace(pattern, hooks=options.hooks), inputs, implementation
+    )
+    found = options.with_sinks(found)
     return (found["output"], found["logsumexp"]) if return_logsumexp else found["output"]

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxknn import reference
+from jaxknn._api.options import Options
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.eager import as_one_program
@@ -64,10 +66,17 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
 
 
 def _attend_in_window(
-    others: Arrays, implementation: checks.FusedImplementation, window: Window, on_grid: Arrays
+    others: Arrays,
+    hooks: reference.Hooks,
+    implementation: checks.FusedImplementation,
+    window: Window,
+    on_grid: Arrays,
 ) -> Arrays:
     pattern = grids.as_pattern("window", window, implementation == "kernel", on_grid["query"])
+    pattern = dataclasses.replace(pattern, hooks=hooks)
     inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()} | others
+    if "dropout_seeds" in inputs:
+        inputs["dropout_seeds"] = inputs["dropout_seeds"][..., 0]
     if "key_mask" in inputs:
         mask = sharding.unsplit(inputs.pop("key_mask")[..., 0, 0], -1)
         pattern = dataclasses.replace(pattern, arrays={"key_mask": mask})
@@ -87,20 +96,12 @@ def _from_rows(rows: Arrays) -> Arrays:
     return {name: x if name == "output" else x[..., 0] for name, x in rows.items()}
 
 
-def _with_second_pass(
-    own: Arrays,
-    query: jax.Array,
-    others: Arrays,
-    grid: Shape,
-    implementation: checks.FusedImplementation,
-) -> Arrays:
-    """For the steps and the reference, and for a grid split over devices."""
+def _flat(grid: Shape, x: jax.Array) -> jax.Array:
+    return sharding.reshape(x, -2 - len(grid), -2, (math.prod(grid),))
 
-    def flat(x: jax.Array) -> jax.Array:
-        return sharding.reshape(x, -2 - len(grid), -2, (math.prod(grid),))
 
-    inputs = others | {"query": flat(query)}
-    found = extra_keys.merge_into(_from_rows(jax.tree.map(flat, own)), inputs, implementation)
+def _on_flat_tokens(function: Callable[[Arrays], Arrays], rows: Arrays, grid: Shape) -> Arrays:
+    found = function(_from_rows({name: _flat(grid, x) for name, x in rows.items()}))
     return {name: sharding.reshape(x, -3, -2, grid) for name, x in _as_rows(found).items()}
 
 
@@ -117,6 +118,10 @@ def neighborhood_attention(
     extra_key: ArrayLike | None = None,
     extra_value: ArrayLike | None = None,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
     return_logsumexp: bool = False,
     axis_name: Sequence[halos.MeshAxis | None] | None = None,
     implementation: checks.FusedImplementation = None,
@@ -135,6 +140,8 @@ def neighborhood_attention(
       extra_key: `[..., tokens, key_heads, dim]`, which every query sees in the same softmax.
       extra_value: `[..., tokens, key_heads, value_dim]`.
       scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
+      soft_cap: as for `knn_attention`, like `sinks`, `dropout_rate` and `dropout_rng`. The cap and
+        dropout apply to extra keys too.
       return_logsumexp: whether to return the log of each softmax's sum too.
       axis_name: inside `shard_map`, for each axis of the grid the mesh axis that it is split over,
         or `None`. Neighboring devices then exchange halos, and the result is the whole grid's.
@@ -163,7 +170,9 @@ def neighborhood_attention(
         name: (x.shape, 3 if name in extras else rank + 2) for name, x in (arrays | extras).items()
     }
     mask = None if key_mask is None else _key_mask(key_mask, rank, key)
-    checks.batch(shapes | ({} if mask is None else {"key_mask": (mask.shape, rank)}))
+    options = Options.checked(query, soft_cap, sinks, dropout_rate, dropout_rng)
+    shapes |= {} if mask is None else {"key_mask": (mask.shape, rank)}
+    batch = checks.batch(shapes | options.batch_shapes())
     plan = halos.Halos.plan(window, grid, axis_name, f" of query {query.shape}")
 
     dtype = jnp.result_type(*arrays.values(), *extras.values())
@@ -174,13 +183,24 @@ def neighborhood_attention(
     on_grid = {"query": query, "key": key, "value": value}
     on_grid |= {} if mask is None else {"key_mask": mask[..., None, None]}
     extras = {name: x.astype(dtype) for name, x in extras.items() if x.shape[-3] > 0}
+    rows = *batch, *grid, query.shape[-2], 1
+    on_grid |= options.seeds(rows, [split.name for split in plan.splits])
+    if extras and "dropout_seeds" in on_grid:  # their slots follow the window's
+        seeds = _flat(grid, on_grid["dropout_seeds"])[..., 0]
+        extras["extra_seeds"] = reference.advanced(seeds, math.prod(window.size))
 
     def attend(others: Arrays) -> Arrays:
-        return plan.run(functools.partial(_attend_in_window, others, implementation), on_grid)
+        in_window = functools.partial(_attend_in_window, others, options.hooks, implementation)
+        return plan.run(in_window, on_grid)
+
+    def add_extras(own: Arrays) -> Arrays:
+        inputs = numbers | extras | {"query": _flat(grid, query)}
+        return extra_keys.merge_into(own, inputs, options.hooks, implementation)
 
     if extras and (axis_name is not None or implementation in ("steps", "reference")):
-        own, others = attend(numbers), numbers | extras
-        rows = _with_second_pass(own, query, others, grid, implementation)
+        found = _on_flat_tokens(add_extras, attend(numbers), grid)
     else:
-        rows = attend(numbers | extras)
-    return (rows["output"], rows["logsumexp"][..., 0]) if return_logsumexp else rows["output"]
+        found = attend(numbers | extras)
+    if sinks is not None:
+        found = _on_flat_tokens(options.with_sinks, found, grid)
+    return (found["output"], found["logsumexp"][..., 0]) if return_logsumexp else found["output"]

@@ -159,8 +159,8 @@ def pairs(given: Named, axes: Shape, source: tuple[str, Shape]) -> None:
         raise mismatch((name, x.shape), source, rule)
 
 
-def batch(shapes: Mapping[str, tuple[Shape, int]]) -> None:
-    """Takes each argument's shape, with the number of its axes that follow the batch."""
+def batch(shapes: Mapping[str, tuple[Shape, int]]) -> Shape:
+    """The batch, from each argument's shape and the number of its axes that follow the batch."""
     batches = {name: shape[: len(shape) - core] for name, (shape, core) in shapes.items()}
     for name, own in batches.items():
         for other, theirs in batches.items():
@@ -171,6 +171,7 @@ def batch(shapes: Mapping[str, tuple[Shape, int]]) -> None:
                 raise mismatch((name, shapes[name][0]), (other, shapes[other][0]), rule)
     shape = jnp.broadcast_shapes(*batches.values())
     within_limit(f"The size of the batch {shape}", math.prod(shape))
+    return shape
 
 
 def kind_of(value: Any) -> str:

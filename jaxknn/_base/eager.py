@@ -10,12 +10,15 @@ import numpy as np
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _NARROW = frozenset(map(jax.numpy.dtype, ("bool", "int32", "float32", "bfloat16", "float16")))
+_NUMBERS = "scale", "soft_cap", "dropout_rate"  # all but the first are settings
 
 
 def _is_traceable(x: Any) -> bool:
     """Whether `jit` passes it on unchanged, and no check reads its values."""
     if not isinstance(x, jax.Array | np.ndarray | np.generic):
         return False
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return True
     if x.dtype.kind in "bi" and x.shape in ((), (1,), (2,), (3,)):  # perhaps a size or a flag
         return False
     return x.dtype in _NARROW or (x.dtype == np.float64 and bool(jax.enable_x64.value))
@@ -41,9 +44,10 @@ def as_one_program(function: Callable[_P, _R]) -> Callable[_P, _R]:
         leaves, tree = jax.tree.flatten((arguments, keywords), _is_list_of_numbers)
         settings, arrays = [], []
         for x in leaves:
-            is_setting = isinstance(x, str | int)
-            is_scale = type(x) is float and x is keywords.get("scale")
-            if not (is_setting or is_scale or _is_traceable(x)):
+            is_named = {name for name in _NUMBERS if type(x) is float and x is keywords.get(name)}
+            is_setting = isinstance(x, str | int) or bool(is_named - {"scale"})
+            is_key = isinstance(x, jax.Array) and x is keywords.get("dropout_rng")
+            if not (is_setting or is_named or is_key or _is_traceable(x)):
                 return function(*arguments, **keywords)
             settings.append((type(x), x) if is_setting else None)
             arrays.append(None if is_setting else x)

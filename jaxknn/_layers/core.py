@@ -17,9 +17,8 @@ from jaxknn._api.neighborhood_attention import neighborhood_attention
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.types import Shape
-from jaxknn._layers.dropout import Dropout
+from jaxknn._layers import dropout
 from jaxknn._neighborhoods import grids
-from jaxknn._neighborhoods.tables import Table
 
 POSITION_BIAS_INIT = jax.nn.initializers.truncated_normal(0.02)
 
@@ -149,47 +148,29 @@ class Attention:
         arrays = query, *self._keys_and_values(name, self.inputs_kv if given else self.inputs_q)
         return [x.astype(jnp.result_type(*arrays)) for x in arrays]
 
-    def _bind(self, function: Any, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    def _bind(self, function: Any, *arguments: Any, **options: Any) -> Callable[..., Any]:
         own = {"scale": self.layer.scale, "implementation": self.layer.implementation}
         return functools.partial(function, *arguments, **options, **own)
 
-    def _dropout(self, replaced: Callable[[], Any] | None = None) -> Dropout | None:
-        if self.random_key is None:
-            return None
-        if replaced:
-            jax.eval_shape(replaced)  # for its checks
-        layer = self.layer
-        return Dropout(layer.dropout_rate, self.random_key, layer.scale, layer.implementation)
+    def _attend(self, function: Any, *arguments: Any, **options: Any) -> jax.Array:
+        attend = self._bind(function, *self._project(), *arguments, **options)
+        return self.linear["out"](dropout.fused(attend, self.layer.dropout_rate, self.random_key))
 
     @checks_only_results
     def over_table(self, indices: Any, bias: Any) -> jax.Array:
-        query, key, value = self._project()
-        fused = self._bind(knn_attention, query, key, value, indices, bias=bias)
-        if dropout := self._dropout(fused):
-            table = indices if isinstance(indices, Table) else Table(indices, key.shape[-3])
-            return self.linear["out"](dropout.over_pairs(query, key, value, table, bias))
-        return self.linear["out"](fused())
+        return self._attend(knn_attention, indices, bias=bias)
 
     @checks_only_results
     def over_edges(self, edges: Any, bias: Any) -> jax.Array:
-        query, key, value = self._project()
-        fused = self._bind(edge_attention, query, key, value, edges, bias=bias)
-        if dropout := self._dropout(fused):
-            return self.linear["out"](dropout.over_pairs(query, key, value, edges, bias))
-        return self.linear["out"](fused())
+        return self._attend(edge_attention, edges, bias=bias)
 
     @checks_only_results
     def over_window(self, position_bias: Any, key_mask: Any, inputs_extra: Any) -> jax.Array:
-        query, key, value = self._project()
-        arguments = query, key, value, grids.as_window(self.layer.window)
         options = {"position_bias": position_bias, "key_mask": key_mask}
         if inputs_extra is not None:
             extras = self._keys_and_values("inputs_extra", inputs_extra)
             options["extra_key"], options["extra_value"] = extras
-        fused = self._bind(neighborhood_attention, *arguments, **options)
-        if dropout := self._dropout(fused):
-            return self.linear["out"](dropout.over_window(*arguments, **options))
-        return self.linear["out"](fused())
+        return self._attend(neighborhood_attention, grids.as_window(self.layer.window), **options)
 
     @checks_only_results
     def over_match(self, centers: Any) -> jax.Array:
@@ -203,9 +184,12 @@ class Attention:
         if not wants_weights:
             return self.linear["out"](fused())
         output, weights = fused()
-        if dropout := self._dropout():
+        if self.random_key is not None:
+            weights = dropout.dropped(weights, layer.dropout_rate, self.random_key)
             rank = query.ndim - value.ndim + 2
-            output, weights = dropout.over_match(weights, value, centers, radius, rank)
+            output = dropout.match_output(
+                weights, value, centers, radius, rank, layer.implementation
+            )
         if not layer.gated:
             return self.linear["out"](output)
         gate = jax.nn.silu(self.linear["gate"](jnp.asarray(self.inputs_q)))

@@ -49,7 +49,13 @@ class _EdgeGeometry(Neighborhood):
         filled = are_filled(senders, receivers, (self.num_keys, self.num_queries))
         whole = _EdgeGeometry(self.num_keys, count * self.num_queries)
         receivers = jnp.where(filled, receivers + entries * self.num_queries, -1)
-        return whole, _sort(senders, receivers, whole)
+        found = _sort(senders, receivers, whole)
+        if "dropout_seeds" in arrays:  # each entry's edges keep their numbers
+            seeds = join(arrays["dropout_seeds"], -2)
+            rows = jax.lax.broadcasted_iota(jnp.int32, seeds.shape, seeds.ndim - 2)
+            before = rows // jax.core.max_dim(self.num_queries, 1) * each
+            found["dropout_seeds"] = reference.advanced(seeds, -before)
+        return whole, found
 
     def reference(self, arrays: Arrays) -> reference.EdgeNeighbors:
         return reference.EdgeNeighbors(

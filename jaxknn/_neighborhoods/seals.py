@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxknn import reference
 from jaxknn._base.types import Arrays, Shape
 from jaxknn._runtime.schema import axes
 
@@ -25,11 +26,10 @@ def _checksums(name: str, array: jax.Array, chunks: int) -> jax.Array:
     batch = array.shape[: array.ndim - len(axes(name))]
     count = math.prod(array.shape[len(batch) :])
     length = (count + chunks - 1) // chunks
-    x = array.reshape(*batch, count).astype(jnp.uint32)
-    x += (jax.lax.broadcasted_iota(jnp.uint32, x.shape, len(batch)) + 1) * np.uint32(0x9E3779B9)
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    x = jnp.pad(x ^ x >> 16, [(0, 0)] * len(batch) + [(0, chunks * length - count)])
+    x = array.reshape(*batch, count)
+    places = jax.lax.broadcasted_iota(jnp.int32, x.shape, len(batch))
+    x = reference.scramble(reference.advanced(x, places + 1))
+    x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, chunks * length - count)])
     return x.reshape(*batch, chunks, length).sum(-1, dtype=jnp.uint32).astype(jnp.int32)
 
 

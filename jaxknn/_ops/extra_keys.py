@@ -32,9 +32,10 @@ class _Runs:
         count = next((n for n in range(most, most // 2, -1) if queries % n == 0), most)
         return count, math.ceil(queries / count)
 
-    def pattern(self, strict: bool) -> Pattern:
+    def pattern(self, strict: bool, hooks: reference.Hooks) -> Pattern:
         keys = self.x["extra_key"].shape[-3]
-        return Pattern({}, GridGeometry((reference.Axis(self._shape[1], keys, keys),)), strict)
+        geometry = GridGeometry((reference.Axis(self._shape[1], keys, keys),))
+        return Pattern({}, geometry, strict, hooks)
 
     def operands(self) -> Arrays:
         def split(name: str, x: jax.Array) -> jax.Array:
@@ -53,6 +54,8 @@ class _Runs:
             "prior_excess",
         )
         found = {name: split(name, x) for name, x in self.x.items() if name in by_query}
+        if "extra_seeds" in self.x:
+            found["dropout_seeds"] = split("extra_seeds", self.x["extra_seeds"])
         found |= {name: jnp.expand_dims(self.x[f"extra_{name}"], -4) for name in ("key", "value")}
         return found | {"scale": self.x["scale"][..., None]}
 
@@ -97,10 +100,12 @@ def merge(parts: list[Arrays]) -> Arrays:
     }
 
 
-def merge_into(own: Arrays, x: Arrays, implementation: FusedImplementation) -> Arrays:
+def merge_into(
+    own: Arrays, x: Arrays, hooks: reference.Hooks, implementation: FusedImplementation
+) -> Arrays:
     """Adds the extra keys to any attention. JAX differentiates the merge."""
     runs = _Runs(x)
-    pattern = runs.pattern(implementation == "kernel")
+    pattern = runs.pattern(implementation == "kernel", hooks)
     return merge([own, runs.joined(fused.attention(pattern, runs.operands(), implementation))])
 
 
@@ -110,12 +115,14 @@ def _window_alone(x: Arrays) -> Arrays:
 
 def _forward(pattern: Pattern, x: Arrays) -> Arrays:
     runs, own = _Runs(x), fused.forward(pattern, _window_alone(x))
-    return merge([own, runs.joined(fused.forward(runs.pattern(pattern.strict), runs.operands()))])
+    extra = fused.forward(runs.pattern(pattern.strict, pattern.hooks), runs.operands())
+    return merge([own, runs.joined(extra)])
 
 
-def _extra_gradients(x: Arrays, strict: bool, perturbed: frozenset[str]) -> Arrays:
+def _extra_gradients(x: Arrays, own: Pattern, perturbed: frozenset[str]) -> Arrays:
     runs = _Runs(x)
-    return runs.joined(fused.gradients(runs.pattern(strict), runs.operands(), perturbed, True))
+    pattern = runs.pattern(own.strict, own.hooks)
+    return runs.joined(fused.gradients(pattern, runs.operands(), perturbed, True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -126,7 +133,7 @@ def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
     """
     scale, prior = perturbed & {"scale"}, {}
     if fused.has_excess(x, perturbed):
-        prior["prior_excess"] = _extra_gradients(x, pattern.strict, scale)["excess"]
+        prior["prior_excess"] = _extra_gradients(x, pattern, scale)["excess"]
     found = fused.gradients(pattern, _window_alone(x) | prior, perturbed, is_part=True)
     if prior:
         whole, first, d_logsumexp = _alike(
@@ -134,7 +141,7 @@ def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
         )
         prior["prior_excess"] = whole - first - d_logsumexp
     by_key = {name.removeprefix("extra_") for name in perturbed if name.startswith("extra_")}
-    extra = _extra_gradients(x | prior, pattern.strict, scale | by_key)
+    extra = _extra_gradients(x | prior, pattern, scale | by_key)
     found |= {f"d_extra_{name}": extra[f"d_{name}"] for name in by_key}
     for name in sorted(extra.keys() & {"d_query", "d_scale"}):
         own, other = _alike(found[name], extra[name])

@@ -1,5 +1,6 @@
 """Attention over any neighborhood: the fused primitives, and the same in steps."""
 
+import dataclasses
 import functools
 from typing import cast
 
@@ -38,7 +39,8 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> refer
         shape = (*pattern.geometry.query_axes(pattern.arrays), logits.shape[-1], 1)
         query, scale = jnp.zeros(shape, logits.dtype), jnp.ones((), logits.dtype)
         inputs = {"query": query, "key": ones, "value": ones, "scale": scale, "bias": logits}
-        return _FORWARD(pattern, inputs, wanted=frozenset())["logsumexp"]
+        bare = dataclasses.replace(pattern, hooks=reference.Hooks())
+        return _FORWARD(bare, inputs, wanted=frozenset())["logsumexp"]
 
     return neighbors.softmax_by(
         logits,
@@ -52,17 +54,25 @@ def _results(output: jax.Array, found: reference.Softmax) -> Arrays:
     return {"output": output, "logsumexp": found.logsumexp, "lse_lo": found.lse_lo}
 
 
+def _slot_seeds(pattern: Pattern, x: Arrays) -> Arrays:
+    return {"pairs": pattern.reference().slot_seeds(x["dropout_seeds"])}
+
+
 def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Arrays:
     """`scale` broadcasts against the per-pair shape."""
     x = _with_pair_bias(pattern, x)
     scores = bilinear.scores(pattern, x["query"], x["key"])
-    logits = reference.logits(scores, scale, x.get("bias"))
+    logits = pattern.hooks.logits(scores, scale, x.get("bias"))
     found = softmax(pattern, logits, may_fuse)
-    return _results(bilinear.aggregate(pattern, found.weights, x["value"]), found)
+    weights = found.weights
+    if "dropout_seeds" in x:
+        seeds = pattern.plainly(_slot_seeds, {"dropout_seeds": x["dropout_seeds"]})["pairs"]
+        weights *= pattern.hooks.dropout(seeds, weights.dtype)
+    return _results(bilinear.aggregate(pattern, weights, x["value"]), found)
 
 
 def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
-    return _results(*pattern.reference().attention(**_with_pair_bias(pattern, x)))
+    return _results(*pattern.reference().attention(pattern.hooks, **_with_pair_bias(pattern, x)))
 
 
 def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
@@ -153,7 +163,7 @@ _fused = vjp.Fused(forward, _backward)
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> Arrays:
-    """`output`, `logsumexp` and `lse_lo`, from `query`, `key`, `value`, `scale` and any bias."""
+    """`output`, `logsumexp` and `lse_lo`, from `query`, `key`, `value`, `scale` and any options."""
     pattern, inputs = vjp.made_alike(pattern, inputs)
     if implementation == "reference":
         found = pattern.plainly(_by_reference, inputs)

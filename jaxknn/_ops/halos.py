@@ -19,6 +19,7 @@ from jaxknn._base.types import Arrays, Shape
 from jaxknn._neighborhoods.windows import Window, axes_on
 
 MeshAxis = str | tuple[str, ...]
+_BY_QUERY = "query", "dropout_seeds"  # which need no halos
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,9 @@ class _Split:
         return _slice(wide, margin - self._start(), margin + self.own, axis)
 
     def run(self, attend: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
-        results = attend({name: self._extend(x, name != "query") for name, x in arrays.items()})
+        results = attend(
+            {name: self._extend(x, name not in _BY_QUERY) for name, x in arrays.items()}
+        )
         return {name: _slice(x, self._start(), self.own, self.axis) for name, x in results.items()}
 
     def run_at_ends(self, attend: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:

@@ -11,7 +11,7 @@ import jax
 from jaxknn._base.types import Arrays, Shape
 from jaxknn._runtime import sharding
 from jaxknn._runtime.schema import NEIGHBORHOOD_ARRAYS, axes
-from jaxknn.reference import TableNeighbors
+from jaxknn.reference import Hooks, TableNeighbors
 
 Join = Callable[[jax.Array, int], jax.Array]
 
@@ -85,11 +85,12 @@ class Pattern:
     geometry: Any = dataclasses.field(metadata={"static": True})
     # Whether a platform without kernels is an error, and not a reason to use the reference.
     strict: bool = dataclasses.field(metadata={"static": True})
+    hooks: Hooks = dataclasses.field(default=Hooks(), metadata={"static": True})
 
     @classmethod
-    def among(cls, operands: Arrays, geometry: Geometry, strict: bool) -> "Pattern":
+    def among(cls, operands: Arrays, geometry: Geometry, strict: bool, hooks: Hooks) -> "Pattern":
         own = {name: x for name, x in operands.items() if name in NEIGHBORHOOD_ARRAYS}
-        return cls(own, geometry, strict)
+        return cls(own, geometry, strict, hooks)
 
     def transposed(self) -> "Pattern":
         return dataclasses.replace(self, arrays=self.geometry.transposed(self.arrays, self.strict))
@@ -109,7 +110,7 @@ class Pattern:
         """Runs a function in plain `jax.numpy`, such as the reference, on any mesh."""
 
         def run(x: Arrays) -> Arrays:
-            pattern = Pattern.among(x, self.geometry, self.strict)
+            pattern = Pattern.among(x, self.geometry, self.strict, self.hooks)
             return function(pattern, {name: x[name] for name in x if name not in pattern.arrays})
 
         by_query = self.geometry.has_separate_queries

@@ -17,6 +17,7 @@ from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Buffers, exactly
 from jaxknn._runtime import native, partitioning, schema, sharding, shared_keys
 from jaxknn._runtime.geometry import Geometry, Pattern
+from jaxknn.reference import Hooks
 
 # Optional results that cost time or memory, and on which no other depends.
 _DROPPED_IF_UNUSED = frozenset({"counts", "lse_lo"})
@@ -29,13 +30,14 @@ class Call:
     names: tuple[str, ...]
     geometry: Geometry
     strict: bool
+    hooks: Hooks
     options: tuple[tuple[str, Any], ...]
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
 
     def pattern(self, operands: Arrays) -> Pattern:
-        return Pattern.among(operands, self.geometry, self.strict)
+        return Pattern.among(operands, self.geometry, self.strict, self.hooks)
 
     def describe(self) -> str:
         """All of it, and the same in every process, which the order of a set is not."""
@@ -87,7 +89,8 @@ class Operation:
 
     def __call__(self, pattern: Pattern, operands: Arrays, **options: Any) -> Arrays:
         operands = schema.with_equal_rank(operands | pattern.arrays)
-        call = Call(tuple(operands), pattern.geometry, pattern.strict, tuple(options.items()))
+        static = pattern.geometry, pattern.strict, pattern.hooks, tuple(options.items())
+        call = Call(tuple(operands), *static)
         return self.bind(call, operands)
 
     def bind(self, call: Call, operands: Arrays) -> Arrays:
@@ -152,7 +155,8 @@ class Operation:
         summed, types = options.pop("summed", ()), self._result_types(call, operands)
 
         def run(geometry: Geometry, x: Arrays) -> Arrays:
-            return function(Call(tuple(x), geometry, call.strict, tuple(options.items())), x)
+            static = geometry, call.strict, call.hooks, tuple(options.items())
+            return function(Call(tuple(x), *static), x)
 
         return shared_keys.run(run, call.geometry, operands, types, summed)
 
@@ -220,11 +224,8 @@ class Operation:
         return [results[name] for name in types]
 
     def _call_native(self, on_gpu: bool, records: bool, call: Call, shard: Arrays) -> Arrays:
-        name, geometry, types = (
-            self._name,
-            call.geometry.describe(),
-            self._result_types(call, shard),
-        )
+        name, types = self._name, self._result_types(call, shard)
+        geometry = call.geometry.describe() + call.hooks.describe()
         pattern, known = call.pattern(shard), schema.operands_of(name)
         # XLA drops the sort that made an order by key, if no pass by key takes it.
         by_key = "key_order" in known and any(schema.KEY_HEADS in schema.axes(k) for k in types)

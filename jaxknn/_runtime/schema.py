@@ -17,6 +17,7 @@ PER_PAIR = QUERIES, "slots", HEADS
 _OWN_AXES = {
     "extra_key": "extra_keys key_heads dim",
     "extra_value": "extra_keys key_heads value_dim",
+    "extra_seeds": "queries heads",
     "key_sample": "first_key key_heads first_column",
     "vectors": "queries slots axes",
     "images": "queries slots axes",
@@ -38,7 +39,9 @@ def operands_of(operation: str) -> list[str]:
 
 
 NEIGHBORHOOD_ARRAYS = frozenset(
-    name for name in operands_of("attention_backward") if _declared(name)[0] in ("int32", "bool")
+    name
+    for name in operands_of("attention_backward")
+    if _declared(name)[:2] in (("int32", False), ("bool", False))
 )
 
 BY_KEY = NEIGHBORHOOD_ARRAYS - {*operands_of("attention_forward")}

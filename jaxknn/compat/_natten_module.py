@@ -1,5 +1,6 @@
 """NATTEN's module of 2022, for Flax NNX."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxknn._api.neighborhood_attention import neighborhood_attention
 from jaxknn._base import checks
-from jaxknn._layers import core, needs_flax
-from jaxknn._layers.dropout import Dropout
+from jaxknn._layers import core, dropout, needs_flax
 from jaxknn._neighborhoods.windows import Window
 
 with needs_flax("jaxknn.compat.natten.NeighborhoodAttention"):
@@ -62,14 +62,12 @@ class NeighborhoodAttention(nnx.Module):
         split = self.qkv(x).reshape(*x.shape[:3], 3, self.num_heads, self.dim // self.num_heads)
         query, key, value = jnp.unstack(split, axis=3)
         arguments = query, key, value, Window((self.kernel_size,) * 2)
+        attend = functools.partial(
+            neighborhood_attention, *arguments, position_bias=self.rpb[...], scale=self.scale
+        )
         drop = self.attn_drop
-        if drop.rngs is not None and drop.rate > 0 and not drop.deterministic:
-            dropout = Dropout(drop.rate, drop.rngs(), self.scale, None)
-            output = dropout.over_window(*arguments, self.rpb[...])
-        else:
-            output = neighborhood_attention(
-                *arguments, position_bias=self.rpb[...], scale=self.scale
-            )
+        stream = drop.rngs if drop.rate > 0 and not drop.deterministic else None
+        output = dropout.fused(attend, drop.rate, None if stream is None else stream())
         return self.proj_drop(self.proj(output.reshape(x.shape)[:, : grid[0], : grid[1]]))
 
     def load_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:

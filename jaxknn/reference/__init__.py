@@ -5,7 +5,7 @@ with `implementation="reference"`.
 """
 
 from jaxknn.reference.edges import EdgeNeighbors
-from jaxknn.reference.hooks import logits
+from jaxknn.reference.hooks import Hooks, advanced, scramble
 from jaxknn.reference.match import Match
 from jaxknn.reference.rows import Softmax, softmax
 from jaxknn.reference.table import TableNeighbors
@@ -14,10 +14,12 @@ from jaxknn.reference.window import Axis, WindowNeighbors
 __all__ = [
     "Axis",
     "EdgeNeighbors",
+    "Hooks",
     "Match",
     "Softmax",
     "TableNeighbors",
     "WindowNeighbors",
-    "logits",
+    "advanced",
+    "scramble",
     "softmax",
 ]

@@ -32,6 +32,13 @@ class EdgeNeighbors(TableNeighbors):
     def to_queries(self, terms: jax.Array) -> jax.Array:
         return self._receivers.to_keys(terms, terms.shape[-2])
 
+    def owners(self, rows: jax.Array) -> jax.Array:
+        receivers = times(
+            self._receivers.indices[..., 0, :, None], jnp.ones((1,) * rows.ndim, jnp.int32)
+        )
+        rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, 1), (0, 0)])
+        return jnp.take_along_axis(rows, receivers, -2)[..., None, :, :]
+
     def row_max(self, logits: jax.Array) -> jax.Array:
         """The largest of each query's logits, `[..., queries, heads]`."""
         count = self._receivers.num_keys

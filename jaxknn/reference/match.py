@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxknn.reference import hooks
+from jaxknn.reference.hooks import Hooks
 from jaxknn.reference.rows import softmax
 
 
@@ -78,7 +78,7 @@ class Match:
             # What all distances share would only cancel in the scale's gradient, and round it.
             nearest = jax.lax.stop_gradient(scores).max(-2, keepdims=True)
             scores -= jnp.where(jnp.isfinite(nearest), nearest, 0)
-        logits = hooks.logits(scores, scale[..., None, :])
+        logits = Hooks().logits(scores, scale[..., None, :])
         first, *others = (
             share * softmax(jnp.where(has, logits, -jnp.inf), -2)[0] for share, has in corners
         )

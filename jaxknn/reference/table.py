@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxknn.reference import hooks
+from jaxknn.reference.hooks import Hooks, advanced
 from jaxknn.reference.rows import Softmax, softmax
 
 
@@ -69,6 +69,16 @@ class TableNeighbors:
         """A number for each (query, head), made to broadcast against per-pair arrays."""
         return self.from_queries(rows[..., None])[..., 0]
 
+    def owners(self, rows: jax.Array) -> jax.Array:
+        """The same for integers."""
+        return rows[..., None, :]
+
+    def slot_seeds(self, seeds: jax.Array) -> jax.Array:
+        """Dropout's seed for each pair and head, from those of the rows."""
+        seeds = self.owners(seeds)
+        shape = *[1] * (seeds.ndim - 2), self.indices.shape[-1], 1
+        return advanced(seeds, jax.lax.broadcasted_iota(jnp.int32, shape, seeds.ndim - 2))
+
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         products = times(self.from_queries(query), self.from_keys(key, query.shape[-2]))
         return keep(self.filled, products.sum(-1))
@@ -92,11 +102,13 @@ class TableNeighbors:
 
     def attention(
         self,
+        hooks: Hooks,
         query: jax.Array,
         key: jax.Array,
         value: jax.Array,
         scale: jax.Array,
         bias: jax.Array | None = None,
+        dropout_seeds: jax.Array | None = None,
     ) -> tuple[jax.Array, Softmax]:
         """The output and its softmax. All have equally many batch axes; `scale` has only those."""
         heads = query.shape[-2]
@@ -105,7 +117,10 @@ class TableNeighbors:
         keys, values = (keep(seen, self.from_keys(x, heads)) for x in (key, value))
         logits = hooks.logits((queries * keys).sum(-1), scale[..., None, None, None], bias)
         found = self.softmax(logits)
-        return self.to_queries(found.weights[..., None] * values).astype(value.dtype), found
+        weights = found.weights
+        if dropout_seeds is not None:
+            weights *= hooks.dropout(self.slot_seeds(dropout_seeds), weights.dtype)
+        return self.to_queries(weights[..., None] * values).astype(value.dtype), found
 
     def by_key(self) -> tuple[jax.Array, jax.Array]:
         """Each key's range in the stable order of the flattened slots by key, and that order."""

@@ -166,7 +166,7 @@ def test_mixed_precision(layer):
     assert half.dtype == jnp.float16
 
 
-def test_dropout_keeps_the_mean_and_alone_uses_the_steps(layer):
+def test_dropout_keeps_the_mean_and_only_a_match_uses_the_steps(layer):
     arguments, variables = layer.arguments(), {"params": parameters(layer.in_nnx())}
 
     def apply(rate, deterministic, key):
@@ -179,11 +179,16 @@ def test_dropout_keeps_the_mean_and_alone_uses_the_steps(layer):
     plain = jax.jit(functools.partial(apply, 0.3, True))
     dropped = jax.jit(jax.vmap(functools.partial(apply, 0.3, False)))
     assert "aggregate" not in launches(plain.lower(keys[0]))
-    assert "aggregate" in launches(dropped.lower(keys))
+    assert ("aggregate" in launches(dropped.lower(keys))) == (layer.name == "MatchAttention")
     want, draws = plain(keys[0]), np.asarray(dropped(keys))
     assert draws.std(0).mean() > 0.05
     assert (np.abs(draws.mean(0) - want) <= 5 * draws.std(0) / len(keys) ** 0.5 + 1e-4).all()
     assert_close(jax.jit(functools.partial(apply, 1e-12, False))(keys[0]), want)
+
+
+def test_a_dropout_rate_of_1_leaves_the_last_bias(layer):
+    module = layer.in_nnx(dropout_rate=1, deterministic=False, bias_init=jax.nn.initializers.ones)
+    assert (call(module, layer.arguments()) == 1).all()
 
 
 def test_dropout_in_nnx_follows_train_eval_and_rngs():

@@ -28,31 +28,53 @@ def _scores(metric, query, key):
     return -length, -direction, direction
 
 
+def dropout(seeds, slots, rate):
+    """Each pair's factor, from its row's random word and its slot's number."""
+    x = (seeds.astype(np.uint64) + slots.astype(np.uint64) * 0x9E3779B9) % 2**32
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        x = (x ^ x >> shift) * factor % 2**32
+    return (x >> 8 >= int(rate * 2**24)) / (1 - rate)
+
+
 @np.errstate(invalid="ignore")
 def attention(
-    query, key, value, pairs, scale, bias, d_output, d_logsumexp, d_weights=0, metric="dot"
+    query,
+    key,
+    value,
+    pairs,
+    scale,
+    bias,
+    d_output,
+    d_logsumexp,
+    d_weights=0,
+    metric="dot",
+    soft_cap=None,
+    sink=-np.inf,
+    kept=1,
 ):
     """`pairs` is (queries, keys), without empty slots. `d_scale` has a term for each pair."""
     i, j = pairs
     scores, by_query, by_key = _scores(metric, query[i], key[j])
-    logits = scale * scores + bias
-    logsumexp = np.full(len(query), -np.inf)
+    capped = soft_cap * np.tanh(scale * scores / soft_cap) if soft_cap else scale * scores
+    slope = 1 - np.square(capped / soft_cap) if soft_cap else 1
+    logits, logsumexp = capped + bias, np.full(len(query), sink)
     np.logaddexp.at(logsumexp, i, logits)
     weights = np.exp(logits - logsumexp[i])
-    d_weights = d_weights + (d_output[i] * value[j]).sum(-1)
-    d_logits = weights * (
-        d_weights - (_sum_by(i, weights * d_weights, len(query)) - d_logsumexp)[i]
-    )
-    output = _sum_by(i, weights[:, None] * value[j], len(query))
+    d_weights = d_weights + kept * (d_output[i] * value[j]).sum(-1)
+    delta = _sum_by(i, weights * d_weights, len(query)) - d_logsumexp
+    d_logits = weights * (d_weights - delta[i])
+    d_scores, dropped = (scale * slope * d_logits)[:, None], (kept * weights)[:, None]
+    output = _sum_by(i, dropped * value[j], len(query))
     return {
         "output": output,
         "logsumexp": logsumexp,
         "weights": weights,
         "d_weights": d_weights,
-        "d_query": _sum_by(i, scale * d_logits[:, None] * by_query, len(query)),
-        "d_key": _sum_by(j, scale * d_logits[:, None] * by_key, len(key)),
-        "d_value": _sum_by(j, weights[:, None] * d_output[i], len(value)),
-        "d_scale": d_logits * scores,
+        "d_query": _sum_by(i, d_scores * by_query, len(query)),
+        "d_key": _sum_by(j, d_scores * by_key, len(key)),
+        "d_value": _sum_by(j, dropped * d_output[i], len(value)),
+        "d_scale": slope * d_logits * scores,
+        "d_sink": -np.exp(sink - logsumexp) * delta,
         "d_bias": d_logits,
         # Each term is a difference of products of about this size.
         "cancelled": weights * d_weights * scores,
@@ -63,7 +85,7 @@ def attention(
 
 
 def _axis_slots(i, length, size, dilation, stride, causal, periodic):
-    """The key and the bias index of each of query i's filled slots."""
+    """The key, the bias index and the number of each of query i's filled slots."""
     group, place = i % dilation, i // dilation
     count = math.ceil((length - group) / dilation)
     if causal:
@@ -74,15 +96,15 @@ def _axis_slots(i, length, size, dilation, stride, causal, periodic):
         center = min(place // stride * stride + stride // 2, count - 1)
         first = min(max(center - size // 2, 0), count - size)
     seen = [a for a in range(first, first + size) if not (causal and a > place)]
-    return [(group + dilation * (a % count), a - place + size - 1) for a in seen]
+    return [(group + dilation * (a % count), a - place + size - 1, a - first) for a in seen]
 
 
 def window_pairs(axes):
-    """Flat queries, keys and bias indices. Each axis is the arguments of `_axis_slots`."""
-    flat = np.zeros((1, 3), int)
+    """Flat queries, keys, bias indices and slots. Each axis is the arguments of `_axis_slots`."""
+    flat = np.zeros((1, 4), int)
     for axis in axes:
         own = np.array([(i, *slot) for i in range(axis[0]) for slot in _axis_slots(i, *axis)])
-        flat = (flat[:, None] * [axis[0], axis[0], 2 * axis[1] - 1] + own).reshape(-1, 3)
+        flat = (flat[:, None] * [axis[0], axis[0], 2 * axis[1] - 1, axis[1]] + own).reshape(-1, 4)
     return flat.T
 
 

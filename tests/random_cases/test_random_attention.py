@@ -29,7 +29,7 @@ class Case:
         self.value_dim = self.dim if random.random() < 0.6 else random.choice(dims)
         scale = self.dim**-0.5 * random.choice([1, 1, 0.3, -1, 0])
         self.inputs = {"scale": np.asarray(scale, self.real)}
-        self.want, self.spread, self.cancelled = {}, 0, 0
+        self.want, self.spread, self.cancelled, self.options = {}, 0, 0, {}
         self.add("query", (*queries, self.heads, self.dim), whole=True)
         self.mean = random.choice([0, 0, 4, -2])
         shared = self.shared_batch(0.3) if random.random() < 0.5 else None
@@ -40,6 +40,20 @@ class Case:
             poisoned = self.inputs[random.choice(["key", "value"])]
             poisoned.flat[random.integers(poisoned.size)] = self.poison
         self.d_output = self.cotangent((*queries, self.heads, self.value_dim))
+
+    def add_options(self):
+        """Any mix of them in half of the cases, from a stream of their own."""
+        (random,) = self.random.spawn(1)
+        has_cap, has_sinks, drops = random.random(3) < random.choice([0, 0.7])
+        if has_cap:
+            self.options["soft_cap"] = float(random.choice([0.5, 5, 1e4]))
+        if has_sinks:
+            sinks = 2 * random.standard_normal((*self.batch[random.integers(3) :], self.heads))
+            sinks[random.random(sinks.shape) < 0.2] = -np.inf
+            self.inputs["sinks"] = sinks.astype(self.real)
+        if drops:
+            self.options["dropout_rate"] = float(random.choice([0.1, 0.5]))
+            self.options["dropout_rng"] = jax.random.key(random.integers(2**31))
 
     def shared_batch(self, chance=0.7):
         """Some of the batch's axes."""
@@ -107,7 +121,8 @@ class Case:
             found, want = (
                 np.isnan(np.asarray(x["output"], float)).any(-1) for x in (got, self.want)
             )
-            assert np.array_equal(found, want)
+            # A dropped value need not be read.
+            assert (found <= want if "dropout_rate" in self.options else found == want).all()
         # Sums round at the features' size. 16 bits get no such allowance: their sums are wider.
         unit = math.hypot(1, self.mean) if self.dtype == self.real else 1
         for name, found in got.items():
@@ -136,17 +151,21 @@ class Case:
             )
 
 
-def expect_softmax(case, token_axes, pairs_of, bias_of):
+def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0):
     """Fills in the oracle's results, and gives the cotangents.
 
-    `pairs_of(entry)` is the queries, the keys and the places of the filled slots. `bias_of(arrays,
-    entry, head, prefix, places)` is a flat view of the bias or its gradient and an index, or None.
+    `pairs_of(entry)` is the queries, the keys, the places and the numbers of the filled slots.
+    Those of extra keys start at `slots`. `bias_of(arrays, entry, head, prefix, places)` is a flat
+    view of the bias or its gradient and an index, or None.
     """
     cotangents = {
         "output": case.d_output,
         "logsumexp": case.cotangent(case.d_output.shape[len(case.batch) : -1]),
     }
     case.want = {name: np.zeros(x.shape) for name, x in cotangents.items()}
+    if rate := case.options.get("dropout_rate"):
+        seeds = jax.random.bits(case.options["dropout_rng"], case.d_output.shape[:-1], "uint32")
+        seeds = np.asarray(seeds)[..., None]
     for entry, head in case.each_head():
 
         def rows(array, axes=token_axes, entry=entry, head=head):
@@ -156,13 +175,19 @@ def expect_softmax(case, token_axes, pairs_of, bias_of):
             extra = name.replace("key", "extra_key").replace("value", "extra_value")
             return [rows(arrays[name]), *([rows(arrays[extra], 1)] if extra in arrays else [])]
 
-        i, j, places = pairs_of(entry)
+        i, j, places, numbers = pairs_of(entry)
         bias = bias_of(case.wide, entry, head, "", places)
         logits = np.zeros(len(i)) if bias is None else bias[0][bias[1]]
         kept = np.flatnonzero(logits > -np.inf)
         query, (own_keys, *extra) = rows(case.wide["query"]), with_extras(case.wide, "key")
         everyone, extras = np.indices((len(query), len(extra[0]) if extra else 0)).reshape(2, -1)
         queries = np.r_[i[kept], everyone]
+        options = {"soft_cap": case.options.get("soft_cap")}
+        if rate:
+            numbers = np.r_[numbers[kept], slots + extras]
+            options["kept"] = numpy_oracle.dropout(rows(seeds)[queries, 0], numbers, rate)
+        if "sinks" in case.inputs:
+            options["sink"] = case.entry_of(case.wide["sinks"], entry, 1)[head]
         found = numpy_oracle.attention(
             query,
             np.concatenate([own_keys, *extra]),
@@ -172,7 +197,10 @@ def expect_softmax(case, token_axes, pairs_of, bias_of):
             np.r_[logits[kept], 0 * extras],
             rows(cotangents["output"]),
             rows(cotangents["logsumexp"][..., None])[:, 0],
+            **options,
         )
+        if options.get("sink", -np.inf) > -np.inf:
+            case.entry_of(case.want["d_sinks"], entry, 1)[head] += found["d_sink"].sum()
         rows(case.want["output"])[:] = found["output"]
         rows(case.want["logsumexp"][..., None])[:, 0] = found["logsumexp"]
         rows(case.want["d_query"])[:] = found["d_query"]
@@ -239,13 +267,16 @@ def check_listed(case, fused, neighborhood_of, structure, pairs_of, bias_of):
     def function(x, structure, implementation):
         if uses_steps:
             return in_steps(x, neighborhood_of(structure), implementation)
-        options = {"bias": x.get("bias"), "scale": x["scale"], "implementation": implementation}
+        options = {k: x.get(k) for k in ("bias", "scale", "sinks")} | case.options
+        options["implementation"] = implementation
         features = x["query"], x["key"], x["value"]
         results = fused(*features, neighborhood_of(structure), **options, return_logsumexp=True)
         return dict(zip(("output", "logsumexp"), results, strict=True))
 
     if uses_steps:  # they give no log-sum-exp
         case.cotangent = lambda shape: np.zeros(case.batch + shape)
+    else:
+        case.add_options()
     cotangents = expect_softmax(case, 1, pairs_of, bias_of)
     case.check(
         function,
@@ -263,7 +294,7 @@ def test_tables(random, device):
     def pairs_of(entry):
         table = case.entry_of(indices, entry, 2)
         places = np.nonzero((table >= 0) & (table < keys))
-        return places[0], table[places], places
+        return places[0], table[places], places, places[1]
 
     bias_of = add_pair_bias(case, (queries, slots))
     check_listed(
@@ -279,7 +310,7 @@ def test_edges(random, device):
     def pairs_of(entry):
         j, i = (case.entry_of(x, entry, 1) for x in ends)
         places = np.nonzero((i >= 0) & (i < queries) & (j >= 0) & (j < keys))
-        return i[places], j[places], places
+        return i[places], j[places], places, places[0]
 
     bias_of = add_pair_bias(case, (count,))
     check_listed(
@@ -335,10 +366,11 @@ def test_windows(random, device):
 
     def function(x, mask, implementation):
         options = {"key_mask": mask, "return_logsumexp": True, "implementation": implementation}
-        results = jaxknn.neighborhood_attention(**x, window=window, **options)
+        results = jaxknn.neighborhood_attention(**x, window=window, **options, **case.options)
         return dict(zip(("output", "logsumexp"), results, strict=True))
 
-    cotangents = expect_softmax(case, rank, pairs_of, bias_of)
+    case.add_options()
+    cotangents = expect_softmax(case, rank, pairs_of, bias_of, math.prod(size))
     case.check(function, cotangents, mask, ["kernel"] * 6 + ["steps", "reference"])
 
 

@@ -32,6 +32,8 @@ struct Math {
   template <class X> __device__ static X log(X x) { return logarithm(x); }
   template <class X> __device__ static X exp(X x) { return exponential(x); }
   template <class X> __device__ static X exp2(X x) { return power_of_two(x); }
+  template <class X> __device__ static X tanh(X x) { return std::tanh(x); }
+  template <class X> __device__ static X convert(uint32_t x) { return static_cast<X>(x); }
   // clang-format on
 
   // exp(x - less), in as few instructions as exp(x) where `less` is the same for many.

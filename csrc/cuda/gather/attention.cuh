@@ -4,6 +4,7 @@
 //   by query   ds = p (do . v - delta),  dq = scale * sum of ds k,  delta = do . o - d_logsumexp
 //   by key     dk = scale * sum of ds q,  dv = sum of p do
 //
+// Dropout multiplies p in o and dv, and do . v.
 // In 16 bits the pass by query also sums p k, and corrects dq and delta: see row_statistics.h.
 //
 //   warp:  | token 0, head 0 | token 0, head 1 | ...    a few lanes for each (token, head)
@@ -67,7 +68,7 @@ struct Forward {
         }
         const Real weight = hooks.weight(logit, row_max);
         row_sum += weight;
-        value.add_to(output, weight);
+        value.add_to(output, weight * at.dropout(token, at.head, link));
       });
 
       row_sum = sum_over_links<L>(row_sum);
@@ -87,6 +88,7 @@ struct Forward {
 template <class Real>
 struct PairGradient {
   Real weight, d_logit, d_score;
+  Real sloped_weight, sloped_score;  // times the logit's slope
 
   template <class H>
   JAXKNN_DEVICE PairGradient(const H& hooks, const Link& link, Real score, Real bias, Real d_weight,
@@ -94,7 +96,8 @@ struct PairGradient {
     const Real softmax = hooks.weight(hooks.logit(score, bias), terms.logsumexp, lse_lo);
     weight = link.token < 0 ? 0 : softmax;
     d_logit = link.token < 0 ? 0 : hooks.d_logit(softmax, d_weight, terms.delta);
-    d_score = hooks.times_slope(score, d_logit);
+    const auto sloped = hooks.slope(score);
+    d_score = sloped(d_logit), sloped_weight = sloped(weight), sloped_score = sloped(score);
   }
 };
 
@@ -139,10 +142,11 @@ struct BackwardByQuery {
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
         const Real score = dot(query, key, at.lanes), d_weight = dot(d_output, value, at.lanes);
-        const PairGradient<Real> pair(hooks, link, score, bias, d_weight, terms, lse_lo);
+        const Real kept = at.dropout(token, at.head, link);
+        const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, terms, lse_lo);
         key.add_to(d_query, pair.d_score);
-        if (kCorrects) key.add_to(mean_key, hooks.times_slope(score, pair.weight));
-        if (link.token >= 0) sums.add(pair.weight, pair.d_logit, hooks.times_slope(score, score));
+        if (kCorrects) key.add_to(mean_key, pair.sloped_weight);
+        if (link.token >= 0) sums.add(pair.weight, pair.d_logit, pair.sloped_score);
         if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
       });
 
@@ -224,9 +228,11 @@ struct BackwardByKey {
           const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
           const bool has_low = has_lse_lo(numbers.terms.logsumexp) && link.token >= 0;
           const Real lse_lo = has_low ? at.column(p.lse_lo, head)[link.token] : 0;
-          const PairGradient<Real> pair(hooks, link, score, bias, d_weight, numbers.terms, lse_lo);
+          const Real kept = at.dropout(link.token, head, link);
+          const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, numbers.terms,
+                                        lse_lo);
           query.add_to(d_key, pair.d_score);
-          d_output.add_to(d_value, pair.weight);
+          d_output.add_to(d_value, kept * pair.weight);
         });
       }
 

@@ -12,17 +12,17 @@ namespace jaxknn::gpu {
 
 inline constexpr int kOffsetThreads = 128;
 
-// The key at an entry of a query's position bias, or -1.
-JAXKNN_DEVICE int key_at(const Window::Row<Side::kQueries>& row, int offset) {
+// The link at an entry of a query's position bias.
+JAXKNN_DEVICE Link link_at_offset(const Window::Row<Side::kQueries>& row, int offset) {
   int place[kAxes];
 #pragma unroll
   for (int a = kAxes - 1; a >= 0; --a) {
     const WindowAxis& axis = row.window->axes[a];
     place[a] = row.own.place[a] + offset % axis.offsets() - (axis.size - 1);
     offset /= axis.offsets();
-    if (!in_range(place[a] - row.reach[a].begin, row.reach[a].size())) return -1;
+    if (!in_range(place[a] - row.reach[a].begin, row.reach[a].size())) return {-1, -1};
   }
-  return row.link_to(place, 0).token;
+  return row.link_to(place, row.number_at(place));
 }
 
 template <class L>
@@ -46,13 +46,14 @@ __global__ void __launch_bounds__(kOffsetThreads)
   for (int64_t first = part * units; first < p.queries; first += parts.count * units) {
     const int64_t wanted = first + threadIdx.x / lanes.count;
     const int query = static_cast<int>(smaller<int64_t>(wanted, p.queries - 1));
-    Link link = {wanted == query ? key_at(row_of(query), offset) : -1, offset};
+    Link link = wanted == query ? link_at_offset(row_of(query), offset) : Link{-1, -1};
     const auto biases = at.bias(p.bias, head);
     const Real bias = biases.number(biases.template fetch<Side::kQueries>(query, link), link,
                                     kMinusInfinity<Real>);
     if (!warp_any(link.token >= 0)) continue;
     const Real score = dot<L>({queries, query}, OwnRow<L>(keys, link.token), lanes);
-    const Real d_weight = dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);
+    const Real d_weight = at.dropout(query, head, link) *
+                          dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);
     const auto terms = at.template column<RowTerms<Real>>(p.row_terms, head)[query];
     const Real lse_lo = at.column(p.lse_lo, head)[query];
     sum += PairGradient<Real>(at.hooks(), link, score, bias, d_weight, terms, lse_lo).d_logit;

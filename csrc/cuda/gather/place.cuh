@@ -109,8 +109,16 @@ struct Place {
     return Column<Stored>(kept(first), 0, p.pairs.slot_stride * sizeof(Stored));
   }
 
-  JAXKNN_DEVICE Hooks<Math, typename L::Real, kPlain> hooks() const {
-    return {p.score_mod, *data<typename L::Real>(p.scale)};
+  template <bool kBare = kPlain>
+  JAXKNN_DEVICE Hooks<Math, typename L::Real, kBare> hooks() const {
+    return {p.mods, *data<typename L::Real>(p.scale)};
+  }
+
+  // The factor of a link's weight in the output.
+  JAXKNN_DEVICE typename L::Real dropout(int query, int at_head, const Link& link) const {
+    if (!hooks().drops() || link.token < 0) return 1;
+    const uint32_t seed = column<uint32_t>(p.dropout_seeds, at_head)[query];
+    return hooks().dropout(seed, static_cast<uint32_t>(link.number));
   }
 
   template <class T>

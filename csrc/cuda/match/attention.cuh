@@ -90,7 +90,7 @@ struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
     const auto queries = at.rows(p.query, p.dim, 0), outputs = at.rows(p.output, p.value_dim, 0);
     const auto keys = at.rows(p.key, p.dim, 0).hot();
     const auto values = at.rows(p.value, p.value_dim, 0).hot();
-    const auto hooks = at.hooks();
+    const auto hooks = at.template hooks<true>();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
@@ -146,7 +146,7 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
     const auto d_outputs = at.rows(p.d_output, p.value_dim, 0);
     const auto keys = at.rows(p.key, p.dim, 0).hot();
     const auto values = at.rows(p.value, p.value_dim, 0).hot();
-    const auto hooks = at.hooks();
+    const auto hooks = at.template hooks<true>();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
@@ -183,9 +183,8 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
           if (block.is_in(c))
             weight += term, d_logit += hooks.d_logit(term, numbers.d_weight, corners.mean[c]);
         }
-        row_sums.add(weight, d_logit, hooks.times_slope(numbers.score, numbers.score));
-        add_slopes(metric, query, key, numbers.score, hooks.times_slope(numbers.score, d_logit),
-                   d_query);
+        row_sums.add(weight, d_logit, hooks.slope(numbers.score)(numbers.score));
+        add_slopes(metric, query, key, numbers.score, hooks.slope(numbers.score)(d_logit), d_query);
       });
       if (p.d_scale) row_sums = sum_over_links<L>(row_sums);
       if (!job.active) return;
@@ -219,7 +218,7 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
     const auto queries = at.rows(p.query, p.dim, 0).hot();
     const auto d_outputs = at.rows(p.d_output, p.value_dim, 0).hot();
     const auto* all_terms = p.row_terms.at<const CornerTerms<Real>>(at.entry);
-    const auto hooks = at.hooks();
+    const auto hooks = at.template hooks<true>();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const Match& match = *links.row.match;
@@ -248,7 +247,7 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
               if (members >> c & 1)
                 weight += term, d_logit += hooks.d_logit(term, d_weight, terms.delta[c]);
             }
-            add_slopes(metric, key, query, score, hooks.times_slope(score, d_logit), d_key);
+            add_slopes(metric, key, query, score, hooks.slope(score)(d_logit), d_key);
             d_output.add_to(d_value, weight);
           });
 

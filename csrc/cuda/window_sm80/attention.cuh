@@ -4,6 +4,7 @@
 //   by query   dS = P (dO V^T - delta),  dQ = scale dS K,  delta = dO . O - d_logsumexp
 //   by key     dK = scale dS^T Q,  dV = P^T dO
 //
+// Dropout multiplies P in O and dV, and dO V^T.
 // In 16 bits the pass by query also forms P K and the row sums of the rounded dS, and corrects dQ
 // and delta: see row_statistics.h.
 //
@@ -32,8 +33,8 @@
 namespace jaxknn::gpu {
 
 // What a build of a kernel provides for. The first two are for plain problems without a mask, and
-// the last has all options too.
-enum class Build { kNone, kBias, kAll, kDimSplits };
+// each later one adds to the one before. The mods would cost the others registers.
+enum class Build { kNone, kBias, kAll, kMods, kDimSplits };
 
 // The problem that a block is at.
 template <class T, Build kBuild>
@@ -65,8 +66,21 @@ struct Assignment {
   JAXKNN_DEVICE Number& number(const Operand& array, int query, int at) const {
     return Column(array.at<Number, kPlain>(p.batch, entry), at, array.token_bytes)[query];
   }
-  JAXKNN_DEVICE Hooks<Math, float, kPlain> hooks() const {
-    return {p.score_mod, *p.scale.at<const float, kPlain>(p.batch, entry)};
+  JAXKNN_DEVICE Hooks<Math, float, (kBuild < Build::kMods)> hooks() const {
+    return {p.mods, *p.scale.at<const float, kPlain>(p.batch, entry)};
+  }
+  JAXKNN_DEVICE uint32_t dropout_seed(int query) const {
+    return hooks().drops() && query >= 0 ? number<uint32_t>(p.dropout_seeds, query, head) : 0;
+  }
+  // For a pass by query: applies dropout to a step's numbers.
+  template <class Halo>
+  JAXKNN_DEVICE void drop(Tile& x, const Site<Side::kQueries>& site, const Halo& halo,
+                          const Step& step) const {
+    if (!hooks().drops()) return;
+    const uint32_t seeds[2] = {dropout_seed(site.token[0]), dropout_seed(site.token[1])};
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i)
+      x[i] *= hooks().dropout(seeds[Tile::row(i)], halo.slot(step, i));
   }
   JAXKNN_DEVICE const float* bias(int at) const {
     return biased() ? p.bias.at<const float, kPlain>(p.batch, entry) + int64_t{at} * window.offsets
@@ -120,12 +134,13 @@ struct PatchForward {
   using Halo = KvTiles<T, kDim, kSide>;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
-  static constexpr int kRegisters = kRowBytes <= 64    ? (kPlain                   ? 80
-                                                          : kBuild == Build::kBias ? 96
-                                                                                   : 128)
-                                    : kRowBytes <= 128 ? 128
-                                    : kRowBytes <= 256 ? 168
-                                                       : 255;
+  static constexpr int kRegisters = kBuild == Build::kMods ? 168
+                                    : kRowBytes <= 64      ? (kPlain                   ? 80
+                                                              : kBuild == Build::kBias ? 96
+                                                                                       : 128)
+                                    : kRowBytes <= 128     ? 128
+                                    : kRowBytes <= 256     ? 168
+                                                           : 255;
 
   JAXKNN_DEVICE static void run(const Assignment<T, kBuild>& at, const Site<kSide>& site,
                                 Halo& halo) {
@@ -141,12 +156,15 @@ struct PatchForward {
     halo.finish(source, {true, true}, [&](const Step& step) {
       Tile x = queries.template times<false>(step.rows, at.columns(p.dim));
       at.complete_dots(x);
+      hooks.specialized([&](const auto& hooks) {
 #pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i)
-        x[i] = hooks.masked(step.sees(i), hooks.logit(x[i], step.bias[i]));
+        for (int i = 0; i < Tile::kSize; ++i)
+          x[i] = hooks.masked(step.sees(i), hooks.logit(x[i], step.bias[i]));
+      });
       softmaxes.follow(x, output);
 #pragma unroll
       for (int i = 0; i < Tile::kSize; ++i) softmaxes.weigh(x, i);
+      at.drop(x, site, halo, step);
       output.add(x, step.rows.shifted(kRowBytes));
     });
 
@@ -211,16 +229,19 @@ struct PatchBackwardByQuery {
           d_logit = d_outputs.template times<false>(step.rows.shifted(kRowBytes),
                                                     at.columns(p.value_dim));
       at.complete_dots(score, d_logit);
+      at.drop(d_logit, site, halo, step);
+      hooks.specialized([&](const auto& hooks) {
 #pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) {
-        const int h = Tile::row(i);
-        const float softmax =
-            hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, lse_lo[h]);
-        weight[i] = step.sees(i) ? softmax : 0;
-        d_logit[i] = step.sees(i) ? hooks.d_logit(softmax, d_logit[i], terms[h].delta) : 0;
-        d_score[i] = hooks.times_slope(score[i], d_logit[i]);
-        sloped[i] = hooks.times_slope(score[i], weight[i]);
-      }
+        for (int i = 0; i < Tile::kSize; ++i) {
+          const int h = Tile::row(i);
+          const float softmax =
+              hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, lse_lo[h]);
+          weight[i] = step.sees(i) ? softmax : 0;
+          d_logit[i] = step.sees(i) ? hooks.d_logit(softmax, d_logit[i], terms[h].delta) : 0;
+          const auto slope = hooks.slope(score[i]);
+          d_score[i] = slope(d_logit[i]), sloped[i] = slope(weight[i]), score[i] = slope(score[i]);
+        }
+      });
       if constexpr (kCorrectsDelta<T>) {
         const RoundedTile<T> d_scores = d_score, weights = sloped;
         d_query.for_each_columns(step.rows, [&](int n, const Words& keys) {
@@ -233,9 +254,7 @@ struct PatchBackwardByQuery {
       if (at.has(p.d_scale)) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
-          if (step.sees(i))
-            row_sums[Tile::row(i)].add(weight[i], d_logit[i],
-                                       hooks.times_slope(score[i], score[i]));
+          if (step.sees(i)) row_sums[Tile::row(i)].add(weight[i], d_logit[i], score[i]);
         }
       }
       if (source.bias_part && at.dim_split.index == 0) {
@@ -266,7 +285,8 @@ struct PatchBackwardByQuery {
       if (kCorrectsDelta<T>) terms[h].delta += row_sums[h].excess;
       if (threadIdx.x % 4 != 0 || at.dim_split.index > 0) continue;
       at.template number<TileTerms>(p.row_terms, site.token[h], at.head) = {
-          terms[h].logsumexp, lse_lo[h], 0, terms[h].delta};
+          terms[h].logsumexp, lse_lo[h], bit_cast<float>(at.dropout_seed(site.token[h])),
+          terms[h].delta};
       save_sums < float, kBuild<Build::kAll>(p, at.entry, site.token[h], at.head, row_sums[h]);
     }
     d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
@@ -315,14 +335,20 @@ struct PatchBackwardByKey {
           const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
           tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
         }
+        hooks.specialized([&](const auto& hooks) {
 #pragma unroll
-        for (int i = 0; i < Tile::kSize; ++i) {
-          const RowTail& tail = tails[Tile::column(i)];
-          const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
-          const float softmax = hooks.weight(logit, tail.logsumexp, tail.lse_lo);
-          weight[i] = step.sees(i) ? softmax : 0;
-          d_logit[i] = hooks.times_slope(score, hooks.d_logit(weight[i], d_logit[i], tail.delta));
-        }
+          for (int i = 0; i < Tile::kSize; ++i) {
+            const RowTail& tail = tails[Tile::column(i)];
+            const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
+            const float softmax = hooks.weight(logit, tail.logsumexp, tail.lse_lo);
+            weight[i] = step.sees(i) ? softmax : 0;
+            const uint32_t seed = bit_cast<uint32_t>(tail.folded);
+            const float kept = hooks.drops() ? hooks.dropout(seed, halo.slot(step, i)) : 1;
+            d_logit[i] =
+                hooks.slope(score)(hooks.d_logit(weight[i], kept * d_logit[i], tail.delta));
+            weight[i] *= kept;
+          }
+        });
         d_key.add(d_logit, step.rows);
         d_value.add(weight, step.rows.shifted(kRowBytes));
       });

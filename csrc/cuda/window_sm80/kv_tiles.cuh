@@ -29,6 +29,7 @@ struct HaloSource {
 // 16 tokens of a warp's list.
 struct Step {
   StepRows rows;
+  int plane;  // their place along the first axis
   uint32_t row_bits[2];
   uint32_t entries[4];  // for this lane's four tokens
   int row_cells[2], column_cells[4];
@@ -89,6 +90,15 @@ class KvTiles {
       if (!move_on()) return;
       start(source);
     }
+  }
+
+  // The number of the slot of a step's pair i.
+  JAXKNN_DEVICE uint32_t slot(const Step& step, int i) const {
+    int place[kAxes] = {step.plane};
+    shared_tile_.locate(step.entries[Tile::column(i)], place[1], place[2]);
+    place[1] += kv_tile_.along[1].begin, place[2] += kv_tile_.along[2].begin;
+    return window_.slot_part(kSide, site_.in, site_.place[Tile::row(i)]) +
+           window_.slot_part(opposite(kSide), site_.in, place);
   }
 
  private:
@@ -183,6 +193,7 @@ class KvTiles {
     for (int place = planes.begin; place < planes.end; ++place) {
       const uint32_t meeting = site_.rows_meeting(window_, plan_, 0, place);
       Step step = {};
+      step.plane = place;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         step.row_bits[h] = kept(wanted[h] ? meeting & 1u << (lane / 4 + 8 * h) : 0);

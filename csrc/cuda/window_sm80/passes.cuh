@@ -38,7 +38,8 @@ template <template <class, int, Build> class KernelOf, class T, int kDim, Build 
 void launch_patches(const Problem& p, const Window& window, Stream stream) {
   using Kernel = KernelOf<T, kDim, kBuild>;
   const bool sums_bias = Kernel::kSumsBias && p.d_position_bias;
-  const int dim_splits = ceil_div(larger(p.dim, p.value_dim), kDim);
+  const int fewest = kBuild == Build::kDimSplits ? 2 : 1;
+  const int dim_splits = larger(ceil_div(larger(p.dim, p.value_dim), kDim), fewest);
   const PatchPlan plan = plan_patches(p, window,
                                       {Kernel::kSide, KvRow<T, kDim>::kBytes, Kernel::kRegisters,
                                        dim_splits, sums_bias, this_device()});
@@ -68,13 +69,17 @@ void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream
 template <class T>
 void run_patches(Pass pass, const Problem& p, const Window& window, Stream stream) {
   const int dim = larger(p.dim, p.value_dim);
+  const auto launch_splits = launch_patch_pass<T, split_dim(sizeof(T)), Build::kDimSplits>;
+  if (p.mods.apply())
+    return (dim <= 64 ? launch_patch_pass<T, 64, Build::kMods> : launch_splits)(pass, p, window,
+                                                                                stream);
   if (dim <= 32) return launch_patch_pass<T, 32>(pass, p, window, stream);
   if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
   if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);
   if constexpr (sizeof(T) == 2) {
     if (dim <= 128) return launch_patch_pass<T, 128>(pass, p, window, stream);
   }
-  launch_patch_pass<T, split_dim(sizeof(T)), Build::kDimSplits>(pass, p, window, stream);
+  launch_splits(pass, p, window, stream);
 }
 
 template void run_patches<JAXKNN_ELEMENT>(Pass, const Problem&, const Window&, Stream);

@@ -103,6 +103,13 @@ class SharedTile {
     }
   }
 
+  // Where an entry's token lies in its KV tile.
+  JAXKNN_DEVICE void locate(uint32_t entry, int& line, int& column) const {
+    line = entry >> kRowBits;
+    column = SmallDivisor(plan_.axes[1].pitch / 16).divide(line);
+    SmallDivisor(plan_.axes[2].pitch / 16).divide(column);
+  }
+
  private:
   // Above them, an entry has its row's offset in units of 16 bytes.
   static constexpr int kRowBits = kPatchTokens;
