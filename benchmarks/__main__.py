@@ -3,9 +3,17 @@
 import argparse
 from fnmatch import fnmatch
 
-from benchmarks import chart, edges, grids, matches, measure, report, search, tables
+from benchmarks import chart, edges, grids, layers, matches, measure, pairs, report, search, tables
 
-CASES = [*tables.CASES, *grids.CASES, *edges.CASES, *matches.CASES, *search.CASES]
+CASES = [
+    *tables.CASES,
+    *grids.CASES,
+    *edges.CASES,
+    *matches.CASES,
+    *search.CASES,
+    *layers.CASES,
+    *pairs.CASES,
+]
 
 
 def main() -> None:

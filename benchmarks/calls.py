@@ -60,6 +60,31 @@ def _step(name: str, kind: str, n: int) -> Problem:
     return getattr(jaxknn, name), (*arrays, near)
 
 
+def _pooling(name: str, kind: str, n: int) -> Problem:
+    return getattr(jaxknn, name), (_normal(n, 2, 16), _neighborhood(kind, n)[0])
+
+
+def _pair_reduce(kind: str, n: int) -> Problem:
+    def reduce(x: jax.Array, near: Any) -> jax.Array:
+        return jaxknn.pair_reduce(lambda q, k, _: (jnp.tanh(q - k).sum(-1), k), x, x, near)
+
+    return reduce, (_normal(n, 2, 16), _neighborhood(kind, n)[0])
+
+
+def _with_options(n: int) -> Problem:
+    def attend(x: jax.Array, near: Any, projected: Any, score: Any, key: jax.Array) -> jax.Array:
+        options = {"pair_key": projected, "pair_value": projected, "score": score}
+        return jaxknn.edge_attention(
+            x, x, x, near, **options, soft_cap=5.0, dropout_rate=0.1, dropout_rng=key
+        )
+
+    options = (
+        jaxknn.Projected(_normal(8 * n, 4), _normal(4, 2, 16)),
+        jaxknn.Additive(_normal(2, 16)),
+    )
+    return attend, (_normal(n, 2, 16), _neighborhood("edges", n)[0], *options, jax.random.key(0))
+
+
 def _shared_keys(n: int) -> Problem:
     def attend(key: jax.Array, query: jax.Array, indices: jax.Array) -> jax.Array:
         return jax.vmap(lambda q, i: jaxknn.knn_attention(q, key, key, i))(query, indices)
@@ -117,6 +142,18 @@ CALLS = {
         for name in ("scores", "softmax", "aggregate")
         for kind in _KINDS
     },
+    **{
+        f"{name}, {kind}": Call(functools.partial(_pooling, name, kind), 80_000)
+        for name in ("gather", "pool")
+        for kind in _KINDS
+    },
+    **{
+        f"pair_reduce, {kind}": Call(
+            functools.partial(_pair_reduce, kind), 20_000, is_one_call=False
+        )
+        for kind in _KINDS
+    },
+    "attention, options": Call(_with_options, 20_000),
     "attention, extra keys": Call(_extra_keys, 80_000),
     "attention, shared keys": Call(_shared_keys, 80_000, is_one_call=False),
     "match_attention": Call(_match, 80_000),

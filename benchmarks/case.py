@@ -26,6 +26,7 @@ class Workload:
     differentiable: bool = True
     scipy: Callable[[], Any] | None = None  # on a CPU, it stands in for the plain forms
     fused: bool = True  # whether the bound on temporary memory applies
+    further_bytes: int = 0  # what that bound allows for an option
     cudnn: Function | None = None
     flex: dict[str, Any] | None = None  # the problem, for flex.py
 

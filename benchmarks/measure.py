@@ -144,7 +144,9 @@ def _measure(
 ) -> dict[str, Any]:
     """Each time is a list: forward, and then forward and backward together."""
     forward = work.inputs, work.fixed
-    dtype = work.inputs["query"].dtype.name if "query" in work.inputs else "float32"
+    dtype = next(
+        (work.inputs[k].dtype.name for k in ("query", "value") if k in work.inputs), "float32"
+    )
     error = check and float(check.result()(*forward))
     if check and not error <= TOLERANCE[dtype]:
         raise AssertionError(f"The kernels differ from the reference by {error:.1e}.")
@@ -167,7 +169,9 @@ def _measure(
     if any(rivals.values()):
         found["rival_ms"] = {name: ms for name, ms in rivals.items() if ms}
     if work.fused:
-        found["temporary_bound"] = 3 * work.inputs["query"].nbytes + 24 * work.stored_slots
+        found["temporary_bound"] = (
+            3 * work.inputs["query"].nbytes + 24 * work.stored_slots + work.further_bytes
+        )
     if times:
         found["plain_ms"] = [min(column) for column in zip(*times.values(), strict=True)]
         found["plain_temporary_bytes"] = temporary[min(times, key=lambda name: times[name][-1])]

@@ -31,6 +31,13 @@ def in_morton_order(points: np.ndarray) -> np.ndarray:
     return points[codes.argsort(kind="stable")]
 
 
+def sphere(count: int) -> np.ndarray:
+    """A Fibonacci lattice, in Morton order."""
+    height, angle = 1 - (2 * np.arange(count) + 1) / count, np.pi * (3 - 5**0.5) * np.arange(count)
+    ring = np.sqrt(1 - height**2) * np.exp(1j * angle)
+    return in_morton_order(np.c_[ring.real, ring.imag, height].astype(np.float32))
+
+
 def nearest(points: np.ndarray, k: int) -> np.ndarray:
     if points.ndim > 2:
         return np.stack([nearest(cloud, k) for cloud in points])

@@ -11,6 +11,9 @@ from jaxknn._api.knn_attention import knn_attention
 from jaxknn._api.match_attention import match_attention
 from jaxknn._api.merge import merge_attention
 from jaxknn._api.neighborhood_attention import neighborhood_attention
+from jaxknn._api.pair_options import Additive, Projected
+from jaxknn._api.pair_reduce import pair_reduce
+from jaxknn._api.pooling import gather, pool
 from jaxknn._api.search import (
     Neighbors,
     RadiusNeighbors,
@@ -28,8 +31,10 @@ from jaxknn._runtime.native import backend, export_checks
 __version__ = _version("jaxknn")
 
 __all__ = [
+    "Additive",
     "Edges",
     "Neighbors",
+    "Projected",
     "RadiusNeighbors",
     "Table",
     "Window",
@@ -40,12 +45,15 @@ __all__ = [
     "explain",
     "export_checks",
     "farthest_point_sample",
+    "gather",
     "knn",
     "knn_attention",
     "match_attention",
     "merge_attention",
     "morton_order",
     "neighborhood_attention",
+    "pair_reduce",
+    "pool",
     "radius_neighbors",
     "scores",
     "softmax",

@@ -46,9 +46,24 @@ def table_problem(
     return inputs, random_indices((queries, slots), keys)
 
 
+def with_pair_options(inputs):
+    """From flat inputs: `vector` is an `Additive`, and features and kernels are `Projected`."""
+    found = dict(inputs)
+    for side in "key", "value":
+        if f"{side}_kernel" in found:
+            parts = (found.pop(f"{side}_{name}") for name in ("features", "kernel"))
+            found[f"pair_{side}"] = jaxknn.Projected(*parts)
+    if "vector" in found:
+        found["score"] = jaxknn.Additive(found.pop("vector"))
+    return found
+
+
 def attend(inputs, indices, implementation=None):
     return jaxknn.knn_attention(
-        **inputs, indices=indices, return_logsumexp=True, implementation=implementation
+        **with_pair_options(inputs),
+        indices=indices,
+        return_logsumexp=True,
+        implementation=implementation,
     )
 
 
@@ -125,7 +140,10 @@ def attend_edges(inputs, ends, implementation=None):
     counts = inputs["key"].shape[-3], inputs["query"].shape[-3]
     edges = jaxknn.Edges(ends[..., 0, :], ends[..., 1, :], counts)
     return jaxknn.edge_attention(
-        **inputs, edges=edges, return_logsumexp=True, implementation=implementation
+        **with_pair_options(inputs),
+        edges=edges,
+        return_logsumexp=True,
+        implementation=implementation,
     )
 
 

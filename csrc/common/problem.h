@@ -10,14 +10,22 @@
 namespace jaxknn {
 
 enum class Pass {
-  kForward,         // query, key, value, scale, bias -> output, logsumexp, lse_lo
-  kBackward,        // all of those, d_output, d_logsumexp -> d_*
-  kScores,          // query, key -> pairs
-  kAggregate,       // pairs, key -> query
-  kAggregateToKeys  // pairs, query -> key
+  kForward,          // query, key, value, scale, bias -> output, logsumexp, lse_lo
+  kBackward,         // all of those, d_output, d_logsumexp -> d_*
+  kScores,           // query, key -> pairs
+  kAggregate,        // pairs, key -> query
+  kAggregateToKeys,  // pairs, query -> key
+  kPool,             // key -> query, winners
+  kPick,             // key, winners -> query
+  kPickToKeys        // query, winners -> key
 };
 
 inline bool is_fused(Pass pass) { return pass == Pass::kForward || pass == Pass::kBackward; }
+
+inline bool is_pooling(Pass pass) { return pass >= Pass::kPool; }
+inline bool is_to_keys(Pass pass) {
+  return pass == Pass::kAggregateToKeys || pass == Pass::kPickToKeys;
+}
 
 enum class Metric { kDot, kL1, kL2 };
 
@@ -62,6 +70,9 @@ struct Problem {
 
   Mods mods;
   Operand dropout_seeds;  // [queries, heads]
+
+  Operand winners;  // [queries, heads, dim]: the slot that a pool took each number from, or -1
+  float sign;       // a pool takes the largest of sign * value
 };
 
 // Adds what a row's excess has beside the call's d_logits. An empty row's cotangent means nothing.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/attention.h"
+#include "cpu/pool.h"
 #include "cpu/rows.h"
 #include "cpu/steps.h"
 #include "cpu/workers.h"
@@ -72,6 +73,9 @@ void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& wor
     run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
   if (pass == Pass::kAggregateToKeys)
     run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
+  if (pass == Pass::kPool) run_kernel<Target, Pool<M>>(p, geometry, workers);
+  if (pass == Pass::kPick) run_kernel<Target, Pick<M, Side::kQueries>>(p, geometry, workers);
+  if (pass == Pass::kPickToKeys) run_kernel<Target, Pick<M, Side::kKeys>>(p, geometry, workers);
   // A window's fused passes run on patches.
   if constexpr (!std::is_same_v<G, Window>) {
     if (pass == Pass::kForward) run_kernel<Target, Forward<M>>(p, geometry, workers);

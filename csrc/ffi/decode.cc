@@ -151,10 +151,19 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
                                                      {"attention_backward", Pass::kBackward},
                                                      {"scores", Pass::kScores},
                                                      {"aggregate", Pass::kAggregate},
-                                                     {"aggregate_to_keys", Pass::kAggregateToKeys}};
+                                                     {"aggregate_to_keys", Pass::kAggregateToKeys},
+                                                     {"pool_max", Pass::kPool},
+                                                     {"pool_min", Pass::kPool},
+                                                     {"pick", Pass::kPick},
+                                                     {"pick_to_keys", Pass::kPickToKeys}};
   const Pass pass = passes.at(in.call.operation);
-  const bool by_key = in.has("d_key") || pass == Pass::kAggregateToKeys;
+  const bool by_key = in.has("d_key") || is_to_keys(pass);
   Problem p = decode_features(in);
+  if (is_pooling(pass)) {  // every column is on its own, so a token is one row
+    require(p.heads == p.key_heads, "key", "must have the result's heads");
+    p.dim = p.value_dim = p.heads * p.dim, p.heads = p.key_heads = 1;
+    p.winners = in["winners"], p.sign = in.call.operation == "pool_min" ? -1 : 1;
+  }
   in.expect("query_bounds", p.queries + int64_t{1}), in.expect("key_bounds", p.keys + int64_t{1});
   std::istringstream words(in.call.geometry);
   std::string kind;
@@ -192,7 +201,7 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   if (p.d_position_bias) p.workspace = arena.bytes(bias_parts_bytes(p, in.extent("offsets")));
   if (on_gpu && kind != "window")
     take_gather_scratch(p, int64_t{rows} * slots, by_key || kind == "edges", arena);
-  const Sealed& in_edges = pass == Pass::kAggregateToKeys ? kSealedInEdgesByKey : kSealedInEdges;
+  const Sealed& in_edges = is_to_keys(pass) ? kSealedInEdgesByKey : kSealedInEdges;
   return {pass, p, geometry, decode_seal(in, kind == "edges" ? in_edges : kSealedInTable)};
 }
 

@@ -32,6 +32,7 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"excess", {"real", false, "queries heads"}},
     {"position_bias", {"real", true, "heads offsets"}},
     {"dropout_seeds", {"int32", true, "queries heads"}},
+    {"winners", {"int32", false, "queries heads dim"}},
     {"centers", {"real", false, "queries heads 2"}},
     // Per-pair arrays. For edges they are [1, edges, heads], and an operand's axes may broadcast.
     {"bias", {"pair", true, "queries slots heads"}},
@@ -94,6 +95,10 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
       {"scores", {"query key" + by_query, "pairs", gather}},
       {"aggregate", {"pairs key" + by_query, "query", gather}},
       {"aggregate_to_keys", {"pairs query" + by_key, "key", gather}},
+      {"pool_max", {"key" + by_query, "query winners?", gather}},
+      {"pool_min", {"key" + by_query, "query winners?", gather}},
+      {"pick", {"key winners" + by_query, "query", gather}},
+      {"pick_to_keys", {"query winners" + by_key, "key", gather}},
       {"match_forward", {match, "output weights?", "0"}},
       {"match_backward",
        {match + " d_output d_weights?", "d_query d_centers d_key? d_value? d_scale?",

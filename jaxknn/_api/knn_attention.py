@@ -1,18 +1,17 @@
 """Fused attention over an index table."""
 
-import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxknn._api.options import Options
+from jaxknn._api import listed
+from jaxknn._api.pair_options import Additive, Projected
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.eager import as_one_program
 from jaxknn._neighborhoods import tables
 from jaxknn._neighborhoods.tables import Table
-from jaxknn._ops import fused
 
 
 @checks_only_results
@@ -25,6 +24,9 @@ def knn_attention(
     *,
     bias: ArrayLike | None = None,
     scale: ArrayLike | None = None,
+    pair_key: ArrayLike | Projected | None = None,
+    pair_value: ArrayLike | Projected | None = None,
+    score: Literal["dot"] | Additive = "dot",
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -45,6 +47,10 @@ def knn_attention(
       bias: floats, `[..., queries, slots, heads]`; any of those axes may have length 1. A bias of
         `-inf` empties its slot.
       scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
+      pair_key: what each pair adds to its key: features of `[..., queries, slots, key_heads or 1,
+        dim]`, or a `Projected`. Whatever lies in an empty slot reaches nothing.
+      pair_value: the same for its value.
+      score: `"dot"`, or an `Additive`, with which `scale` is 1 by default.
       soft_cap: a positive Python number. The scaled score `x` becomes
         `soft_cap * tanh(x / soft_cap)`, before any bias is added.
       sinks: floats, `[..., heads]`: one more logit in each softmax, which has no value.
@@ -61,22 +67,20 @@ def knn_attention(
       (float64 for float64). A query with only empty slots has output 0, and as its
       log-sum-exp `-inf` or its sink.
     """
-    checks.implementation(implementation, "steps")
-    inputs = checks.features(1, query=query, key=key, value=value)
-    query, key = inputs["query"], inputs["key"]
-    checks.query_and_key(query, key)
-    checks.key_and_value(("key", key), ("value", inputs["value"]))
-    pattern = tables.as_pattern("indices", indices, implementation == "kernel", query, ("key", key))
-    if bias is not None:
-        queries, slots = pattern.pair_shape()
-        axes = {"queries": queries, "slots": slots, "heads": query.shape[-2]}
-        inputs["bias"] = checks.bias(bias, axes, query.dtype)
-    shapes = {name: (x.shape, 3) for name, x in inputs.items()}
-    options = Options.checked(query, soft_cap, sinks, dropout_rate, dropout_rng)
-    batch = checks.batch(shapes | pattern.batch_shapes("indices") | options.batch_shapes())
-    inputs |= {"scale": checks.scale(scale, query)} | options.seeds(batch + query.shape[-3:-1])
-    found = fused.attention(
-        dataclasses.replace(pattern, hooks=options.hooks), inputs, implementation
+    return listed.attention(
+        tables.as_pattern,
+        "indices",
+        indices,
+        {"query": query, "key": key, "value": value},
+        pair_key=pair_key,
+        pair_value=pair_value,
+        score=score,
+        bias=bias,
+        scale=scale,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        return_logsumexp=return_logsumexp,
+        implementation=implementation,
     )
-    found = options.with_sinks(found)
-    return (found["output"], found["logsumexp"]) if return_logsumexp else found["output"]

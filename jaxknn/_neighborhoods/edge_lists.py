@@ -16,6 +16,7 @@ from jaxknn._base.types import Arrays, Named, Shape
 from jaxknn._neighborhoods import seals, storing, tables
 from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
+from jaxknn._runtime.schema import axes
 
 # Each side has its own seal, so that a forward pass needs only its own sort. These are in the order
 # of the seals' rows, which csrc/ffi/decode.cc knows too.
@@ -50,12 +51,22 @@ class _EdgeGeometry(Neighborhood):
         whole = _EdgeGeometry(self.num_keys, count * self.num_queries)
         receivers = jnp.where(filled, receivers + entries * self.num_queries, -1)
         found = _sort(senders, receivers, whole)
-        if "dropout_seeds" in arrays:  # each entry's edges keep their numbers
-            seeds = join(arrays["dropout_seeds"], -2)
-            rows = jax.lax.broadcasted_iota(jnp.int32, seeds.shape, seeds.ndim - 2)
-            before = rows // jax.core.max_dim(self.num_queries, 1) * each
-            found["dropout_seeds"] = reference.advanced(seeds, -before)
+        # An entry's slots now follow those of the entries before it.
+        for name in sorted(arrays.keys() & {"dropout_seeds", "winners"}):
+            rows = join(arrays[name], axis := -len(axes(name)))
+            before = jax.lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim + axis)
+            before = before // jax.core.max_dim(self.num_queries, 1) * each
+            found[name] = rows + before if name == "winners" else reference.advanced(rows, -before)
         return whole, found
+
+    def with_pairs_as_keys(self, arrays: Arrays) -> tuple[Neighborhood, Arrays]:
+        receivers = self.reference(arrays).query_of_pairs()[..., 0, :]
+        places = jnp.arange(receivers.shape[-1] + 1, dtype=jnp.int32)
+        found = {name: arrays[name] for name in ("query_offsets", "query_order")}
+        found |= {"sorted_senders": arrays["query_order"], "key_offsets": places}
+        found |= dict.fromkeys(("senders", "key_order"), places[:-1])
+        found |= dict.fromkeys(("receivers", "sorted_receivers"), receivers)
+        return _EdgeGeometry(receivers.shape[-1], self.num_queries), found
 
     def reference(self, arrays: Arrays) -> reference.EdgeNeighbors:
         return reference.EdgeNeighbors(

@@ -50,6 +50,18 @@ class _TableGeometry(Neighborhood):
     def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays]:
         return self, {"indices": join(arrays["indices"], -2)}
 
+    def with_pairs_as_keys(self, arrays: Arrays) -> tuple[Neighborhood, Arrays]:
+        filled, count = self.reference(arrays).filled[..., 0], math.prod(self.pair_shape(arrays))
+        places = jnp.arange(count + 1, dtype=jnp.int32)
+        own = jax.lax.expand_dims(places[:-1].reshape(filled.shape[-2:]), range(filled.ndim - 2))
+        indices = jnp.where(filled, own, -1)
+        order = sharding.reshape(indices[..., None], -3, -1, (count,))[..., 0]
+        return _TableGeometry(count), {
+            "indices": indices,
+            "key_offsets": places,
+            "key_order": order,
+        }
+
     def reference(self, arrays: Arrays) -> reference.TableNeighbors:
         return reference.TableNeighbors(arrays["indices"], self.num_keys)
 
@@ -62,10 +74,27 @@ def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
 _TRANSPOSE = Operation("transpose", _transpose_definition)
 
 
+def of_indices(indices: jax.Array, num_keys: int) -> Pattern:
+    return Pattern({"indices": indices}, _TableGeometry(num_keys), strict=False)
+
+
 def sort_by_key(indices: jax.Array, num_keys: int) -> tuple[jax.Array, jax.Array]:
     """Each key's range in the stable order of a table's slots by key, and that order."""
-    arrays = _TableGeometry(num_keys).transposed({"indices": indices}, strict=False)
+    arrays = of_indices(indices, num_keys).transposed().arrays
     return arrays["key_offsets"], arrays["key_order"]
+
+
+def of_pairs(pattern: Pattern, side: str) -> Pattern:
+    """A table with a row for each pair, whose one slot holds the pair's `"keys"` or `"queries"`."""
+    neighbors, geometry = pattern.reference(), pattern.geometry
+    ends = neighbors.indices if side == "keys" else neighbors.query_of_pairs()
+    count = math.prod(pattern.pair_shape())
+    is_table = side == "keys" and isinstance(geometry, _TableGeometry)  # then its order holds too
+    ends = ends if is_table else jnp.where(neighbors.filled[..., 0], ends, -1)
+    arrays = (pattern.arrays if is_table else {}) | {
+        "indices": sharding.reshape(ends[..., None], -3, -1, (count,))
+    }
+    return Pattern(arrays, _TableGeometry(geometry.lengths(pattern.arrays)[side]), pattern.strict)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxknn._base.types import Arrays
@@ -43,6 +44,17 @@ def scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
 def aggregate(pattern: Pattern, weights: jax.Array, value: jax.Array) -> jax.Array:
     """A weight of exactly 0 is an empty slot: its row is not read."""
     return _AGGREGATE(pattern, {"pairs": weights, "key": value})["query"]
+
+
+def summed(pattern: Pattern, value: jax.Array) -> jax.Array:
+    """`aggregate` with weights of 1, which take no memory."""
+    return aggregate(pattern, jnp.ones((1, 1, value.shape[-2]), value.dtype), value)
+
+
+def sum_to_keys(pattern: Pattern, rows: jax.Array) -> jax.Array:
+    """The transpose of `summed`."""
+    known = {"pairs": jnp.ones((1, 1, rows.shape[-2]), rows.dtype), "query": rows}
+    return _TO_KEYS(pattern.transposed(), known, **{KEY_HEADS: rows.shape[-2]})["key"]
 
 
 def plain_scores(pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:

@@ -87,7 +87,7 @@ def merge(parts: list[Arrays]) -> Arrays:
     # Beside a huge log-sum-exp, its low part would be lost again.
     top = jax.lax.stop_gradient(sums.max(0))
     top = jnp.where(top == -jnp.inf, 0, top)
-    weights, rest, _ = reference.softmax(sums - top + jax.lax.stop_gradient(lows), axis=0)
+    weights, rest, _ = reference.softmax(sums - top[None] + jax.lax.stop_gradient(lows), axis=0)
     terms = [
         weights[i] * jnp.where(sums[i] == -jnp.inf, 0, x).astype(real)
         for i, x in enumerate(arrays[:count])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxknn import reference
 from jaxknn._base.types import Arrays
-from jaxknn._ops import bilinear, vjp
+from jaxknn._ops import bilinear, pair_features, vjp
 from jaxknn._runtime import sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Operation
@@ -61,14 +61,14 @@ def _slot_seeds(pattern: Pattern, x: Arrays) -> Arrays:
 def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = False) -> Arrays:
     """`scale` broadcasts against the per-pair shape."""
     x = _with_pair_bias(pattern, x)
-    scores = bilinear.scores(pattern, x["query"], x["key"])
+    scores = pair_features.scores(pattern, x)
     logits = pattern.hooks.logits(scores, scale, x.get("bias"))
     found = softmax(pattern, logits, may_fuse)
     weights = found.weights
     if "dropout_seeds" in x:
         seeds = pattern.plainly(_slot_seeds, {"dropout_seeds": x["dropout_seeds"]})["pairs"]
         weights *= pattern.hooks.dropout(seeds, weights.dtype)
-    return _results(bilinear.aggregate(pattern, weights, x["value"]), found)
+    return _results(pair_features.aggregate(pattern, weights, x), found)
 
 
 def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
@@ -167,7 +167,7 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
     pattern, inputs = vjp.made_alike(pattern, inputs)
     if implementation == "reference":
         found = pattern.plainly(_by_reference, inputs)
-    elif implementation == "steps":
+    elif implementation == "steps" or not pair_features.NAMES.isdisjoint(inputs):
         found = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
     else:
         found = _fused(pattern, inputs)

@@ -61,6 +61,10 @@ class Neighborhood(Geometry):
     def reference(self, arrays: Arrays) -> TableNeighbors:
         """The same neighborhood in plain `jax.numpy`."""
 
+    def with_pairs_as_keys(self, arrays: Arrays) -> "tuple[Neighborhood, Arrays]":
+        """The same slots, but each pair has a key of its own: its place among the flat pairs."""
+        raise NotImplementedError
+
     def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
         """The arrays, with whatever a gather by key needs beside them."""
         return arrays
@@ -94,6 +98,10 @@ class Pattern:
 
     def transposed(self) -> "Pattern":
         return dataclasses.replace(self, arrays=self.geometry.transposed(self.arrays, self.strict))
+
+    def with_pairs_as_keys(self) -> "Pattern":
+        geometry, arrays = self.geometry.with_pairs_as_keys(self.arrays)
+        return dataclasses.replace(self, geometry=geometry, arrays=arrays)
 
     def pair_shape(self) -> Shape:
         return self.geometry.pair_shape(self.arrays)

@@ -47,7 +47,7 @@ class Call:
     @property
     def by_query(self) -> bool:
         """Whether devices can share the queries out."""
-        has_queries = not {"query", "pairs", "queries"}.isdisjoint(self.names)
+        has_queries = not {"query", "key", "queries"}.isdisjoint(self.names)
         return has_queries and self.geometry.has_separate_queries
 
 

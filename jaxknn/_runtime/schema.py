@@ -17,6 +17,13 @@ PER_PAIR = QUERIES, "slots", HEADS
 _OWN_AXES = {
     "extra_key": "extra_keys key_heads dim",
     "extra_value": "extra_keys key_heads value_dim",
+    "pair_key": "queries slots key_heads dim",
+    "pair_value": "queries slots key_heads value_dim",
+    "key_features": "queries slots features",
+    "value_features": "queries slots features",
+    "key_kernel": "features key_heads dim",
+    "value_kernel": "features key_heads value_dim",
+    "vector": "heads dim",
     "extra_seeds": "queries heads",
     "key_sample": "first_key key_heads first_column",
     "vectors": "queries slots axes",
@@ -79,6 +86,8 @@ def result_types(
 ) -> Buffers:
     """`given` are the lengths of axes that no operand has, and `wanted` the optional results."""
     batch, lengths = batch_shape(operands), _lengths(operands) | dict(given)
+    if heads := lengths.get(HEADS, lengths.get(KEY_HEADS)):  # a pool's are equally many
+        lengths = dict.fromkeys((HEADS, KEY_HEADS), heads) | lengths
     feature = next((operands[k].dtype for k in ("key", "query", "points") if k in operands), None)
 
     def type_of(name: str) -> jax.ShapeDtypeStruct:

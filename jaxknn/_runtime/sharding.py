@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -167,6 +167,15 @@ def unsplit(array: jax.Array, *whole_axes: int) -> jax.Array:
         return array
     spec = PartitionSpec(*(None if i in whole else x for i, x in enumerate(sharding.spec)))
     return _reshard({"x": array}, sharding.mesh, (("x", spec),))["x"]
+
+
+def split_like(arrays: list[jax.Array], others: Sequence[jax.Array]) -> list[jax.Array]:
+    """Splits the first axis of whole arrays, if that of any of the others is split explicitly."""
+    for sharding in (jax.typeof(x).sharding for x in others):
+        if sharding.spec[0] is not None:
+            target = sharding.update(spec=PartitionSpec(sharding.spec[0]))
+            return [jax.sharding.reshard(x, target) for x in arrays]
+    return arrays
 
 
 def broadcast_alike(arrays: list[jax.Array], shape: Shape) -> list[jax.Array]:

@@ -91,7 +91,7 @@ def run(
     def joined(name: str, x: jax.Array) -> jax.Array:
         if (axis := _query_axis(geometry, name)) is None:
             return x
-        if name != "bias":
+        if name not in ("bias", "pairs"):  # which alone may broadcast
             return join(x, axis)
         x = x.astype(types["d_bias"].dtype) if "d_bias" in types else x
         if all(x.shape[i] == 1 for i in (*inner, axis)):

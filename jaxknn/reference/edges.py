@@ -39,18 +39,20 @@ class EdgeNeighbors(TableNeighbors):
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, 1), (0, 0)])
         return jnp.take_along_axis(rows, receivers, -2)[..., None, :, :]
 
-    def row_max(self, logits: jax.Array) -> jax.Array:
-        """The largest of each query's logits, `[..., queries, heads]`."""
+    def query_of_pairs(self) -> jax.Array:
+        return self._receivers.indices
+
+    def row_max(self, numbers: jax.Array) -> jax.Array:
         count = self._receivers.num_keys
 
-        def largest(receivers: jax.Array, logits: jax.Array) -> jax.Array:
-            return jax.ops.segment_max(logits, receivers, count)
+        def largest(receivers: jax.Array, numbers: jax.Array) -> jax.Array:
+            return jax.ops.segment_max(numbers, receivers, count)
 
         receivers = times(
-            self._receivers.indices[..., 0, :, None], jnp.ones((1,) * (logits.ndim - 1), jnp.int32)
+            self._receivers.indices[..., 0, :, None], jnp.ones((1,) * (numbers.ndim - 1), jnp.int32)
         )
         return jnp.vectorize(largest, signature="(e),(e,h)->(q,h)")(
-            receivers[..., 0], logits[..., 0, :, :]
+            receivers[..., 0], numbers[..., 0, :, :]
         )
 
     def softmax(self, logits: jax.Array) -> Softmax:

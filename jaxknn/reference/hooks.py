@@ -24,14 +24,23 @@ def scramble(words: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Hooks:
-    """The static options of one call. 0 turns each off."""
+    """The static options of one call. A cap or a rate of 0 is off."""
 
     soft_cap: float = 0
     dropout_rate: float = 0
+    negative_slope: float = 0  # of an additive score, if the call has a vector
 
     def describe(self) -> str:
         """What follows the geometry in the handler's attribute."""
-        return "".join(f" {k} {x!r}" for k, x in dataclasses.asdict(self).items() if x)
+        settings = {"soft_cap": self.soft_cap, "dropout_rate": self.dropout_rate}
+        return "".join(f" {name} {x!r}" for name, x in settings.items() if x)
+
+    def scores(self, queries: jax.Array, keys: jax.Array, vector: jax.Array | None) -> jax.Array:
+        """From rows of pairs. An additive score has a vector, `[..., heads, dim]`."""
+        if vector is None:
+            return (queries * keys).sum(-1)
+        terms = jax.nn.leaky_relu(queries + keys, self.negative_slope)
+        return (vector[..., None, None, :, :] * terms).sum(-1)
 
     def logits(self, scores: jax.Array, scale: jax.Array, bias: Any = None) -> jax.Array:
         """`scale` and `bias` broadcast against `scores`."""

@@ -1,6 +1,8 @@
 """The reference for index tables. It forms the gathered rows, `[queries, slots, heads, dim]`."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +19,30 @@ def _with_rank(x: jax.Array, rank: int) -> jax.Array:
     return jax.lax.expand_dims(x, range(rank - x.ndim))
 
 
+def lowest(dtype: Any) -> Any:
+    return -jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
+
+
 def times(a: jax.Array, b: jax.Array) -> jax.Array:
     return _with_rank(a, b.ndim) * _with_rank(b, a.ndim)
 
 
-def keep(mask: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
+def keep(mask: jax.Array, x: jax.Array, otherwise: Any = 0) -> jax.Array:
     return jnp.where(_with_rank(mask, x.ndim), _with_rank(x, mask.ndim), otherwise)
+
+
+def pair_rows(side: str, x: Mapping[str, jax.Array], seen: jax.Array, heads: int) -> Any:
+    """What each pair adds to its `"key"` or `"value"`: an array, features times a kernel, or 0."""
+    if f"{side}_kernel" in x:
+        features = keep(seen.any(-2), x[f"{side}_features"])
+        rows = jnp.einsum(
+            "...qsf,...fhd->...qshd", features, x[f"{side}_kernel"], precision="highest"
+        )
+    elif f"pair_{side}" in x:
+        rows = _widen(x[f"pair_{side}"])
+    else:
+        return 0
+    return keep(seen, jnp.repeat(rows, heads // rows.shape[-2], axis=-2))
 
 
 @dataclasses.dataclass
@@ -70,14 +90,26 @@ class TableNeighbors:
         return self.from_queries(rows[..., None])[..., 0]
 
     def owners(self, rows: jax.Array) -> jax.Array:
-        """The same for integers."""
+        """The same in any dtype, for rows with the neighborhood's batch axes or more."""
         return rows[..., None, :]
+
+    def query_of_pairs(self) -> jax.Array:
+        """It broadcasts against the indices."""
+        shape = *[1] * (self.indices.ndim - 2), self.indices.shape[-2], 1
+        return jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)
+
+    def row_max(self, numbers: jax.Array) -> jax.Array:
+        """The largest of each query's per-pair numbers, `[..., queries, heads]`."""
+        return numbers.max(-2, initial=lowest(numbers.dtype))
+
+    def slots(self, rank: int) -> jax.Array:
+        """Each slot's number, made to broadcast against per-pair arrays of that rank."""
+        shape = *[1] * (rank - 2), self.indices.shape[-1], 1
+        return jax.lax.broadcasted_iota(jnp.int32, shape, rank - 2)
 
     def slot_seeds(self, seeds: jax.Array) -> jax.Array:
         """Dropout's seed for each pair and head, from those of the rows."""
-        seeds = self.owners(seeds)
-        shape = *[1] * (seeds.ndim - 2), self.indices.shape[-1], 1
-        return advanced(seeds, jax.lax.broadcasted_iota(jnp.int32, shape, seeds.ndim - 2))
+        return advanced(self.owners(seeds), self.slots(seeds.ndim + 1))
 
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         products = times(self.from_queries(query), self.from_keys(key, query.shape[-2]))
@@ -109,13 +141,22 @@ class TableNeighbors:
         scale: jax.Array,
         bias: jax.Array | None = None,
         dropout_seeds: jax.Array | None = None,
+        **pairs: jax.Array,
     ) -> tuple[jax.Array, Softmax]:
-        """The output and its softmax. All have equally many batch axes; `scale` has only those."""
+        """The output and its softmax. All have equally many batch axes; `scale` has only those.
+
+        `pairs` are the arrays of pair keys, pair values and an additive score: see `pair_rows`.
+        """
         heads = query.shape[-2]
         seen = (self.filled if bias is None else self.filled & (bias != -jnp.inf))[..., None]
         queries = keep(seen, self.from_queries(query))
         keys, values = (keep(seen, self.from_keys(x, heads)) for x in (key, value))
-        logits = hooks.logits((queries * keys).sum(-1), scale[..., None, None, None], bias)
+        keys, values = (
+            rows + pair_rows(side, pairs, seen, heads)
+            for side, rows in (("key", keys), ("value", values))
+        )
+        scores = hooks.scores(queries, keys, pairs.get("vector"))
+        logits = hooks.logits(scores, scale[..., None, None, None], bias)
         found = self.softmax(logits)
         weights = found.weights
         if dropout_seeds is not None:

@@ -62,9 +62,12 @@ def test_every_16_bit_number_converts_like_numpy(kernels, dtype):
 
 
 @pytest.mark.parametrize("implementation", ["kernel", "steps", "reference"])
-def test_strict_promotion_modes(implementation):
+@pytest.mark.parametrize("has_options", [False, True])
+def test_strict_promotion_modes(implementation, has_options):
     inputs, indices = table_problem("bfloat16", bias=True)
     inputs["query"] = inputs["query"][None]
+    shapes = {"sinks": 2, "pair_key": (19, 6, 1, 16), "vector": (2, 16)} if has_options else {}
+    inputs |= {name: normal(0, shape, "bfloat16") for name, shape in shapes.items()}
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         got = with_gradients(attend)(inputs, indices, implementation)
     assert_close(got, oracle(with_gradients(attend), inputs, indices), "bfloat16")

@@ -51,20 +51,30 @@ def attention(
     soft_cap=None,
     sink=-np.inf,
     kept=1,
+    pair_key=0,
+    pair_value=0,
+    additive=None,
 ):
     """`pairs` is (queries, keys), without empty slots. `d_scale` has a term for each pair."""
     i, j = pairs
-    scores, by_query, by_key = _scores(metric, query[i], key[j])
+    keys, values = key[j] + pair_key, value[j] + pair_value
+    scores, by_query, by_key = _scores(metric, query[i], keys)
+    by_vector = 0
+    if additive:
+        (vector, negative_slope), sums = additive, query[i] + keys
+        slopes = np.where(sums < 0, negative_slope, 1)
+        by_vector, by_query, by_key = slopes * sums, slopes * vector, slopes * vector
+        scores = by_vector @ vector
     capped = soft_cap * np.tanh(scale * scores / soft_cap) if soft_cap else scale * scores
     slope = 1 - np.square(capped / soft_cap) if soft_cap else 1
     logits, logsumexp = capped + bias, np.full(len(query), sink)
     np.logaddexp.at(logsumexp, i, logits)
     weights = np.exp(logits - logsumexp[i])
-    d_weights = d_weights + kept * (d_output[i] * value[j]).sum(-1)
+    d_weights = d_weights + kept * (d_output[i] * values).sum(-1)
     delta = _sum_by(i, weights * d_weights, len(query)) - d_logsumexp
     d_logits = weights * (d_weights - delta[i])
     d_scores, dropped = (scale * slope * d_logits)[:, None], (kept * weights)[:, None]
-    output = _sum_by(i, dropped * value[j], len(query))
+    output = _sum_by(i, dropped * values, len(query))
     return {
         "output": output,
         "logsumexp": logsumexp,
@@ -76,6 +86,9 @@ def attention(
         "d_scale": slope * d_logits * scores,
         "d_sink": -np.exp(sink - logsumexp) * delta,
         "d_bias": d_logits,
+        "d_pair_key": d_scores * by_key,
+        "d_pair_value": dropped * d_output[i],
+        "d_vector": (d_scores * by_vector).sum(0),
         # Each term is a difference of products of about this size.
         "cancelled": weights * d_weights * scores,
         # Of what d_bias gains from errors of the output's own size. A row's pairs share them, and

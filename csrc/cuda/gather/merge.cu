@@ -3,6 +3,7 @@
 // In a softmax, a split's sums count times exp(its row_max - the row's). A block takes one row at a
 // time: its threads stride over the splits, and combine in shared memory between two block
 // barriers.
+#include "common/pooling.h"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/splits.cuh"
 
@@ -26,6 +27,27 @@ __device__ Real over_block(Real value, int width, Combine combine) {
   value = parts[lane];
   for (int warp = 1; warp < kWarps; ++warp) value = combine(value, parts[warp * kWarpSize + lane]);
   return value;
+}
+
+// A thread takes a column through all the splits, in their order.
+template <class T>
+__device__ void merge_maxima(const Problem& p, const Splits& splits, int entry, int first,
+                             const SplitLead& lead) {
+  using Real = RealOf<T>;
+  for (int column = threadIdx.x; column < p.dim; column += kThreads) {
+    Real best = 0;
+    int winner = -1;
+#pragma unroll 8
+    for (int i = 0; i < lead.splits; ++i) {
+      const Real* const own = splits.record<Real>(entry, first + i, 0) + RowSums::kNumbers + column;
+      const Real x = own[0];
+      const int slot = slot_in(own[p.dim]);
+      if (slot >= 0 && (winner < 0 || beats(x, best))) best = x, winner = slot;
+    }
+    const int64_t at = int64_t{lead.token} * p.dim + column;
+    p.query.at<T>(entry)[at] = narrow<T>(winner < 0 ? 0 : p.sign * best);
+    if (p.winners) p.winners.at<int>(entry)[at] = winner;
+  }
 }
 
 template <class T>
@@ -87,7 +109,7 @@ __device__ void merge_row(const Problem& p, const Splits& splits, const RowSums&
 }
 
 // A block looks at splits that lie far apart, since long rows tend to come together.
-template <class T>
+template <class T, bool kMaxima>
 __global__ void __launch_bounds__(kThreads)
     merge_kernel(const __grid_constant__ Problem p, const __grid_constant__ Splits splits,
                  const __grid_constant__ RowSums sums, const int all_splits) {
@@ -98,7 +120,11 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0, split = blockIdx.x; split < all_splits; ++i, split += gridDim.x) {
     if (leads[i].splits == 0) continue;
     for (int head = blockIdx.y; head < splits.heads; head += gridDim.y) {
-      merge_row<T>(p, splits, sums, split / splits.count, split % splits.count, leads[i], head);
+      if constexpr (kMaxima) {
+        merge_maxima<T>(p, splits, split / splits.count, split % splits.count, leads[i]);
+      } else {
+        merge_row<T>(p, splits, sums, split / splits.count, split % splits.count, leads[i], head);
+      }
     }
   }
 }
@@ -112,8 +138,10 @@ void merge_splits(const Problem& p, const Splits& splits, const RowSums& sums, S
   const int blocks = clamp(ceil_div(4 * this_device().multiprocessors, heads),
                            ceil_div(all_splits, kThreads), all_splits);
   with_float_type(p.dtype, [&](auto element) {
-    launch(merge_kernel<decltype(element)>, Grid(blocks, heads, kThreads, kSharedBytes), stream, p,
-           splits, sums, all_splits);
+    using T = decltype(element);
+    const bool maxima = sums.numbers == RowSums::Numbers::kMaximum;
+    launch(maxima ? merge_kernel<T, true> : merge_kernel<T, false>,
+           Grid(blocks, heads, kThreads, kSharedBytes), stream, p, splits, sums, all_splits);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/gather/choice.cuh"
 #include "cuda/gather/offsets.cuh"
+#include "cuda/gather/pool.cuh"
 #include "cuda/gather/steps.cuh"
 #include "cuda/gather/table_sums.cuh"
 #include "cuda/gather/tiles.cuh"
@@ -18,6 +19,13 @@ void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) 
   if constexpr (!L::kPacked || !std::is_same_v<G, Table>)
     return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
   throw std::logic_error("no gather kernel is built for this aggregate");
+}
+
+template <class L, class G>
+void launch_pooling(Pass pass, const Problem& p, const G& geometry, Stream stream) {
+  if (pass == Pass::kPool) return launch_gather<Pool<L>, L>(p, geometry, stream);
+  if (pass == Pass::kPick) return launch_gather<Pick<L, Side::kQueries>, L>(p, geometry, stream);
+  launch_gather<Pick<L, Side::kKeys>, L>(p, geometry, stream);
 }
 
 template <class L, class G>
@@ -42,6 +50,9 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
     }
   }
   const auto run = [&](const auto& kind) {
+    if (is_pooling(pass))
+      return with_column_layout<T>(
+          p, [&](auto layout) { launch_pooling<decltype(layout)>(pass, p, kind, stream); });
     if (!is_fused(pass))
       return with_layout<T>(
           p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });

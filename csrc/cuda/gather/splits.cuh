@@ -13,8 +13,9 @@ namespace jaxknn::gpu {
 // What a kernel sums over a row. A record holds the numbers, and then up to two rows of features.
 struct RowSums {
   static constexpr int kNumbers = 3;
-  // With LogitSums, a second row of features is the mean key, which corrects the first.
-  enum class Numbers { kNone, kSoftmax, kLogitSums };
+  // With LogitSums, a second row of features is the mean key, which corrects the first. With a
+  // maximum, it holds the winning slots.
+  enum class Numbers { kNone, kSoftmax, kLogitSums, kMaximum };
 
   Operand features[2];
   int dims[2];
@@ -22,6 +23,16 @@ struct RowSums {
 
   JAXKNN_PORTABLE int record_size() const { return kNumbers + dims[0] + dims[1]; }
 };
+
+// A record holds a slot in the bits of a number.
+template <class Real>
+JAXKNN_DEVICE Real slot_as(int slot) {
+  return bit_cast<Real>(std::conditional_t<sizeof(Real) == 8, int64_t, int>{slot});
+}
+template <class Real>
+JAXKNN_DEVICE int slot_in(Real number) {
+  return static_cast<int>(bit_cast<std::conditional_t<sizeof(Real) == 8, int64_t, int>>(number));
+}
 
 // For a row's first split, the row and how many splits it has. For other splits, no splits.
 struct SplitLead {
