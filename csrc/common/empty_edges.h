@@ -6,22 +6,22 @@
 
 namespace jaxknn {
 
-inline const PairOperand* pair_results(Pass pass, const Problem& p) {
-  const PairOperand& results = pass == Pass::kScores ? p.pairs : p.d_bias;
-  return results ? &results : nullptr;
-}
-
 struct ClearEmptyEdges {
   Edges edges;
   Batch batch;
-  PairOperand results;
+  Operand results;
   int halves;  // the 16-bit units in one edge's results
 
-  ClearEmptyEdges(const Problem& p, const Edges& edges, const PairOperand& results)
-      : edges(edges),
-        batch(p.batch),
-        results(results),
-        halves(p.heads * (results.narrow ? 2 : larger(size_of(p.dtype), 4)) / 2) {}
+  // Calls `body` with one for each per-pair result of a pass.
+  template <class Body>
+  static void for_each(Pass pass, const Problem& p, const Edges& edges, Body body) {
+    const Operand numbers = pass == Pass::kScores ? p.pairs : p.d_bias;
+    for (const Operand& results : {numbers, p.d_pair_key, p.d_pair_value}) {
+      if (results)
+        body(ClearEmptyEdges{edges, p.batch, results,
+                             static_cast<int>(results.entry_bytes / edges.pairs / 2)});
+    }
+  }
 
   // For one of `workers` that share a batch entry.
   JAXKNN_PORTABLE void operator()(int entry, int worker, int workers) const {

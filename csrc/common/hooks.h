@@ -2,6 +2,7 @@
 // weight. All kernels call these, on the CPU and on the GPU. jaxknn/reference/hooks.py is their
 // twin.
 //
+//   score = q . k, or with a pair's own rows or an additive score, the sum of ScoreTerm::value
 //   logit = score_mod(scale * score) + bias, or -inf where the mask hides the pair
 //   weight = exp(logit - logsumexp)
 //   output = sum of weight * weight_mod(slot) * value
@@ -12,6 +13,30 @@
 #include "common/numeric.h"
 
 namespace jaxknn {
+
+// One column's share of a score, and its derivatives. `key` includes the pair's own.
+template <class X>
+struct ScoreTerm {
+  X value, by_query, by_key, by_vector;
+};
+
+struct DotScore {
+  template <class X>
+  JAXKNN_PORTABLE ScoreTerm<X> operator()(X query, X key, X) const {
+    return {query * key, key, query, X{}};
+  }
+};
+
+template <class Real>
+struct AdditiveScore {
+  Real negative_slope;
+
+  template <class X>
+  JAXKNN_PORTABLE ScoreTerm<X> operator()(X query, X key, X vector) const {
+    const X sum = query + key, slope = sum < 0 ? X{} + negative_slope : X{} + 1;
+    return {vector * slope * sum, vector * slope, vector * slope, slope * sum};
+  }
+};
 
 // The step between the scaled score and the bias, like FlashAttention's `score_mod`: a soft cap.
 struct ScoreMod {

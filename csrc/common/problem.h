@@ -71,8 +71,24 @@ struct Problem {
   Mods mods;
   Operand dropout_seeds;  // [queries, heads]
 
+  // [pairs, heads, dim or value_dim]. One array may be both, and then has one gradient.
+  Operand pair_key, pair_value, d_pair_key, d_pair_value;
+  int pair_stride;   // a pair's place is query * pair_stride + slot
+  Operand vector;    // [heads, dim]: of an additive score
+  Operand d_vector;  // [keys, heads, dim]: each key's share
+  Setting negative_slope;
+
   Operand winners;  // [queries, heads, dim]: the slot that a pool took each number from, or -1
   float sign;       // a pool takes the largest of sign * value
+
+  // Then the key has as many heads as the query.
+  JAXKNN_PORTABLE bool has_pair_terms() const { return pair_key || pair_value || vector; }
+
+  // Calls `body` with the function that gives a column's ScoreTerm.
+  template <class Real, class Body>
+  JAXKNN_PORTABLE void with_score(Body body) const {
+    vector ? body(AdditiveScore<Real>{negative_slope.as<Real>()}) : body(DotScore{});
+  }
 };
 
 // Adds what a row's excess has beside the call's d_logits. An empty row's cotangent means nothing.

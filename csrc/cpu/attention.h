@@ -1,16 +1,17 @@
 // Fused attention: the forward pass, and the backward pass as a gather by query and one by key.
 //
 // A kernel is built for one batch entry, and `run` does one (token, head). `sums` is scratch for
-// two rows of numbers, which each run finds and leaves zeroed.
+// three rows of numbers, which each run finds and leaves zeroed. A bare one has no mods or pair
+// terms.
 #pragma once
 
 #include <numeric>
 
-#include "cpu/links.h"
+#include "cpu/pair_terms.h"
 
 namespace jaxknn::cpu {
 
-template <class M>
+template <class M, bool kBare = false>
 struct Attention : AllFeatures<typename M::Element> {
   using T = typename M::Element;
   using Real = typename M::Real;
@@ -70,32 +71,30 @@ struct Attention : AllFeatures<typename M::Element> {
   const Problem& p;
   const int entry;
   const Pairs<T> bias;
-  const Hooks<Math, Real> hooks;
+  const Hooks<Math, Real, kBare> hooks;
   const uint32_t* const seeds;
   Real* const logsumexp;
   Real* const lse_lo;
 };
 
-template <class M>
+template <class M, bool kBare>
 struct Forward {
   using T = typename M::Element;
   using Real = typename M::Real;
   static constexpr Side kSide = Side::kQueries;
 
-  const Attention<M> a;
+  const Attention<M, kBare> a;
 
   Forward(const Problem& p, int entry) : a(p, entry) {}
 
   template <class Row>
   void run(const Row& row, int token, int head, Real* sums) const {
-    const int key_head = a.p.group.quotient(head);
     Real row_max = kLowest<Real>, row_sum = 0;
     for_each_links<M, kSide>(
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
-          const T* rows[kBlock];
+          const PairTerms<M, kSide, kBare> pairs(a.p, a, a.entry, links, token, head);
           Real weight[kBlock];
-          links.point(a.key, key_head, rows);
-          M::dots(a.query.row(token, head), rows, links.count, a.p.dim, weight);
+          pairs.scores(weight);
           for (int i = 0; i < links.count; i += M::kWidth)
             store<M::kWidth>(weight + i, a.logits(links, weight, i));
           const Real old_max = row_max;
@@ -105,8 +104,7 @@ struct Forward {
           const Real decay = row_sum == 0 ? 0 : std::exp(old_max - row_max);
           row_sum = decay * row_sum + std::accumulate(weight, weight + links.count, Real{0});
           a.template drop<kSide>(links, token, head, weight);
-          links.point(a.value, key_head, rows);
-          M::accumulate(sums, decay, weight, rows, links.count, a.p.value_dim);
+          pairs.add_values(sums, decay, weight);
         });
     const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
     M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
@@ -114,13 +112,13 @@ struct Forward {
   }
 };
 
-template <class M>
+template <class M, bool kBare>
 struct BackwardByQuery {
   using T = typename M::Element;
   using Real = typename M::Real;
   static constexpr Side kSide = Side::kQueries;
 
-  const Attention<M> a;
+  const Attention<M, kBare> a;
   const Features<T> d_query;
   const Pairs<T> d_bias;
 
@@ -130,23 +128,20 @@ struct BackwardByQuery {
   template <class Row>
   void run(const Row& row, int token, int head, Real* sums) const {
     const Problem& p = a.p;
-    const int key_head = p.group.quotient(head);
-    const T* d_output = a.d_output.row(token, head);
     const RowTerms<Real> terms = a.start_backward(token, head);
     const Real lse_lo = a.lse_lo[a.row_of(token, head)];
     Real* const mean_key = sums + p.dim;
 
     if (d_bias) d_bias.clear(token, row, head);
+    const bool writes_rows = !kBare && (p.d_pair_key || p.d_pair_value);
+    if (writes_rows) PairTerms<M, kSide, kBare>::clear_gradients(p, a.entry, row, token, head);
     LogitSums<double> whole;
     for_each_links<M, kSide>(
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
-          const T* rows[kBlock];
+          const PairTerms<M, kSide, kBare> pairs(p, a, a.entry, links, token, head);
           Real score[kBlock], weight[kBlock], d_logit[kBlock], d_score[kBlock], sloped[kBlock];
-          links.point(a.value, key_head, rows);
-          M::dots(d_output, rows, links.count, p.value_dim, d_logit);
+          pairs.d_weights(d_logit), pairs.scores(score);
           a.template drop<kSide>(links, token, head, d_logit);
-          links.point(a.key, key_head, rows);
-          M::dots(a.query.row(token, head), rows, links.count, p.dim, score);
           for (int i = 0; i < links.count; i += M::kWidth) {
             const auto weights = a.hooks.weight(a.logits(links, score, i), terms.logsumexp, lse_lo);
             const auto d_logits =
@@ -158,8 +153,8 @@ struct BackwardByQuery {
             store<M::kWidth>(sloped + i, slope(weights)),
                 store<M::kWidth>(score + i, slope(scores));
           }
-          M::accumulate(sums, 1, d_score, rows, links.count, p.dim);
-          if (kCorrectsDelta<T>) M::accumulate(mean_key, 1, sloped, rows, links.count, p.dim);
+          pairs.add_slopes(sums, d_score);
+          if (kCorrectsDelta<T>) pairs.add_slopes(mean_key, sloped);
           LogitSums<Real> part;  // on its own first, which keeps a long row's rounding error small
           for (int i = 0; (kCorrectsDelta<T> || p.d_scale) && i < links.count; ++i)
             part.add(weight[i], d_logit[i], score[i]);
@@ -168,6 +163,9 @@ struct BackwardByQuery {
           for (int i = 0; d_bias && i < links.count; ++i) {
             d_bias.store(token, links.slot[i], head, d_logit[i]);
           }
+          if (!writes_rows) return;
+          a.template drop<kSide>(links, token, head, weight);
+          pairs.write_gradients(a.hooks.scale, d_score, weight);
         });
     const Real excess = a.finish_backward(token, head, terms, whole);
     if (kCorrectsDelta<T>) M::take_away(sums, excess, mean_key, p.dim);
@@ -175,33 +173,32 @@ struct BackwardByQuery {
   }
 };
 
-template <class M>
+template <class M, bool kBare>
 struct BackwardByKey {
   using T = typename M::Element;
   using Real = typename M::Real;
   static constexpr Side kSide = Side::kKeys;
 
-  const Attention<M> a;
-  const Features<T> d_key, d_value;
+  const Attention<M, kBare> a;
+  const Features<T> d_key, d_value, d_vector;
 
   BackwardByKey(const Problem& p, int entry)
       : a(p, entry),
         d_key(p, p.d_key, entry, kSide, p.dim),
-        d_value(p, p.d_value, entry, kSide, p.value_dim) {}
+        d_value(p, p.d_value, entry, kSide, p.value_dim),
+        d_vector(p, p.d_vector, entry, kSide, p.dim) {}
 
   template <class Row>
   void run(const Row& row, int token, int key_head, Real* sums) const {
     const Problem& p = a.p;
     const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(a.entry);
+    Real* const vector_sums = sums + p.dim + p.value_dim;
     for (int head = key_head * p.group.value(); head < (key_head + 1) * p.group.value(); ++head) {
       for_each_links<M, kSide>(
           row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
-            const T *queries[kBlock], *d_outputs[kBlock];
+            const PairTerms<M, kSide, kBare> pairs(p, a, a.entry, links, token, head);
             Real weight[kBlock], d_logit[kBlock];
-            links.point(a.query, head, queries);
-            links.point(a.d_output, head, d_outputs);
-            M::dots(a.key.row(token, key_head), queries, links.count, p.dim, weight);
-            M::dots(a.value.row(token, key_head), d_outputs, links.count, p.value_dim, d_logit);
+            pairs.scores(weight), pairs.d_weights(d_logit);
             a.template drop<kSide>(links, token, head, d_logit);
             for (int first = 0; first < links.count; first += M::kWidth) {
               typename M::V logsumexp, delta, lse_lo = {};
@@ -220,12 +217,14 @@ struct BackwardByKey {
               store<M::kWidth>(d_logit + first, a.hooks.slope(scores)(d_logits));
             }
             a.template drop<kSide>(links, token, head, weight);
-            M::accumulate(sums, 1, d_logit, queries, links.count, p.dim);
-            M::accumulate(sums + p.dim, 1, weight, d_outputs, links.count, p.value_dim);
+            pairs.add_slopes(sums, d_logit), pairs.add_values(sums + p.dim, 1, weight);
+            pairs.add_vector_slopes(vector_sums, d_logit);
           });
     }
     M::flush(d_key.row(token, key_head), a.hooks.scale, sums, p.dim);
     M::flush(d_value.row(token, key_head), 1, sums + p.dim, p.value_dim);
+    if (!kBare && p.d_vector)
+      M::flush(d_vector.row(token, key_head), a.hooks.scale, vector_sums, p.dim);
   }
 };
 

@@ -21,13 +21,16 @@ Choice Backend::attend(const AttentionTask& task) const {
   if (problem.batch.size == 0) return choice;
   if (choice.family == Family::kWindowPatches)
     return attend_in_patches(pass, problem, *window, workers), choice;
-  const Edges* edges = std::get_if<Edges>(&geometry);
-  if (const PairOperand* results = pair_results(pass, problem); edges && results) {
-    const ClearEmptyEdges clear(problem, *edges, *results);
-    for (int entry = 0; entry < problem.batch.size; ++entry) clear(entry, 0, 1);
+  if (const Edges* edges = std::get_if<Edges>(&geometry)) {
+    ClearEmptyEdges::for_each(pass, problem, *edges, [&](const ClearEmptyEdges& clear) {
+      for (int entry = 0; entry < problem.batch.size; ++entry) clear(entry, 0, 1);
+    });
   }
   with_target([&](auto target) {
     with_float_type(problem.dtype, [&](auto element) {
+      if (is_rare(pass, problem))
+        return run_rare_pass<decltype(target), decltype(element)>(pass, problem,
+                                                                  AnyGeometry(geometry), workers);
       const auto run = [&](const auto& kind) {
         run_pass<decltype(target), decltype(element)>(pass, problem, kind, workers);
       };

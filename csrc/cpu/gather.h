@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cpu/any_geometry.h"
 #include "cpu/attention.h"
 #include "cpu/pool.h"
 #include "cpu/rows.h"
@@ -34,7 +35,7 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
   constexpr Side kSide = Kernel::kSide;
   const int tokens = kSide == Side::kQueries ? p.queries : p.keys;
   const int heads = kSide == Side::kQueries ? p.heads : p.key_heads;
-  std::vector<typename Kernel::Real> sums(p.dim + larger(p.dim, p.value_dim));
+  std::vector<typename Kernel::Real> sums(2 * p.dim + larger(p.dim, p.value_dim));
   for (int entry = static_cast<int>(begin / tokens); int64_t{entry} * tokens < end; ++entry) {
     const Kernel kernel(p, entry);
     const AllFeatures<typename Kernel::T> features(p, entry);
@@ -42,7 +43,8 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
     const int64_t offset = int64_t{entry} * tokens;
     const int last = static_cast<int>(smaller<int64_t>(end - offset, tokens));
     for (int token = static_cast<int>(larger<int64_t>(begin - offset, 0)); token < last; ++token) {
-      if constexpr (std::is_same_v<G, Table> || std::is_same_v<G, Edges>) {
+      if constexpr (std::is_same_v<G, Table> || std::is_same_v<G, Edges> ||
+                    std::is_same_v<G, AnyGeometry>) {
         if (token + 1 < last) prefetch<kSide>(features, row_of(token + 1));
       }
       const auto row = row_of(token);
@@ -65,6 +67,13 @@ void run_kernel(const Problem& p, const G& geometry, const Workers& workers) {
   });
 }
 
+template <class Target, class M, bool kBare, class G>
+void run_fused(Pass pass, const Problem& p, const G& geometry, const Workers& workers) {
+  if (pass == Pass::kForward) return run_kernel<Target, Forward<M, kBare>>(p, geometry, workers);
+  run_kernel<Target, BackwardByQuery<M, kBare>>(p, geometry, workers);
+  if (p.d_key) run_kernel<Target, BackwardByKey<M, kBare>>(p, geometry, workers);
+}
+
 template <class Target, class T, class G>
 void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& workers) {
   using M = RowMath<T, Target::kVectorBytes>;
@@ -73,16 +82,25 @@ void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& wor
     run_kernel<Target, Aggregate<M, Side::kQueries>>(p, geometry, workers);
   if (pass == Pass::kAggregateToKeys)
     run_kernel<Target, Aggregate<M, Side::kKeys>>(p, geometry, workers);
+  // A window's fused passes run on patches.
+  if constexpr (!std::is_same_v<G, Window>) {
+    if (is_fused(pass)) run_fused<Target, M, true>(pass, p, geometry, workers);
+  }
+}
+
+// The kernels that are not worth a build for each geometry.
+inline bool is_rare(Pass pass, const Problem& p) {
+  return is_pooling(pass) || p.mods.apply() || p.has_pair_terms();
+}
+
+template <class Target, class T>
+void run_rare_pass(Pass pass, const Problem& p, const AnyGeometry& geometry,
+                   const Workers& workers) {
+  using M = RowMath<T, Target::kVectorBytes>;
   if (pass == Pass::kPool) run_kernel<Target, Pool<M>>(p, geometry, workers);
   if (pass == Pass::kPick) run_kernel<Target, Pick<M, Side::kQueries>>(p, geometry, workers);
   if (pass == Pass::kPickToKeys) run_kernel<Target, Pick<M, Side::kKeys>>(p, geometry, workers);
-  // A window's fused passes run on patches.
-  if constexpr (!std::is_same_v<G, Window>) {
-    if (pass == Pass::kForward) run_kernel<Target, Forward<M>>(p, geometry, workers);
-    if (pass != Pass::kBackward) return;
-    run_kernel<Target, BackwardByQuery<M>>(p, geometry, workers);
-    if (p.d_key) run_kernel<Target, BackwardByKey<M>>(p, geometry, workers);
-  }
+  if (is_fused(pass)) run_fused<Target, M, false>(pass, p, geometry, workers);
 }
 
 }  // namespace jaxknn::cpu

@@ -91,6 +91,15 @@ struct Links {
   }
 };
 
+// Calls `body(count, column)` on a row's columns, with a constant `count` of them at a time.
+template <class M, class Body>
+void for_each_columns(int dim, Body body) {
+  int column = 0;
+  for (; column + M::kWidth <= dim; column += M::kWidth)
+    body(std::integral_constant<int, M::kWidth>(), column);
+  for (; column < dim; ++column) body(std::integral_constant<int, 1>(), column);
+}
+
 // Calls `body` on each non-empty block. A link whose entry in `numbers` is `empty` is left out.
 template <class M, Side kSide, class Row, class Body>
 void for_each_links(const Row& row, int own_token, int head,

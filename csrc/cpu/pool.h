@@ -7,15 +7,6 @@
 
 namespace jaxknn::cpu {
 
-// Calls `body(count, column)` on a row's columns, with a constant `count` of them at a time.
-template <class M, class Body>
-void for_each_columns(int dim, Body body) {
-  int column = 0;
-  for (; column + M::kWidth <= dim; column += M::kWidth)
-    body(std::integral_constant<int, M::kWidth>(), column);
-  for (; column < dim; ++column) body(std::integral_constant<int, 1>(), column);
-}
-
 template <class M>
 struct Pool {
   using T = typename M::Element;
@@ -29,30 +20,34 @@ struct Pool {
 
   template <class Row>
   void run(const Row& row, int token, int, Real* best) const {
-    const Real sign = s.p.sign;
     int* const slots = winners.data ? winners.row(token, 0) : nullptr;
     bool is_empty = true;
     for_each_links<M, kSide>(row, token, 0, s.pairs, 0, [&](const auto& links) {
-      const T* rows[kBlock];
-      links.point(s.key, 0, rows);
-      for_each_columns<M>(s.p.dim, [&](auto count, int at) {
-        constexpr int kCount = count;
-        using Slots = Vector<int, kCount>;
-        auto top = is_empty ? sign * load<kCount>(rows[0] + at) : load<kCount>(best + at);
-        Slots winner = is_empty || !slots ? Slots{} + links.slot[0] : load_bytes<Slots>(slots + at);
-        for (int i = 0; i < links.count; ++i) {
-          const auto x = sign * load<kCount>(rows[i] + at);
-          const auto wins = beats(x, top);
-          top = wins ? x : top;
-          winner = __builtin_convertvector(wins, Slots) ? Slots{} + links.slot[i] : winner;
-        }
-        store<kCount>(best + at, top);
-        if (slots) std::memcpy(slots + at, &winner, sizeof winner);
-      });
+      add(links, is_empty, best, slots);
       is_empty = false;
     });
     if (is_empty && slots) std::fill_n(slots, s.p.dim, -1);
-    M::flush(s.query.row(token, 0), is_empty ? 1 : sign, best, s.p.dim);
+    M::flush(s.query.row(token, 0), is_empty ? 1 : s.p.sign, best, s.p.dim);
+  }
+
+  void add(const Links<M>& links, bool is_empty, Real* best, int* slots) const {
+    const Real sign = s.p.sign;
+    const T* rows[kBlock];
+    links.point(s.key, 0, rows);
+    for_each_columns<M>(s.p.dim, [&](auto count, int at) {
+      constexpr int kCount = count;
+      using Slots = Vector<int, kCount>;
+      auto top = is_empty ? sign * load<kCount>(rows[0] + at) : load<kCount>(best + at);
+      Slots winner = is_empty || !slots ? Slots{} + links.slot[0] : load_bytes<Slots>(slots + at);
+      for (int i = 0; i < links.count; ++i) {
+        const auto x = sign * load<kCount>(rows[i] + at);
+        const auto wins = beats(x, top);
+        top = wins ? x : top;
+        winner = __builtin_convertvector(wins, Slots) ? Slots{} + links.slot[i] : winner;
+      }
+      store<kCount>(best + at, top);
+      if (slots) std::memcpy(slots + at, &winner, sizeof winner);
+    });
   }
 };
 
@@ -72,24 +67,27 @@ struct Pick {
 
   template <class Row>
   void run(const Row& row, int token, int, Real* sums) const {
-    for_each_links<M, kSide>(row, token, 0, s.pairs, 0, [&](const auto& links) {
-      const T* rows[kBlock];
-      const int* slots[kBlock];
-      links.point(kByQuery ? s.key : s.query, 0, rows);
-      for (int i = 0; i < links.count; ++i)
-        slots[i] = winners.row(kByQuery ? token : links.token[i], 0);
-      for_each_columns<M>(s.p.dim, [&](auto count, int at) {
-        constexpr int kCount = count;
-        Vector<Real, kCount> sum = {}, none = {};
-        for (int i = 0; i < links.count; ++i) {
-          const auto won = load_bytes<Vector<int, kCount>>(slots[i] + at) == links.slot[i];
-          const auto x = load<kCount>(rows[i] + at);
-          sum += __builtin_convertvector(won, decltype(x < x)) ? x : none;
-        }
-        store<kCount>(sums + at, load<kCount>(sums + at) + sum);
-      });
-    });
+    for_each_links<M, kSide>(row, token, 0, s.pairs, 0,
+                             [&](const auto& links) { add(links, token, sums); });
     M::flush((kByQuery ? s.query : s.key).row(token, 0), 1, sums, s.p.dim);
+  }
+
+  void add(const Links<M>& links, int token, Real* sums) const {
+    const T* rows[kBlock];
+    const int* slots[kBlock];
+    links.point(kByQuery ? s.key : s.query, 0, rows);
+    for (int i = 0; i < links.count; ++i)
+      slots[i] = winners.row(kByQuery ? token : links.token[i], 0);
+    for_each_columns<M>(s.p.dim, [&](auto count, int at) {
+      constexpr int kCount = count;
+      Vector<Real, kCount> sum = {}, none = {};
+      for (int i = 0; i < links.count; ++i) {
+        const auto won = load_bytes<Vector<int, kCount>>(slots[i] + at) == links.slot[i];
+        const auto x = load<kCount>(rows[i] + at);
+        sum += __builtin_convertvector(won, decltype(x < x)) ? x : none;
+      }
+      store<kCount>(sums + at, load<kCount>(sums + at) + sum);
+    });
   }
 };
 

@@ -61,19 +61,32 @@ Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
 }
 
 // From what follows the geometry: pairs of a name and a number, as in jaxknn/reference/hooks.py.
-Mods decode_mods(std::istream& words) {
-  Mods mods;
+void decode_settings(std::istream& words, Problem& p) {
   for (std::string name; words >> name;) {
     double number = 0;
     words >> number;
     if (name == "soft_cap" && number > 0) {
-      mods.score = ScoreMod::of(number);
+      p.mods.score = ScoreMod::of(number);
+    } else if (name == "dropout_rate" && 0 < number && number < 1) {
+      p.mods.weight = WeightMod::of(number);
     } else {
-      require(name == "dropout_rate" && 0 < number && number < 1, name, "is not a valid setting");
-      mods.weight = WeightMod::of(number);
+      require(name == "negative_slope", name, "is not a valid setting");
+      p.negative_slope = Setting(number);
     }
   }
-  return mods;
+}
+
+void decode_pair_terms(const Reader& in, int rows, int slots, Problem& p) {
+  const auto rows_of = [&](const std::string& prefix, const char* side) {
+    return in.pair_rows(prefix + (in.has("pair_both") ? "both" : side), rows, slots);
+  };
+  p.pair_key = rows_of("pair_", "key"), p.d_pair_key = rows_of("d_pair_", "key");
+  p.pair_value = rows_of("pair_", "value"), p.d_pair_value = rows_of("d_pair_", "value");
+  p.pair_stride = rows == 1 ? 0 : slots;
+  p.vector = in["vector"], p.d_vector = in["d_vector"];
+  require(!in.has("pair_both") || p.dim == p.value_dim, "pair_both", "does not fit the value");
+  require(!in.has("d_vector") || in.has("d_key"), "d_vector", "comes with d_key");
+  require(!p.has_pair_terms() || p.heads == p.key_heads, "key", "must have the query's heads");
 }
 
 // The arrays under each seal, in the order of its rows: as in jaxknn/_neighborhoods/.
@@ -181,7 +194,10 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
     require(kind == "window", kind, "is not a geometry");
     slots = geometry.emplace<Window>(decode_window(in, p, words)).slots;
   }
-  if (is_fused(pass)) p.mods = decode_mods(words), p.dropout_seeds = in["dropout_seeds"];
+  if (is_fused(pass)) decode_settings(words, p), decode_pair_terms(in, rows, slots, p);
+  require(kind != "window" || !p.has_pair_terms(), kind,
+          "takes no pair features or additive score");
+  p.dropout_seeds = in["dropout_seeds"];
   require(p.mods.weight.applies == in.has("dropout_seeds"), "dropout_seeds", "go with a rate");
   if (p.mods.apply()) p.options = Options::kAll;
   p.pairs = in.pairs("pairs", rows, slots);

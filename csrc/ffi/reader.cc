@@ -66,7 +66,11 @@ void Reader::check(const std::string& name) {
   const std::vector<std::string> names = words_of(axes);
   const Shape core = core_shape(name);
   require(core.size() == names.size(), name, "has the wrong number of axes");
-  for (size_t axis = 0; axis < core.size() && axes != "queries slots heads"; ++axis) {
+  // The neighborhood says how long the axes of pairs are.
+  const size_t first = axes == "queries slots heads"           ? 3
+                       : axes.find("slots heads") == axes.npos ? 0
+                                                               : 2;
+  for (size_t axis = first; axis < core.size(); ++axis) {
     const int64_t length = std::isdigit(names[axis][0]) ? std::stoi(names[axis]) : core[axis];
     require(extents_.emplace(names[axis], length).first->second == core[axis], name,
             "has the wrong shape");
@@ -113,6 +117,15 @@ Operand Reader::operator[](const std::string& name) const {
   }
   // Shared by the whole batch is the usual case, and needs no division.
   if (bit > 0 && result.shared_axes + 1 == 1u << bit) result.shared_axes = result.entry_bytes = 0;
+  return result;
+}
+
+Operand Reader::pair_rows(const std::string& name, int rows, int slots) const {
+  if (!has(name)) return {};
+  const Shape core = core_shape(name);
+  require(core[0] == rows && core[1] == slots, name, "has the wrong shape");
+  Operand result = (*this)[name];
+  result.token_bytes = static_cast<int>(core[2] * core[3] * size_of(dtype));
   return result;
 }
 

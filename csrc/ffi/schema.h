@@ -33,11 +33,16 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"position_bias", {"real", true, "heads offsets"}},
     {"dropout_seeds", {"int32", true, "queries heads"}},
     {"winners", {"int32", false, "queries heads dim"}},
+    {"vector", {"real", true, "heads dim"}},
+    {"d_vector", {"feature", true, "keys key_heads dim"}},  // each key's share
     {"centers", {"real", false, "queries heads 2"}},
     // Per-pair arrays. For edges they are [1, edges, heads], and an operand's axes may broadcast.
     {"bias", {"pair", true, "queries slots heads"}},
     {"pairs", {"pair", false, "queries slots heads"}},
     {"weights", {"feature", false, "queries slots heads"}},
+    {"pair_key", {"feature", true, "queries slots heads dim"}},
+    {"pair_value", {"feature", true, "queries slots heads value_dim"}},
+    {"pair_both", {"feature", true, "queries slots heads dim"}},  // one array as the two
     // Neighborhoods.
     {"key_mask", {"bool", false, "keys"}},
     {"indices", {"int32", false, "queries slots"}},
@@ -81,7 +86,9 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
       " key_mask? indices? senders? receivers? query_offsets? query_order? sorted_senders? "
       "query_seal?";
   const std::string by_key = by_query + " key_offsets? key_order? sorted_receivers? key_seal?";
-  const std::string fused = "query key value scale bias? position_bias? dropout_seeds?";
+  const std::string fused =
+      "query key value scale bias? position_bias? dropout_seeds? pair_key? pair_value? pair_both? "
+      "vector?";
   const std::string match = "query key value centers scale";
   const std::string gather = "4 queries slots indices + 4 pairs senders";
   const std::string tree = "300 points + 8 points axes + 600 axes + 16384";
@@ -90,7 +97,8 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
       {"attention_forward", {fused + by_query, "output logsumexp lse_lo?", gather}},
       {"attention_backward",
        {fused + " output logsumexp lse_lo d_output d_logsumexp? prior_excess?" + by_key,
-        "d_query d_key? d_value? d_scale? d_bias? d_position_bias? excess?",
+        "d_query d_key? d_value? d_scale? d_bias? d_position_bias? excess? d_pair_key? "
+        "d_pair_value? d_pair_both? d_vector?",
         gather + " + 20 queries heads + 8 queries heads dim position_bias + 8 heads offsets"}},
       {"scores", {"query key" + by_query, "pairs", gather}},
       {"aggregate", {"pairs key" + by_query, "query", gather}},

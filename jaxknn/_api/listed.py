@@ -46,6 +46,8 @@ def attention(
     for side, given in {"key": pair_key, "value": pair_value}.items():
         own, own_shapes = pair_options.pair_inputs(side, given, inputs, pattern)
         inputs, shapes = inputs | own, shapes | own_shapes
+    if pair_key is pair_value and "pair_key" in inputs:  # then its gradient is formed once
+        inputs["pair_both"], _ = inputs.pop("pair_key"), inputs.pop("pair_value")
     vector, slope = pair_options.score_inputs(score, query)
     inputs |= vector | {"scale": checks.scale(1 if vector and scale is None else scale, query)}
     options = Options.checked(query, **further)

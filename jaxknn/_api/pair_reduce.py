@@ -148,6 +148,7 @@ def pair_reduce(
         raise TypeError(f"fn is {checks.kind_of(fn)}; expected a function of (query, key, pair).")
     keys = _leaves("key", key)
     pattern = _pattern(neighborhood, keys)
+    checks.within_limit("The number of pairs", pattern.geometry.lengths(pattern.arrays)["pairs"])
     geometry, rows = pattern.geometry, Rows.of(pattern)
     query_axes, counts = geometry.query_axes(pattern.arrays), (rows.num_queries, rows.num_keys)
     key_axes = query_axes if isinstance(geometry, grids.GridGeometry) else counts[1:]
@@ -179,6 +180,15 @@ def pair_reduce(
     pair_bytes = 4 * _numbers(traced.jaxpr, traced.jaxpr.invars) + 16 * sum(
         chunks.known_size(x.shape) for x in jax.tree.leaves(types)
     )
+    # A leaf that `fn` does not read would still get a gradient summed for it, of zeros.
+    read = {id(x) for equation in traced.jaxpr.eqns for x in equation.invars} | {
+        *map(id, traced.jaxpr.outvars)
+    }
+    variables = iter(traced.jaxpr.invars)
+    groups = [
+        [x if id(next(variables)) in read else jax.lax.stop_gradient(x) for x in group]
+        for group in groups
+    ]
     shared = [jnp.asarray(x) for x in traced.consts]
     problem = Problem(evaluate, jax.tree.leaves(types), pair_bytes, reduce, rows, shared, *groups)
     found = problem.solve(at_once=implementation == "reference")

@@ -1,7 +1,8 @@
 """Makes a call of a public function one compiled program, with its checks run once for a shape."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
@@ -28,16 +29,24 @@ def _is_list_of_numbers(x: Any) -> bool:
     return isinstance(x, list) and not (x and _is_traceable(x[0]))
 
 
+def _same_arrays(keywords: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """`jit` would hide that two keywords are one array."""
+    pairs = itertools.combinations(sorted(keywords), 2)
+    return tuple(
+        (b, a) for a, b in pairs if keywords[a] is keywords[b] and _is_traceable(keywords[a])
+    )
+
+
 def as_one_program(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Any argument but arrays, settings and a scale leaves the call to run step by step."""
 
-    def run(tree: Any, settings: tuple[Any, ...], arrays: list[Any]) -> Any:
+    def run(tree: Any, settings: tuple[Any, ...], same: Any, arrays: list[Any]) -> Any:
         leaves = [x if own is None else own[1] for own, x in zip(settings, arrays, strict=True)]
         arguments, keywords = tree.unflatten(leaves)
-        return function(*arguments, **keywords)
+        return function(*arguments, **keywords | {name: keywords[first] for name, first in same})
 
     run.__name__ = run.__qualname__ = function.__name__
-    compiled = jax.jit(run, static_argnums=(0, 1))
+    compiled = jax.jit(run, static_argnums=(0, 1, 2))
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
@@ -51,6 +60,6 @@ def as_one_program(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 return function(*arguments, **keywords)
             settings.append((type(x), x) if is_setting else None)
             arrays.append(None if is_setting else x)
-        return cast(_R, compiled(tree, tuple(settings), arrays))
+        return cast(_R, compiled(tree, tuple(settings), _same_arrays(keywords), arrays))
 
     return call

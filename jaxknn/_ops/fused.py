@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxknn import reference
 from jaxknn._base.types import Arrays
 from jaxknn._ops import bilinear, pair_features, vjp
-from jaxknn._runtime import sharding, shared_keys
+from jaxknn._runtime import native, sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Operation
 from jaxknn._runtime.schema import batch_shape
@@ -111,6 +111,8 @@ def _backward_definition(
     if "d_bias" in wanted:
         shapes["bias"] = *pattern.pair_shape(), rows[-1]
         inputs["bias"] = x["bias"].astype(x["scale"].dtype)
+    shapes |= {k: x[k].shape[-4:] for k in pair_features.ARRAYS if f"d_{k}" in wanted}
+    shapes |= {"vector": x["vector"].shape[-2:]} if "d_vector" in wanted else {}
     if "d_position_bias" in wanted:
         shapes["position_bias"] = x["position_bias"].shape[-2:]
     varied = {k: jnp.broadcast_to(inputs[k], batch_shape(x) + shape) for k, shape in shapes.items()}
@@ -121,7 +123,11 @@ def _backward_definition(
         to_pairs = pattern.reference().to_pairs
         return _in_steps(pattern, given, to_pairs(scale) if "scale" in varied else scale[..., None])
 
-    return vjp.pull_back(attend, varied, x)
+    found = vjp.pull_back(attend, varied, x)
+    if "d_vector" in wanted:  # only the sum of the keys' shares matters
+        keys = jax.lax.broadcasted_iota(jnp.int32, found["d_key"].shape, found["d_key"].ndim - 3)
+        found["d_vector"] = jnp.where(keys == 0, found["d_vector"][..., None, :, :], 0)
+    return found
 
 
 _FORWARD = Operation("attention_forward", _forward_definition)
@@ -137,15 +143,16 @@ def forward(pattern: Pattern, x: Arrays) -> Arrays:
 def gradients(
     pattern: Pattern, x: Arrays, perturbed: frozenset[str], is_part: bool = False
 ) -> Arrays:
-    """That of the scale comes for each row.
+    """That of the scale comes for each row, and that of an additive score's vector for each key.
 
     If `is_part`, the saved results are those of a softmax that has other keys too, and the rows'
     `excess` comes along wherever the kernels sum it.
     """
-    wanted = vjp.wanted_gradients(perturbed, "scale", *_BIASES)
+    wanted = vjp.wanted_gradients(perturbed, "scale", "vector", *_BIASES, *pair_features.ARRAYS)
     if is_part and has_excess(x, perturbed):
         wanted |= {"excess"}
-    summed = shared_keys.axes_of(x | pattern.arrays, x["key"], x["value"])
+    by_key = [x["key"], x["value"], *([x["vector"][..., None]] if "d_vector" in wanted else [])]
+    summed = shared_keys.axes_of(x | pattern.arrays, *by_key)
     return _BACKWARD(pattern.transposed(), x, wanted=wanted, is_part=is_part, summed=summed)
 
 
@@ -167,7 +174,9 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
     pattern, inputs = vjp.made_alike(pattern, inputs)
     if implementation == "reference":
         found = pattern.plainly(_by_reference, inputs)
-    elif implementation == "steps" or not pair_features.NAMES.isdisjoint(inputs):
+    elif (reason := pair_features.needs_steps(inputs)) or implementation == "steps":
+        if native.explanation.value and reason:
+            native.records.append(("attention_forward", "steps", reason))
         found = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
     else:
         found = _fused(pattern, inputs)

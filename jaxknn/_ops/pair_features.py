@@ -15,9 +15,19 @@ from jaxknn._ops.accumulators import ROWS, SHARED, Role
 from jaxknn._ops.pair_functions import KEYS, Rows
 from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Pattern
-from jaxknn.reference.table import pair_rows
+from jaxknn.reference.table import own_rows, pair_rows
 
-NAMES = frozenset({"pair_key", "pair_value", "key_kernel", "value_kernel", "vector"})
+ARRAYS = "pair_key", "pair_value", "pair_both"
+
+
+def needs_steps(x: Arrays) -> str | None:
+    """Why the fused kernels do not take these inputs, or None."""
+    if "key_kernel" in x or "value_kernel" in x:
+        return "no fused kernel takes a Projected"
+    heads = {x[name].shape[-2] for name in (*ARRAYS, "vector") if name in x}
+    if heads and heads | {x["key"].shape[-2]} != {x["query"].shape[-2]}:
+        return "the fused kernels take pair features or an additive score only with no shared heads"
+    return None
 
 
 def _as_keys(pattern: Pattern, rows: jax.Array) -> jax.Array:
@@ -42,7 +52,11 @@ def _additive_scores(pattern: Pattern, x: Arrays) -> jax.Array:
         "key": (KEYS, x["key"]),
     }
     operands |= {k: (SHARED, x[k]) for k in ("vector", "key_kernel") if k in x}
-    operands |= {k: (ROWS, rows.from_pairs(x[k])) for k in ("pair_key", "key_features") if k in x}
+    operands |= {
+        k: (ROWS, rows.from_pairs(x[k]))
+        for k in ("pair_key", "pair_both", "key_features")
+        if k in x
+    }
     if "bias" in x:
         shape = *x["bias"].shape[:-3], *pattern.pair_shape(), x["bias"].shape[-1]
         operands["shown"] = ROWS, rows.from_pairs(jnp.broadcast_to(x["bias"] != -jnp.inf, shape))
@@ -70,8 +84,8 @@ def scores(pattern: Pattern, x: Arrays) -> jax.Array:
     if "key_kernel" in x:
         query = _projected("...qhd,...fhd->...qhf", x["query"], x["key_kernel"])
         rows = x["key_features"][..., None, :]
-    elif "pair_key" in x:
-        query, rows = x["query"], x["pair_key"]
+    elif (own := own_rows("key", x)) is not None:
+        query, rows = x["query"], own
     else:
         return found
     return found + bilinear.scores(pattern.with_pairs_as_keys(), query, _as_keys(pattern, rows))
@@ -79,9 +93,9 @@ def scores(pattern: Pattern, x: Arrays) -> jax.Array:
 
 def aggregate(pattern: Pattern, weights: jax.Array, x: Arrays) -> jax.Array:
     found = bilinear.aggregate(pattern, weights, x["value"])
-    if "value_kernel" not in x and "pair_value" not in x:
+    rows = x["value_features"][..., None, :] if "value_kernel" in x else own_rows("value", x)
+    if rows is None:
         return found
-    rows = x["pair_value"] if "pair_value" in x else x["value_features"][..., None, :]
     own = bilinear.aggregate(pattern.with_pairs_as_keys(), weights, _as_keys(pattern, rows))
     if "value_kernel" in x:
         own = _projected("...qhf,...fhd->...qhd", own, x["value_kernel"])

@@ -94,7 +94,8 @@ class Problem:
         """An empty slot's cotangent is 0, but times an infinite derivative that would be NaN. So it
         gets the arguments of a filled slot. If there is none, the parameters get no gradient."""
         rows = self.rows
-        row, slot = jnp.unravel_index(jnp.argmax(rows.keys >= 0), rows.keys.shape)
+        filled = jax.lax.optimization_barrier(rows.keys) >= 0  # or XLA folds constants for seconds
+        row, slot = jnp.unravel_index(jnp.argmax(filled), filled.shape)
         query, key = rows.queries[row], rows.keys[row, slot]
         leaves = [x[query] for x in self.queries] + [x[key] for x in self.keys]
         leaves = jax.lax.stop_gradient(leaves + [x[row, slot] for x in self.pairs])

@@ -121,7 +121,7 @@ def made_alike(pattern: Pattern, inputs: Arrays) -> tuple[Pattern, Arrays]:
 def wanted_gradients(perturbed: frozenset[str], *optional: str) -> frozenset[str]:
     """A backward kernel's optional results. One pass gives both the key's and the value's."""
     by_key = {"key", "value"}
-    names = perturbed & {*optional} | (by_key if perturbed & by_key else set())
+    names = perturbed & {*optional} | (by_key if perturbed & {*by_key, "vector"} else set())
     return frozenset(f"d_{name}" for name in names)
 
 
@@ -129,6 +129,10 @@ def input_cotangents(gradients: Arrays, x: Arrays, names: frozenset[str]) -> Arr
     """From a backward kernel's results, which may have more of the batch's axes."""
     if "d_scale" in gradients:
         gradients = gradients | {"d_scale": gradients["d_scale"].sum((-2, -1))}
+    if "d_vector" in gradients:
+        gradients = gradients | {
+            "d_vector": gradients["d_vector"].astype(x["vector"].dtype).sum(-3)
+        }
     return {k: sharding.sum_to(gradients[f"d_{k}"], jax.typeof(x[k])) for k in sorted(names)}
 
 

@@ -17,13 +17,10 @@ PER_PAIR = QUERIES, "slots", HEADS
 _OWN_AXES = {
     "extra_key": "extra_keys key_heads dim",
     "extra_value": "extra_keys key_heads value_dim",
-    "pair_key": "queries slots key_heads dim",
-    "pair_value": "queries slots key_heads value_dim",
     "key_features": "queries slots features",
     "value_features": "queries slots features",
     "key_kernel": "features key_heads dim",
     "value_kernel": "features key_heads value_dim",
-    "vector": "heads dim",
     "extra_seeds": "queries heads",
     "key_sample": "first_key key_heads first_column",
     "vectors": "queries slots axes",
@@ -39,6 +36,11 @@ def _declared(name: str) -> tuple[str, bool, str]:
 def axes(name: str) -> tuple[str, ...]:
     """A buffer's axes after the batch."""
     return tuple((_OWN_AXES.get(name) or _declared(name)[2]).split())
+
+
+def is_per_pair(name: str) -> bool:
+    """Whether it has a number or a row for each pair and head."""
+    return axes(name)[:3] == PER_PAIR
 
 
 def operands_of(operation: str) -> list[str]:
@@ -76,7 +78,7 @@ def _lengths(arrays: Mapping[str, Any]) -> dict[str, Any]:
     for name, x in arrays.items():
         if axes(name) == PER_PAIR:
             found.setdefault(HEADS, x.shape[-1])
-        else:
+        elif not is_per_pair(name):
             found.update(zip(axes(name)[::-1], x.shape[::-1], strict=False))
     return found
 
@@ -95,7 +97,7 @@ def result_types(
             _declared(name)[0],
             [int(x) if x.isdigit() else lengths[x] for x in axes(name)],
         )
-        if axes(name) == PER_PAIR:
+        if is_per_pair(name):
             shape[0] = lengths.get("pair_rows", shape[0])
         dtype = {"feature": feature, "int32": jnp.int32}.get(kind, real_dtype(feature))
         # XLA sums the gradient of a bias that broadcasts, and needs it unrounded.

@@ -22,6 +22,7 @@ from jaxknn._runtime.schema import (
     QUERIES,
     axes,
     batch_shape,
+    is_per_pair,
 )
 
 
@@ -36,8 +37,8 @@ def axes_of(operands: Arrays, *by_key: Any) -> tuple[int, ...]:
 
 
 def _query_axis(geometry: Geometry, name: str) -> int | None:
-    if axes(name) == PER_PAIR:
-        return geometry.pair_axis
+    if is_per_pair(name):
+        return geometry.pair_axis + len(PER_PAIR) - len(axes(name))
     return -len(axes(name)) if QUERIES in axes(name) else None
 
 

@@ -32,8 +32,7 @@ class Hooks:
 
     def describe(self) -> str:
         """What follows the geometry in the handler's attribute."""
-        settings = {"soft_cap": self.soft_cap, "dropout_rate": self.dropout_rate}
-        return "".join(f" {name} {x!r}" for name, x in settings.items() if x)
+        return "".join(f" {name} {x!r}" for name, x in dataclasses.asdict(self).items() if x)
 
     def scores(self, queries: jax.Array, keys: jax.Array, vector: jax.Array | None) -> jax.Array:
         """From rows of pairs. An additive score has a vector, `[..., heads, dim]`."""

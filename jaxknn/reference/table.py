@@ -31,6 +31,11 @@ def keep(mask: jax.Array, x: jax.Array, otherwise: Any = 0) -> jax.Array:
     return jnp.where(_with_rank(mask, x.ndim), _with_rank(x, mask.ndim), otherwise)
 
 
+def own_rows(side: str, x: Mapping[str, jax.Array]) -> jax.Array | None:
+    """The array, if any, that is the pairs' `"key"` or `"value"`."""
+    return x.get(f"pair_{side}", x.get("pair_both"))
+
+
 def pair_rows(side: str, x: Mapping[str, jax.Array], seen: jax.Array, heads: int) -> Any:
     """What each pair adds to its `"key"` or `"value"`: an array, features times a kernel, or 0."""
     if f"{side}_kernel" in x:
@@ -38,8 +43,8 @@ def pair_rows(side: str, x: Mapping[str, jax.Array], seen: jax.Array, heads: int
         rows = jnp.einsum(
             "...qsf,...fhd->...qshd", features, x[f"{side}_kernel"], precision="highest"
         )
-    elif f"pair_{side}" in x:
-        rows = _widen(x[f"pair_{side}"])
+    elif (given := own_rows(side, x)) is not None:
+        rows = _widen(given)
     else:
         return 0
     return keep(seen, jnp.repeat(rows, heads // rows.shape[-2], axis=-2))

@@ -60,7 +60,9 @@ class Case:
         for side, dim in {"key": self.dim, "value": self.value_dim}.items():
             shapes, batch = {}, self.batch[random.integers(3) :]
             if random.random() < chance / 2:
-                shapes = {f"pair_{side}": (*batch, *pairs, random.choice([1, self.key_heads]), dim)}
+                shapes = {
+                    f"pair_{side}": (*batch, *pairs, random.choice([1, *[self.key_heads] * 3]), dim)
+                }
             elif random.random() < chance:
                 count = random.choice([1, 5, 12])
                 shapes = {

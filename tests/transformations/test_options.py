@@ -24,11 +24,11 @@ import jaxknn
 
 _WINDOW = jaxknn.Window((3,))
 _MIXES = {
-    "table": {},
-    "edges": {},
+    "table-fused": {"pair_key": (4, 3, 4, 2), "vector": (4, 2)},
+    "edges-fused": {"pair_key": (9, 4, 2), "pair_value": (9, 4, 3), "vector": (4, 2)},
     "window": {},
-    "table-pairs": {"key_features": (4, 3, 2), "key_kernel": (2, 2, 2), "pair_value": (4, 3, 1, 3)},
-    "edges-pairs": {
+    "table-steps": {"key_features": (4, 3, 2), "key_kernel": (2, 2, 2), "pair_value": (4, 3, 1, 3)},
+    "edges-steps": {
         "pair_key": (9, 2, 2),
         "value_features": (9, 2),
         "value_kernel": (2, 2, 3),
@@ -40,12 +40,13 @@ _MIXES = {
 @pytest.fixture(params=_MIXES)
 def problem(request):
     """A function of the inputs and an implementation, and inputs in which the query has a batch."""
-    sizes = {"heads": 4, "key_heads": 2, "dim": 2, "value_dim": 3, "bias": True}
+    sizes = {"heads": 4, "dim": 2, "value_dim": 3, "bias": True}
+    sizes["key_heads"] = 4 if "fused" in request.param else 2
     function, (inputs, structure) = {
         "table": (attend, table_problem("float32", 4, 4, 3, **sizes)),
         "edges": (attend_edges, edge_problem("float32", 4, 4, 9, **sizes)),
         "window": (attend_in(_WINDOW), grid_problem(_WINDOW, (4,), extras=2, **sizes)),
-    }[request.param.removesuffix("-pairs")]
+    }[request.param.partition("-")[0]]
     shapes = _MIXES[request.param] | {"sinks": (4,), "query": (2, 4, 4, 2)}
     inputs |= {name: normal(i, shape) for i, (name, shape) in enumerate(shapes.items())}
 

@@ -17,8 +17,7 @@
 // `kLeanRegisters` is what served best on an H100, for plain problems with 16 bytes in each lane.
 #pragma once
 
-#include "cuda/gather/dots.cuh"
-#include "cuda/gather/place.cuh"
+#include "cuda/gather/pair_terms.cuh"
 #include "cuda/gather/splits.cuh"
 
 namespace jaxknn::gpu {
@@ -46,6 +45,8 @@ struct Forward {
     const auto biases = at.bias(p.bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto hooks = at.hooks();
+    using Terms = PairTerms<L, kSide, kPlain>;
+    const Sum<L> vector = Terms::vector(at);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
@@ -56,7 +57,8 @@ struct Forward {
         const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
-        const Real score = dot(query, key, at.lanes);
+        const Terms pairs(at, vector, query, key, link);
+        const Real score = pairs.score();
         const Real logit = hooks.masked(link.token >= 0, hooks.logit(score, bias));
         if (warp_any(logit - row_max > kSlack)) {
           const Real top = over_links<L>(logit, [](Real a, Real b) { return fmax(a, b); });
@@ -68,7 +70,8 @@ struct Forward {
         }
         const Real weight = hooks.weight(logit, row_max);
         row_sum += weight;
-        value.add_to(output, weight * at.dropout(token, at.head, link));
+        const Real kept = weight * at.dropout(token, at.head, link);
+        value.add_to(output, kept), pairs.add_values(output, kept);
       });
 
       row_sum = sum_over_links<L>(row_sum);
@@ -126,6 +129,8 @@ struct BackwardByQuery {
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto row_terms = at.template column<RowTerms<Real>>(p.row_terms, at.head);
     const auto hooks = at.hooks();
+    using Terms = PairTerms<L, kSide, kPlain>;
+    const Sum<L> vector = Terms::vector(at);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
@@ -141,11 +146,13 @@ struct BackwardByQuery {
         const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
-        const Real score = dot(query, key, at.lanes), d_weight = dot(d_output, value, at.lanes);
+        const Terms pairs(at, vector, query, key, link);
+        const Real score = pairs.score(), d_weight = pairs.d_weight(d_output, value);
         const Real kept = at.dropout(token, at.head, link);
         const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, terms, lse_lo);
-        key.add_to(d_query, pair.d_score);
-        if (kCorrects) key.add_to(mean_key, pair.sloped_weight);
+        pairs.add_slopes(d_query, pair.d_score);
+        pairs.write_gradients(job.active, hooks.scale * pair.d_score, kept * pair.weight, d_output);
+        if (kCorrects) pairs.add_slopes(mean_key, pair.sloped_weight);
         if (link.token >= 0) sums.add(pair.weight, pair.d_logit, pair.sloped_score);
         if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
       });
@@ -186,7 +193,9 @@ struct BackwardByKey {
     Real bias;
   };
 
-  static RowSums results(const Problem& p) { return {{p.d_key, p.d_value}, {p.dim, p.value_dim}}; }
+  static RowSums results(const Problem& p) {
+    return {{p.d_key, p.d_value, p.d_vector}, {p.dim, p.value_dim, p.d_vector ? p.dim : 0}};
+  }
 
   template <bool kPlain, class ForEachJob>
   JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, ForEachJob for_each_job) {
@@ -200,10 +209,12 @@ struct BackwardByKey {
     const auto first_d_outputs = at.rows(p.d_output, p.value_dim, first_head);
     const auto first_terms = at.template column<RowTerms<Real>>(p.row_terms, first_head);
     const auto hooks = at.hooks();
+    using Terms = PairTerms<L, kSide, kPlain>;
+    const Sum<L> vector = Terms::vector(at);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> key(keys, token), value(values, token);
-      Sum<L> d_key, d_value;
+      Sum<L> d_key, d_value, d_vector;
 #pragma unroll 1
       for (int member = 0; member < at.group(); ++member) {
         const auto queries = first_queries.hot(member * p.dim);
@@ -225,19 +236,24 @@ struct BackwardByKey {
           const Real bias = biases.number(numbers.bias, link, kMinusInfinity<Real>);
           Gathered<L> query(queries), d_output(d_outputs);
           gather<L>(link.token, at.lanes, query, d_output);
-          const Real score = dot(key, query, at.lanes), d_weight = dot(value, d_output, at.lanes);
+          const Terms pairs(at, vector, key, query, link);
+          const Real score = pairs.score(), d_weight = pairs.d_weight(value, d_output);
           const bool has_low = has_lse_lo(numbers.terms.logsumexp) && link.token >= 0;
           const Real lse_lo = has_low ? at.column(p.lse_lo, head)[link.token] : 0;
           const Real kept = at.dropout(link.token, head, link);
           const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, numbers.terms,
                                         lse_lo);
-          query.add_to(d_key, pair.d_score);
+          pairs.add_slopes(d_key, pair.d_score), pairs.add_vector_slopes(d_vector, pair.d_score);
           d_output.add_to(d_value, kept * pair.weight);
         });
       }
 
       d_key.scale(hooks.scale);
       job.finish_key(p, token, d_keys, d_key, d_values, d_value);
+      if (!L::kHasPairTerms || !p.d_vector || !job.active) return;
+      d_vector.scale(hooks.scale);
+      if (job.record) return job.write_second(d_vector, p.dim + p.value_dim, p.dim);
+      at.rows(p.d_vector, p.dim, at.head).store(token, d_vector);
     });
   }
 };

@@ -33,9 +33,9 @@ void with_layout(const Problem& p, Body body) {
   body(Layout<T, sizeof(T), 4, 2, 32, 2, true>{});
 }
 
-// The same for kernels with no dot product, in which head-dim splits cost nothing.
+// The same for the rarer kernels, which have just two builds.
 template <class T, class Body>
-void with_column_layout(const Problem& p, Body body) {
+void with_general_layout(const Problem& p, Body body) {
   if constexpr (sizeof(T) <= 4) {
     if (p.alignment == 16) return body(Layout<T, 16, 1, 4, 32, 4, true>{});
   }

@@ -60,18 +60,9 @@ JAXKNN_DEVICE typename L::Real dot(const OwnRow<L>& a, const OwnRow<L>& b, const
   return sum_over_lanes<L>(part, lanes);
 }
 
-// Each lane gets the product for its own link.
-template <class L, class Term = Product>
-JAXKNN_DEVICE typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
-                                   const Lanes& lanes) {
-  if constexpr (kStaysPacked<L> && std::is_same_v<Term, Product>) {
-    if (is_whole<L>(lanes)) return packed_dot(own.fragment, others.fragment, lanes);
-  }
-  typename L::Real part[L::kInFlight];
-#pragma unroll
-  for (int i = 0; i < L::kInFlight; ++i) {
-    part[i] = partial_dot<Term>(own, others.rows, others.token[i], others.fragment[i], lanes);
-  }
+// From this lane's share of a sum for each link in flight.
+template <class L, class Real>
+JAXKNN_DEVICE Real sum_for_own_link(Real (&part)[L::kInFlight], const Lanes& lanes) {
   // Each step halves the products that a lane holds, and doubles the lanes that each one covers.
 #pragma unroll
   for (int mask = L::kInFlight / 2; mask > 0; mask /= 2) {
@@ -84,6 +75,21 @@ JAXKNN_DEVICE typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& othe
     }
   }
   return sum_over_lanes<L>(part[0], lanes);
+}
+
+// Each lane gets the product for its own link.
+template <class L, class Term = Product>
+JAXKNN_DEVICE typename L::Real dot(const OwnRow<L>& own, const Gathered<L>& others,
+                                   const Lanes& lanes) {
+  if constexpr (kStaysPacked<L> && std::is_same_v<Term, Product>) {
+    if (is_whole<L>(lanes)) return packed_dot(own.fragment, others.fragment, lanes);
+  }
+  typename L::Real part[L::kInFlight];
+#pragma unroll
+  for (int i = 0; i < L::kInFlight; ++i) {
+    part[i] = partial_dot<Term>(own, others.rows, others.token[i], others.fragment[i], lanes);
+  }
+  return sum_for_own_link<L>(part, lanes);
 }
 
 }  // namespace jaxknn::gpu

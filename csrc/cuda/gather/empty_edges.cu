@@ -11,10 +11,10 @@ __global__ void clear_edges_kernel(const __grid_constant__ ClearEmptyEdges clear
 }
 
 void clear_empty_edges(Pass pass, const Problem& p, const Edges& edges, Stream stream) {
-  const PairOperand* results = pair_results(pass, p);
-  if (!results) return;
   const Grid grid(p.batch.size, smaller(edges.pairs / 1024 + 1, 512), 256);
-  launch(clear_edges_kernel, grid, stream, ClearEmptyEdges(p, edges, *results));
+  ClearEmptyEdges::for_each(pass, p, edges, [&](const ClearEmptyEdges& clear) {
+    launch(clear_edges_kernel, grid, stream, clear);
+  });
 }
 
 }  // namespace jaxknn::gpu

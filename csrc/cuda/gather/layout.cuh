@@ -37,6 +37,7 @@ struct Layout {
   // Each load of kMinLanes adjacent lanes covers adjacent columns.
   static constexpr int kChunkStride = kMinLanes * kChunkSize;
 
+  static constexpr bool kHasPairTerms = false;
   // Only the common layouts have a build for plain problems.
   static constexpr bool kHasPlain = kPacked && !kDimSplits && kMinLanes >= 4;
   // Rows that would fill lanes of 8-byte chunks are multiples of 16 bytes, and get another layout.
@@ -63,6 +64,13 @@ struct Layout {
     const unsigned lane = lanes.index + (kDimSplits ? lanes.dim_split * lanes.count : 0);
     return lane / kMinLanes * kMinLanes * kSize + lane % kMinLanes * kChunkSize;
   }
+};
+
+// The build of the fused kernels that has pair_terms.cuh.
+template <class L>
+struct WithPairTerms : L {
+  static constexpr bool kHasPairTerms = true;
+  static constexpr int registers(int = 0) { return sizeof(typename L::Element) == 4 ? 168 : 255; }
 };
 
 // For kernels in which each thread goes alone.
@@ -109,6 +117,15 @@ struct Sum {
   JAXKNN_DEVICE void take_away(Real factor, const Sum& other) {
 #pragma unroll
     for (int i = 0; i < L::kSize; ++i) element[i] -= factor * other.element[i];
+  }
+
+  // From a row of `dim` numbers.
+  JAXKNN_DEVICE void load(const Real* row, int dim, int first) {
+#pragma unroll
+    for (int i = 0; i < L::kSize; ++i) {
+      const int chunk = first + i / L::kChunkSize * L::kChunkStride;
+      element[i] = chunk < dim ? row[chunk + i % L::kChunkSize] : 0;
+    }
   }
 
   // Unrounded, into a row of `dim` numbers.

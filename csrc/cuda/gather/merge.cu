@@ -94,7 +94,7 @@ __device__ void merge_row(const Problem& p, const Splits& splits, const RowSums&
       p.row_terms.at<RowTerms<Real>>(entry)[row].delta += whole.excess;
   }
 
-  const int columns = sums.dims[0] + (is_by_query ? 0 : sums.dims[1]);
+  const int columns = sums.dims[0] + (is_by_query ? 0 : sums.dims[1] + sums.dims[2]);
   const int width = columns <= 8 ? 8 : columns <= 16 ? 16 : kWarpSize;
   for (int base = 0; base < columns; base += width) {
     const int column = base + threadIdx.x % width;
@@ -102,9 +102,9 @@ __device__ void merge_row(const Problem& p, const Splits& splits, const RowSums&
     Real sum = factor * sum_of(at, width);
     if (kCorrectsDelta<T> && is_by_query) sum -= whole.excess * sum_of(at + columns, width);
     if (static_cast<int>(threadIdx.x) >= width || column >= columns) continue;
-    const bool second = column >= sums.dims[0];
-    T* const result = sums.features[second].at<T>(entry) + row * sums.dims[second];
-    result[column - second * sums.dims[0]] = narrow<T>(sum);
+    int which = 0, own = column;
+    while (own >= sums.dims[which]) own -= sums.dims[which++];
+    sums.features[which].at<T>(entry)[row * sums.dims[which] + own] = narrow<T>(sum);
   }
 }
 

@@ -51,11 +51,17 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
   }
   const auto run = [&](const auto& kind) {
     if (is_pooling(pass))
-      return with_column_layout<T>(
+      return with_general_layout<T>(
           p, [&](auto layout) { launch_pooling<decltype(layout)>(pass, p, kind, stream); });
     if (!is_fused(pass))
       return with_layout<T>(
           p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
+    if constexpr (!std::is_same_v<decltype(kind), const Window&>) {
+      if (p.has_pair_terms())
+        return with_general_layout<T>(p, [&](auto layout) {
+          launch_fused<WithPairTerms<decltype(layout)>>(pass, p, kind, stream);
+        });
+    }
     // window_sm80 takes a window's fused passes on all but the longest rows.
     constexpr bool kAnyLength = std::is_same_v<decltype(kind), const Window&>;
     with_layout<T, kAnyLength>(

@@ -10,18 +10,18 @@
 
 namespace jaxknn::gpu {
 
-// What a kernel sums over a row. A record holds the numbers, and then up to two rows of features.
+// What a kernel sums over a row. A record holds the numbers, and then up to three rows of features.
 struct RowSums {
   static constexpr int kNumbers = 3;
   // With LogitSums, a second row of features is the mean key, which corrects the first. With a
   // maximum, it holds the winning slots.
   enum class Numbers { kNone, kSoftmax, kLogitSums, kMaximum };
 
-  Operand features[2];
-  int dims[2];
+  Operand features[3];
+  int dims[3];
   Numbers numbers;
 
-  JAXKNN_PORTABLE int record_size() const { return kNumbers + dims[0] + dims[1]; }
+  JAXKNN_PORTABLE int record_size() const { return kNumbers + dims[0] + dims[1] + dims[2]; }
 };
 
 // A record holds a slot in the bits of a number.

@@ -1,0 +1,189 @@
+"""Pair keys, pair values and additive scores. The random cases check them against NumPy."""
+
+import pickle
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import oracle
+from helpers import (
+    assert_close,
+    attend,
+    attend_edges,
+    edge_problem,
+    normal,
+    table_problem,
+    with_gradients,
+)
+
+import jaxknn
+from jaxknn import Additive, Projected
+
+KINDS = {"table": (attend, table_problem), "edges": (attend_edges, edge_problem)}
+
+
+def problem(kind, names, dtype="float32", **sizes):
+    function, make = KINDS[kind]
+    inputs, structure = make(dtype, bias=True, **sizes)
+    pairs = inputs["bias"].shape[:-1]
+    for side in "key", "value":
+        row = inputs[side].shape[1:]
+        shapes = {
+            f"pair_{side}": pairs + row,
+            f"{side}_features": (*pairs, 3),
+            f"{side}_kernel": (3, *row),
+        }
+        inputs |= {k: normal(len(k), x, dtype) for k, x in shapes.items() if k in names.split()}
+    if "vector" in names:
+        inputs["vector"] = normal(0, inputs["query"].shape[1:], inputs["scale"].dtype)
+    return function, inputs, structure
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "dtype", "sizes"),
+    [
+        ("table", "pair_key pair_value", "bfloat16", {"dim": 64, "value_dim": 24}),
+        ("table", "vector", "float32", {"dim": 1}),
+        ("table", "vector pair_key pair_value", "float32", {"dim": 136, "queries": 5}),
+        ("edges", "vector pair_key pair_value", "float16", {"edges": 1000, "hubs": True}),
+        ("edges", "vector pair_value", "float64", {"dim": 3, "value_dim": 130}),
+    ],
+)
+def test_in_the_fused_kernels(kernels, kind, names, dtype, sizes):
+    function, *arguments = problem(kind, names, dtype, **sizes)
+    options = {"soft_cap": 3, "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
+    both = with_gradients(lambda x, *rest, **given: function(x | options, *rest, **given))
+    with jax.enable_x64(dtype == "float64"):
+        assert_close(kernels.run_on(["gather"], both, *arguments), oracle(both, *arguments), dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_array_as_both_in_a_batch_that_shares_its_keys(kernels, kind):
+    function, inputs, structure = problem(kind, "pair_key vector")
+    inputs["query"] = normal(0, (2, *inputs["query"].shape))
+
+    def run(second):
+        return with_gradients(
+            lambda x, **k: function(x | {"pair_value": second(x["pair_key"])}, structure, **k)
+        )
+
+    assert_close(kernels.run(run(lambda x: x), inputs), oracle(run(jnp.copy), inputs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "names",
+    [
+        "pair_key pair_value vector",
+        "key_features key_kernel value_features value_kernel",
+        "key_features key_kernel vector",
+    ],
+)
+def test_what_lies_in_an_empty_slot_reaches_nothing(backend, kind, names):
+    function, inputs, structure = problem(kind, names)
+    keys = (
+        structure
+        if kind == "table"
+        else np.where((structure[1] >= 0) & (structure[1] < 19), structure[0], -1)
+    )
+    inputs["bias"][keys == 3] = -np.inf
+    want = oracle(with_gradients(function), inputs, structure)
+    inputs["key"][3] = inputs["value"][3] = np.nan
+    for name in inputs.keys() & {"pair_key", "pair_value", "key_features", "value_features"}:
+        inputs[name][(keys < 0) | (keys >= 13) | (keys == 3)] = np.nan
+    assert_close(backend.run(with_gradients(function), inputs, structure), want)
+
+
+def test_the_derivative_at_0_is_1_and_the_scale_is_1(backend):
+    key, value = np.float32([0, -2])[:, None, None], np.float32([1, 0])[:, None, None]
+
+    def output(key, implementation):
+        score = Additive(jnp.full((1, 4), 0.25), negative_slope=0.5)
+        return jaxknn.knn_attention(
+            jnp.zeros((1, 1, 4)),
+            key.repeat(4, 2),
+            value,
+            [[0, 1]],
+            score=score,
+            implementation=implementation,
+        ).sum()
+
+    got, gradient = backend.run(lambda x, **k: jax.value_and_grad(output)(x, **k), key)
+    first = 1 / (1 + np.exp(-1))
+    assert_close((got, gradient.ravel()), (first, first * (1 - first) * np.array([1, -0.5])))
+
+
+def test_only_arrays_widen_the_output():
+    function, inputs, indices = problem("table", "key_features key_kernel pair_value vector")
+    inputs |= {name: inputs[name].astype(jnp.bfloat16) for name in ("query", "key", "value")}
+    assert jax.eval_shape(function, inputs, indices)[0].dtype == jnp.float32
+    del inputs["pair_value"]
+    assert jax.eval_shape(function, inputs, indices)[0].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("option", ["projected", "array", "additive", "projected_additive"])
+def test_no_array_of_pairs_by_dim_is_formed(option):
+    count, shape = 2**17, jax.ShapeDtypeStruct
+    edges = jaxknn.Edges(*np.random.default_rng(0).integers(0, 1024, (2, count)), 1024)
+
+    def loss(x, features, kernel, array):
+        own = (
+            Projected(features, kernel)
+            if "projected" in option
+            else array
+            if option == "array"
+            else None
+        )
+        score = Additive(kernel[0]) if "additive" in option else "dot"
+        return jaxknn.edge_attention(
+            x, x, x, edges, pair_key=own, pair_value=own, score=score
+        ).sum()
+
+    given = [
+        shape(x, jnp.float32) for x in [(1024, 2, 128), (count, 4), (4, 2, 128), (count, 2, 128)]
+    ]
+    memory = jax.jit(jax.grad(loss, range(4))).lower(*given).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < given[-1].size  # a quarter of its bytes
+
+
+def test_explain_says_why_the_steps_run():
+    function, *arguments = problem("table", "pair_key", key_heads=1)
+    (reason,) = (x.reason for x in jaxknn.explain(function, *arguments) if x.kernel == "steps")
+    assert "no shared heads" in reason
+
+
+def test_both_are_pytrees_that_can_be_stored():
+    given = Projected(normal(0, (5, 3)), normal(1, (3, 2, 4))), Additive(normal(2, (2, 4)), 0.1)
+    assert len(jax.tree.leaves(given)) == 3
+    exported = jax.export.export(jax.jit(lambda x: x))(given).serialize()
+    for found in pickle.loads(pickle.dumps(given)), jax.export.deserialize(exported).call(given):
+        assert_close(found, given)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"pair_key": np.ones((19, 6, 2, 8))}, ValueError, "expected [..., 19, 6, 2 or 1, 16]"),
+        ({"pair_value": np.ones((6, 2, 16))}, ValueError, "pair_value has shape (6, 2, 16)"),
+        ({"pair_key": np.ones((19, 6, 2, 16), int)}, TypeError, "pair_key has dtype int"),
+        (
+            {"pair_key": Projected(np.ones((19, 6, 3)), np.ones((3, 32)))},
+            ValueError,
+            "kernel must be [f, 2, 16]",
+        ),
+        (
+            {"pair_value": Projected(np.ones((19, 6, 4)), np.ones((3, 2, 16)))},
+            ValueError,
+            "pair_value.features has shape (19, 6, 4); expected [..., 19, 6, 3]",
+        ),
+        ({"score": "additive"}, ValueError, """score is 'additive'; expected "dot" or Additive"""),
+        ({"score": Additive(np.ones(16))}, ValueError, "the vector must be [heads, dim]"),
+        ({"score": Additive(np.ones((2, 16)), None)}, ValueError, "score.negative_slope is"),
+    ],
+)
+def test_errors(options, error, message):
+    inputs, indices = table_problem()
+    with pytest.raises(error, match=re.escape(message)):
+        attend(inputs | options, indices)
