@@ -1,7 +1,6 @@
 """The manual's code runs and is right, and its generated parts are current."""
 
 import collections
-import functools
 import re
 from pathlib import Path
 
@@ -9,23 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, normal
+from helpers import assert_close, normal, with_gradients
 
-from benchmarks import report
+from benchmarks import recipes, report
 from benchmarks.__main__ import CASES
 from docs import make_api
+from docs.pages import run
 from jaxknn.__main__ import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@functools.cache
-def run(page):
-    names = {}
-    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
-        exec(compile(code, page.name, "exec"), names)
-    return names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,27 +52,6 @@ def weighted_sums(logits, terms, receivers):
     return jnp.einsum("neh,ehd->nhd", weights, terms)
 
 
-def test_transformer_conv(graphs):
-    (query, key, value), extra = normal(0, (3, 10, 2, 4)), normal(1, (40, 2, 4))
-    senders, receivers = graphs.edges.senders, graphs.edges.receivers
-    logits = (query[receivers] * (key[senders] + extra)).sum(-1) / 2
-    got = graphs.names["transformer_conv"](query, key, value, extra, graphs.edges)
-    assert_close(got, weighted_sums(logits, value[senders] + extra, receivers))
-
-
-def test_grouped_vector_attention(graphs):
-    query, key, value = normal(0, (3, 10, 6))
-    senders, receivers = graphs.edges.senders, graphs.edges.receivers
-    encode = functools.partial(np.matmul, normal(1, (3, 6)))
-    logits = encode((key[senders] - query[receivers]).T).T
-    got = graphs.names["grouped_vector_attention"](
-        query, key, value, lambda x: encode(x.T).T, graphs.edges
-    )
-    assert_close(
-        got, weighted_sums(logits, value[senders].reshape(40, 3, 2), receivers).reshape(10, 6)
-    )
-
-
 def test_a_padded_graphs_tuple(graphs):
     graph = collections.namedtuple("GraphsTuple", ["nodes", "senders", "receivers"])
     senders, receivers, nodes = graphs.edges.senders, graphs.edges.receivers, normal(0, (11, 2, 4))
@@ -90,13 +61,13 @@ def test_a_padded_graphs_tuple(graphs):
     assert_close(got, weighted_sums(logits, nodes[senders], receivers).reshape(10, 8))
 
 
-def test_the_gradient_of_a_loss_on_forces(graphs):
-    senders, receivers = graphs.edges.senders, graphs.edges.receivers
+@pytest.mark.parametrize("name", recipes.NAMES)
+def test_a_recipe_is_its_papers_formula(name):
+    arguments, functions = recipes.problem(name, 12, 3, 8)
+    assert_close(*(jax.jit(with_gradients(f))(arguments) for f in functions))
 
-    def energy(positions, x):
-        squared = jnp.square(positions[senders] - positions[receivers]).sum(-1, keepdims=True)
-        logits = (x[receivers] * x[senders]).sum(-1) * 8**-0.5 - squared
-        return jnp.tanh(weighted_sums(logits, x[senders], receivers)).sum()
 
-    want = jax.grad(lambda x: jnp.square(jax.grad(energy)(graphs.names["positions"], x)).mean())
-    assert_close(graphs.names["gradient"], jax.jit(want)(graphs.names["x"]))
+def test_training_on_forces_takes_under_a_tenth_of_the_memory():
+    with jax.default_device(jax.devices("cpu")[0]):
+        ours, plain = recipes.temporary_bytes("force_loss")
+    assert ours < plain / 10

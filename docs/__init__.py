@@ -1,0 +1,1 @@
+"""The scripts that generate and run parts of the manual."""
