@@ -133,8 +133,7 @@ struct BackwardByQuery {
     Real* const mean_key = sums + p.dim;
 
     if (d_bias) d_bias.clear(token, row, head);
-    const bool writes_rows = !kBare && (p.d_pair_key || p.d_pair_value);
-    if (writes_rows) PairTerms<M, kSide, kBare>::clear_gradients(p, a.entry, row, token, head);
+    PairTerms<M, kSide, kBare>::clear_gradients(p, a.entry, row, token, head);
     LogitSums<double> whole;
     for_each_links<M, kSide>(
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
@@ -163,9 +162,6 @@ struct BackwardByQuery {
           for (int i = 0; d_bias && i < links.count; ++i) {
             d_bias.store(token, links.slot[i], head, d_logit[i]);
           }
-          if (!writes_rows) return;
-          a.template drop<kSide>(links, token, head, weight);
-          pairs.write_gradients(a.hooks.scale, d_score, weight);
         });
     const Real excess = a.finish_backward(token, head, terms, whole);
     if (kCorrectsDelta<T>) M::take_away(sums, excess, mean_key, p.dim);
@@ -219,6 +215,7 @@ struct BackwardByKey {
             a.template drop<kSide>(links, token, head, weight);
             pairs.add_slopes(sums, d_logit), pairs.add_values(sums + p.dim, 1, weight);
             pairs.add_vector_slopes(vector_sums, d_logit);
+            pairs.write_gradients(a.hooks.scale, d_logit, weight);
           });
     }
     M::flush(d_key.row(token, key_head), a.hooks.scale, sums, p.dim);

@@ -60,8 +60,9 @@ class PairTerms {
     if (!kBare && p_.d_vector) add(sums, weights, [](const auto& x) { return x.by_vector; });
   }
 
-  // By query.
+  // By key.
   void write_gradients(Real scale, const Real* d_scores, const Real* weights) const {
+    if (kBare || (!p_.d_pair_key && !p_.d_pair_value)) return;
     const bool are_one = p_.d_pair_key.data == p_.d_pair_value.data;
     for (int i = 0; i < links_.count; ++i) {
       T* const d_key = pair_row(p_.d_pair_key, p_.dim, i);
@@ -70,26 +71,28 @@ class PairTerms {
         for_each_columns<M>(d_key ? p_.dim : 0, [&](auto count, int at) {
           constexpr int kCount = count;
           auto x = scale * d_scores[i] * column<kCount>(term, first_, i, at).by_key;
-          if (are_one) x += weights[i] * load<kCount>(second_.own + at);
+          if (are_one) x += weights[i] * load<kCount>(second_.others[i] + at);
           store<kCount>(d_key + at, x);
         });
       });
       for_each_columns<M>(d_value && !are_one ? p_.value_dim : 0, [&](auto count, int at) {
         constexpr int kCount = count;
-        store<kCount>(d_value + at, weights[i] * load<kCount>(second_.own + at));
+        store<kCount>(d_value + at, weights[i] * load<kCount>(second_.others[i] + at));
       });
     }
   }
 
-  // The gradients of the pairs' rows in a query's empty slots, which no block has.
+  // By query, for the empty slots, which no key has. A bias may empty any slot.
   template <class Row>
   static void clear_gradients(const Problem& p, int entry, const Row& row, int query, int head) {
+    if (kBare || (!p.d_pair_key && !p.d_pair_value)) return;
     for (int position = 0; position < row.size; ++position) {
-      const int slot = link_at(row, position).slot;
+      const Link link = link_at(row, position);
+      if (link.slot < 0 || (link.token >= 0 && !p.bias)) continue;
       for (const auto& [array, dim] :
            {std::pair(&p.d_pair_key, p.dim), {&p.d_pair_value, p.value_dim}}) {
-        if (slot >= 0 && *array)
-          std::memset(pair_row(p, *array, dim, entry, query, slot, head), 0, dim * sizeof(T));
+        if (*array)
+          std::memset(pair_row(p, *array, dim, entry, query, link.slot, head), 0, dim * sizeof(T));
       }
     }
   }

@@ -85,7 +85,8 @@ void decode_pair_terms(const Reader& in, int rows, int slots, Problem& p) {
   p.pair_stride = rows == 1 ? 0 : slots;
   p.vector = in["vector"], p.d_vector = in["d_vector"];
   require(!in.has("pair_both") || p.dim == p.value_dim, "pair_both", "does not fit the value");
-  require(!in.has("d_vector") || in.has("d_key"), "d_vector", "comes with d_key");
+  require(in.has("d_key") || !(p.d_vector || p.d_pair_key || p.d_pair_value), "d_key",
+          "must come with the gradients of pair terms");
   require(!p.has_pair_terms() || p.heads == p.key_heads, "key", "must have the query's heads");
 }
 

@@ -60,6 +60,21 @@ def test_in_the_fused_kernels(kernels, kind, names, dtype, sizes):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_values_with_a_mean_cost_the_pair_keys_gradient_only_its_own_rounding(kernels, kind):
+    function, inputs, structure = problem(kind, "pair_key", "bfloat16")
+    inputs["value"] += np.asarray(16, jnp.bfloat16)
+
+    def gradient(x, **options):
+        def loss(rows):
+            return function(x | {"pair_key": rows}, structure, **options)[0].sum()
+
+        return jax.grad(loss)(x["pair_key"])
+
+    got, want = np.asarray(kernels.run(gradient, inputs), float), oracle(gradient, inputs)
+    assert np.linalg.norm(got - want) <= 2**-8 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_one_array_as_both_in_a_batch_that_shares_its_keys(kernels, kind):
     function, inputs, structure = problem(kind, "pair_key vector")
     inputs["query"] = normal(0, (2, *inputs["query"].shape))

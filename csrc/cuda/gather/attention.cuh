@@ -150,8 +150,7 @@ struct BackwardByQuery {
         const Real score = pairs.score(), d_weight = pairs.d_weight(d_output, value);
         const Real kept = at.dropout(token, at.head, link);
         const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, terms, lse_lo);
-        pairs.add_slopes(d_query, pair.d_score);
-        pairs.write_gradients(job.active, hooks.scale * pair.d_score, kept * pair.weight, d_output);
+        pairs.add_slopes(d_query, pair.d_score), pairs.clear_gradients(job.active);
         if (kCorrects) pairs.add_slopes(mean_key, pair.sloped_weight);
         if (link.token >= 0) sums.add(pair.weight, pair.d_logit, pair.sloped_score);
         if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
@@ -245,6 +244,8 @@ struct BackwardByKey {
                                         lse_lo);
           pairs.add_slopes(d_key, pair.d_score), pairs.add_vector_slopes(d_vector, pair.d_score);
           d_output.add_to(d_value, kept * pair.weight);
+          pairs.write_gradients(job.active, hooks.scale * pair.d_score, kept * pair.weight,
+                                d_output);
         });
       }
 

@@ -1,9 +1,10 @@
 // What attention.cuh does differently if pairs have rows of their own, or the score is additive:
 //
 //   score = sum of term(q, k + pair_key)      the value is v + pair_value
-//   by query   d_pair_key = scale * ds * the term's derivative in k,  d_pair_value = p do
-//   by key     d_vector = scale * sum of ds * the term's derivative in the vector
+//   by key     d_pair_key = scale * ds * the term's derivative in k,  d_pair_value = p do
+//              d_vector = scale * sum of ds * the term's derivative in the vector
 //
+// The pairs' gradients wait for the pass by key, because only that has the corrected delta.
 // A pair's rows are gathered like a token's, with the same lanes. Both sides add the same terms in
 // the same order, so they get the same bits.
 #pragma once
@@ -65,29 +66,44 @@ class PairTerms {
     if (at_.p.d_vector) add(sum, weight, [](const ScoreTerm<Real>& x) { return x.by_vector; });
   }
 
-  // By query. Both numbers are 0 in an empty slot, whose rows get zeros.
+  // By query, for the empty slots, which no key has.
+  JAXKNN_DEVICE void clear_gradients(bool active) const {
+    if (!at_.p.d_pair_key && !at_.p.d_pair_value) return;
+#pragma unroll
+    for (int i = 0; i < L::kInFlight; ++i) {
+      const int place = shuffle_within<L::kInFlight>(place_, i);
+      if (active && place >= 0 && others_.token[i] < 0) store_gradients(place, {}, {});
+    }
+  }
+
+  // By key.
   JAXKNN_DEVICE void write_gradients(bool active, Real d_score, Real weight,
-                                     const OwnRow<L>& d_output) const {
+                                     const Gathered<L>& d_outputs) const {
     const Problem& p = at_.p;
     if (!p.d_pair_key && !p.d_pair_value) return;
-    const bool are_one = p.d_pair_key.data == p.d_pair_value.data;
 #pragma unroll
     for (int i = 0; i < L::kInFlight; ++i) {
       const int place = shuffle_within<L::kInFlight>(place_, i);
       Sum<L> d_key, d_value;
       add_link(d_key, d_score, i, [](const ScoreTerm<Real>& x) { return x.by_key; });
       const Real own_weight = shuffle_within<L::kInFlight>(weight, i);
-      if (others_.token[i] >= 0) d_value.add(own_weight, d_output.fragment);
-      if (!active || place < 0) continue;
-      if (are_one) d_key.take_away(-1, d_value);
-      if (p.d_pair_key) at_.rows(p.d_pair_key, p.dim, at_.head).store(place, d_key);
-      if (p.d_pair_value && !are_one)
-        at_.rows(p.d_pair_value, p.value_dim, at_.head).store(place, d_value);
+      if (!active || others_.token[i] < 0) continue;
+      d_value.add(own_weight, d_outputs.fragment[i]);
+      store_gradients(place, d_key, d_value);
     }
   }
 
  private:
   static constexpr bool kByQuery = kSide == Side::kQueries;
+
+  JAXKNN_DEVICE void store_gradients(int place, Sum<L> d_key, const Sum<L>& d_value) const {
+    const Problem& p = at_.p;
+    const bool are_one = p.d_pair_key.data == p.d_pair_value.data;
+    if (are_one) d_key.take_away(-1, d_value);
+    if (p.d_pair_key) at_.rows(p.d_pair_key, p.dim, at_.head).store(place, d_key);
+    if (p.d_pair_value && !are_one)
+      at_.rows(p.d_pair_value, p.value_dim, at_.head).store(place, d_value);
+  }
 
   template <class Term>
   JAXKNN_DEVICE static ScoreTerm<Real> column(Term term, const Fragment<L>& own,
@@ -171,7 +187,8 @@ class PairTerms<L, kSide, kPlain, false> {
   JAXKNN_DEVICE void add_values(Sum<L>&, Real) const {}
   JAXKNN_DEVICE void add_slopes(Sum<L>& sum, Real weight) const { others_.add_to(sum, weight); }
   JAXKNN_DEVICE void add_vector_slopes(Sum<L>&, Real) const {}
-  JAXKNN_DEVICE void write_gradients(bool, Real, Real, const OwnRow<L>&) const {}
+  JAXKNN_DEVICE void clear_gradients(bool) const {}
+  JAXKNN_DEVICE void write_gradients(bool, Real, Real, const Gathered<L>&) const {}
 
  private:
   const Lanes& lanes_;
