@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr
 
 from jaxknn._api.any_neighborhood import Neighborhood, check_reduce, kind_of
@@ -75,13 +76,13 @@ def _messages(result: Any, reduce: str) -> Any:
         if not (
             isinstance(result, tuple | list)
             and len(result) == 2
-            and isinstance(result[0], jax.Array)
+            and isinstance(result[0], jax.Array | np.ndarray | np.generic | float)
         ):
             raise ValueError(
                 f'fn returned {jax.tree.structure(result)}; with reduce="softmax", expected '
                 "(logit, message), where the logit is an array."
             )
-        message, prefix = result[1], checks.floats("fn's logit", result[0]).shape
+        message, prefix = result[1], checks.floats("fn's logit", jnp.asarray(result[0])).shape
         if 0 in prefix:
             raise ValueError(f"fn's logit has shape {prefix}; expected at least one number.")
     if not (leaves := _leaves("fn's message", message)):
@@ -168,7 +169,7 @@ def pair_reduce(
     def of_one_pair(*leaves: jax.Array) -> tuple[Any, Any]:
         result = fn(*jax.tree.unflatten(jax.tree.structure((query, key, pair)), leaves))
         message = jax.tree.map(jnp.asarray, _messages(result, reduce))
-        return result[0] if reduce == "softmax" else None, message
+        return jnp.asarray(result[0]) if reduce == "softmax" else None, message
 
     examples = [
         accumulators.like(jax.typeof(x), x.shape[axes:])

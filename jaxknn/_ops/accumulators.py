@@ -65,7 +65,7 @@ class Sums:
         self, index: jax.Array, aval: Any, part: jax.Array, numbers: jax.Array
     ) -> jax.Array:
         fresh = (
-            numbers.reshape(*[1] * self.rank, len(numbers), *[1] * (index.ndim - self.rank - 1))
+            numbers.reshape(*[1] * self.rank, numbers.size, *[1] * (index.ndim - self.rank - 1))
             >= 0
         )
         places = _flat_places(aval.shape, jnp.where(fresh, index, -1), self.rank)
@@ -101,7 +101,7 @@ class Sums:
                 continue
             part = part.sum([i for i in range(self.rank) if aval.shape[i] == 1], keepdims=True)
             if role == ROWS:
-                part += jax.lax.dynamic_slice_in_dim(total, start, len(numbers), self.rank)
+                part += jax.lax.dynamic_slice_in_dim(total, start, numbers.size, self.rank)
                 totals.append(jax.lax.dynamic_update_slice_in_dim(total, part, start, self.rank))
             else:
                 totals.append(total + part)

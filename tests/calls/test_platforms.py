@@ -5,6 +5,7 @@ import types
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import ON_GPU, oracle
@@ -92,6 +93,25 @@ def test_the_fallback_gives_the_same_results(monkeypatch, bias):
     with warnings.catch_warnings(action="ignore"):
         assert launches(function.lower(inputs, indices)) == []
         assert_close(function(inputs, indices), want)
+
+
+@pytest.mark.parametrize("name", ["pair_both", "pair_value"])
+def test_the_fallback_for_pair_terms_and_pools(monkeypatch, name):
+    inputs, indices = table_problem()
+    inputs |= {"pair_key": normal(0, (19, 6, 2, 16)), "vector": normal(1, (2, 16))}
+
+    @with_gradients
+    def function(x, **options):
+        value = x["pair_key"] if name == "pair_both" else jnp.sin(x["pair_key"])
+        pools = [jaxknn.pool(x["key"], indices, reduce, **options) for reduce in ("max", "min")]
+        return attend(x | {"pair_value": value}, indices, **options), pools
+
+    want = oracle(function, inputs)
+    monkeypatch.setattr(native, "obstacle", lambda platform: "No kernels.")
+    with warnings.catch_warnings(action="ignore"):
+        lowered = jax.jit(function).lower(inputs)
+    assert launches(lowered) == []
+    assert_close(lowered.compile()(inputs), want)
 
 
 def test_backend_names_what_runs(monkeypatch):

@@ -1,6 +1,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import pytest
 from helpers import (
     assert_close,
@@ -8,6 +9,7 @@ from helpers import (
     collectives,
     launches,
     normal,
+    random_indices,
     table_problem,
     with_gradients,
 )
@@ -45,6 +47,18 @@ def test_symbolic_numbers_of_points(implementation):
     loaded = round_trip(gradient, *export.symbolic_args_specs(table_problem(), shapes))
     arguments = table_problem(queries=8, keys=30, slots=3)
     assert_close(loaded(*arguments), gradient(*arguments))
+
+
+@pytest.mark.parametrize("kind", ["table", "edges"])
+def test_pooling_and_pair_functions_with_symbolic_numbers_of_points(kind):
+    def loss(x, indices):
+        near = indices if kind == "table" else jaxknn.Edges(*indices.T, x.shape[0])
+        mean = jaxknn.pair_reduce(lambda q, k, _: (0.0, q * k), x, x, near)
+        return (mean * jaxknn.pool(x, near)).sum() + jnp.sin(jaxknn.gather(x, near)).sum()
+
+    arguments = normal(0, (9, 2, 3)), random_indices((9, 2), 9)
+    types = export.symbolic_args_specs(arguments, ("n, ...", "n, _"))
+    assert_close(round_trip(jax.grad(loss), *types)(*arguments), jax.grad(loss)(*arguments))
 
 
 def test_windows_and_edges_as_arguments_and_neighbors_as_results():
