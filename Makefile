@@ -6,6 +6,8 @@ NEWEST_PYTHON ?= $(firstword $(shell python3.13 -c 'import sys; print(sys.execut
 NEWEST := $(abspath build/newest)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing, so each process that a test starts would compile JAX again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --no-compile -c constraints.txt
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 

@@ -74,7 +74,9 @@ def cache(request, tmp_path):
         compilation_cache.reset_cache()
 
     apply(settings)
+    gc.freeze()  # or each collection would walk all that earlier tests left
     yield tmp_path
+    gc.unfreeze()
     apply(before)
 
 
