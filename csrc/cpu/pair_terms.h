@@ -33,8 +33,7 @@ class PairTerms {
   void scores(Real* found) const {
     if (kBare || (!p_.pair_key && !p_.vector))
       return M::dots(first_.own, first_.others, links_.count, p_.dim, found);
-    if (!p_.vector) return sum(DotScore{}, first_, p_.dim, found);
-    sum(AdditiveScore<Real>{p_.negative_slope.as<Real>()}, first_, p_.dim, found);
+    p_.with_score<Real>([&](auto term) { sum(term, first_, p_.dim, found); });
   }
 
   void d_weights(Real* found) const {

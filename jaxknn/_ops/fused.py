@@ -148,7 +148,9 @@ def gradients(
     If `is_part`, the saved results are those of a softmax that has other keys too, and the rows'
     `excess` comes along wherever the kernels sum it.
     """
-    wanted = vjp.wanted_gradients(perturbed, "scale", "vector", *_BIASES, *pair_features.ARRAYS)
+    wanted = vjp.wanted_gradients(perturbed, "scale", *_BIASES, *pair_features.TERMS)
+    if not perturbed.isdisjoint(pair_features.TERMS):  # the pass by key gives their gradients
+        wanted |= {"d_key", "d_value"}
     if is_part and has_excess(x, perturbed):
         wanted |= {"excess"}
     by_key = [x["key"], x["value"], *([x["vector"][..., None]] if "d_vector" in wanted else [])]

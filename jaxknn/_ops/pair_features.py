@@ -18,13 +18,14 @@ from jaxknn._runtime.geometry import Pattern
 from jaxknn.reference.table import own_rows, pair_rows
 
 ARRAYS = "pair_key", "pair_value", "pair_both"
+TERMS = *ARRAYS, "vector"
 
 
 def needs_steps(x: Arrays) -> str | None:
     """Why the fused kernels do not take these inputs, or None."""
     if "key_kernel" in x or "value_kernel" in x:
         return "no fused kernel takes a Projected"
-    heads = {x[name].shape[-2] for name in (*ARRAYS, "vector") if name in x}
+    heads = {x[name].shape[-2] for name in TERMS if name in x}
     if heads and heads | {x["key"].shape[-2]} != {x["query"].shape[-2]}:
         return "the fused kernels take pair features or an additive score only with no shared heads"
     return None

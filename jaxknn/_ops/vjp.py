@@ -119,10 +119,9 @@ def made_alike(pattern: Pattern, inputs: Arrays) -> tuple[Pattern, Arrays]:
 
 
 def wanted_gradients(perturbed: frozenset[str], *optional: str) -> frozenset[str]:
-    """A backward kernel's optional results. The pass by key always gives the key's and value's."""
+    """A backward kernel's optional results. One pass gives both the key's and the value's."""
     by_key = {"key", "value"}
-    runs = perturbed & {*by_key, "vector", "pair_key", "pair_value", "pair_both"}
-    names = perturbed & {*optional} | (by_key if runs else set())
+    names = perturbed & {*optional} | (by_key if perturbed & by_key else set())
     return frozenset(f"d_{name}" for name in names)
 
 

@@ -38,13 +38,6 @@ def test_the_installation_check(capsys):
     assert "uses cpu; the check passed" in capsys.readouterr().out
 
 
-@pytest.fixture
-def graphs():
-    return collections.namedtuple("Page", ["names", "edges"])(
-        names := run(ROOT / "docs/graphs.md"), names["edges"]
-    )
-
-
 def weighted_sums(logits, terms, receivers):
     """A softmax over each node's edges, as a dense mask."""
     mask = (receivers == np.arange(10)[:, None])[..., None]
@@ -52,11 +45,16 @@ def weighted_sums(logits, terms, receivers):
     return jnp.einsum("neh,ehd->nhd", weights, terms)
 
 
-def test_a_padded_graphs_tuple(graphs):
+def test_a_padded_graphs_tuple():
+    page = run(ROOT / "docs/graphs.md")
     graph = collections.namedtuple("GraphsTuple", ["nodes", "senders", "receivers"])
-    senders, receivers, nodes = graphs.edges.senders, graphs.edges.receivers, normal(0, (11, 2, 4))
+    senders, receivers, nodes = (
+        page["edges"].senders,
+        page["edges"].receivers,
+        normal(0, (11, 2, 4)),
+    )
     ends = (np.pad(x, (0, 200), constant_values=10) for x in (senders, receivers))
-    got = graphs.names["attend_in_graphs"](graph(nodes.reshape(11, 8), *ends), 2).nodes[:10]
+    got = page["attend_in_graphs"](graph(nodes.reshape(11, 8), *ends), 2).nodes[:10]
     logits = (nodes[receivers] * nodes[senders]).sum(-1) / 2
     assert_close(got, weighted_sums(logits, nodes[senders], receivers).reshape(10, 8))
 
