@@ -5,7 +5,7 @@ namespace jaxknn {
 
 enum class Family {
   kGather,
-  kTableSums,
+  kTableRows,
   kShortScores,
   kWindowSm80,
   kWindowSm90,
@@ -24,7 +24,7 @@ struct Choice {
   const char* reason = "";  // why no faster family runs, if there is one
 
   const char* name() const {
-    constexpr const char* kNames[] = {"gather",      "table_sums", "short_scores", "window_sm80",
+    constexpr const char* kNames[] = {"gather",      "table_rows", "short_scores", "window_sm80",
                                       "window_sm90", "window",     "match",        "counting_sort",
                                       "radix_sort",  "merge_sort", "brute_force",  "tree",
                                       "tree_packets"};

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/feature_columns.h"
 #include "common/hooks.h"
 #include "common/operand.h"
 #include "common/row_statistics.h"
@@ -29,9 +30,13 @@ inline bool is_to_keys(Pass pass) {
 
 enum class Metric { kDot, kL1, kL2 };
 
-// What a call has beyond the buffers that every build of a kernel reads. The CUDA kernels have
-// leaner builds for the first two.
-enum class Options { kNone, kPositionBias, kAll };
+// What a call has beyond the buffers that every build of a kernel reads: nothing, one option, or
+// anything. The CUDA kernels have leaner builds for all but the last.
+enum class Options { kNone, kBias, kDropout, kPairTerms, kAll };
+
+inline Options operator|(Options a, Options b) {
+  return a == Options::kNone ? b : b == Options::kNone || a == b ? a : Options::kAll;
+}
 
 struct Problem {
   DType dtype;
@@ -77,12 +82,16 @@ struct Problem {
   Operand vector;    // [heads, dim]: of an additive score
   Operand d_vector;  // [keys, heads, dim]: each key's share
   Setting negative_slope;
+  FeatureColumns key_columns, value_columns;
+  Operand pair_dots;  // workspace: [pairs, heads] of PairDots
 
   Operand winners;  // [queries, heads, dim]: the slot that a pool took each number from, or -1
   float sign;       // a pool takes the largest of sign * value
 
   // Then the key has as many heads as the query.
   JAXKNN_PORTABLE bool has_pair_terms() const { return pair_key || pair_value || vector; }
+  // Then it has no other pair terms.
+  JAXKNN_PORTABLE bool has_columns() const { return key_columns.count + value_columns.count > 0; }
 
   // Calls `body` with the function that gives a column's ScoreTerm.
   template <class Real, class Body>

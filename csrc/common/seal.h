@@ -21,7 +21,7 @@ struct Seal {
   int chunks = 0;
   Array arrays[8];  // those that the call has
   int array_count = 0;
-  Operand results[10];
+  Operand results[14];
   int result_count = 0;
   Batch batch;
 

@@ -53,8 +53,9 @@ struct Attention : AllFeatures<typename M::Element> {
   RowTerms<Real> start_backward(int token, int head) const {
     const int64_t at = row_of(token, head);
     const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, entry)[at] : 0;
-    const Real dot =
-        M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
+    Real dot = M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
+    if constexpr (PairTerms<M, Side::kQueries, kBare>::kMayHaveColumns)
+      dot += QueryColumns<T>(p, p.value_columns, entry, token, head).along();
     return RowTerms<Real>::of(logsumexp[at], dot, d_logsumexp);
   }
 
@@ -108,6 +109,10 @@ struct Forward {
         });
     const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
     M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
+    if constexpr (PairTerms<M, kSide, kBare>::kMayHaveColumns) {
+      QueryColumns<T>(a.p, a.p.value_columns, a.entry, token, head)
+          .flush(a.p.value_columns.rows, softmax.normalizer(), sums + a.p.value_dim);
+    }
     a.save(token, head, softmax);
   }
 };
@@ -130,7 +135,8 @@ struct BackwardByQuery {
     const Problem& p = a.p;
     const RowTerms<Real> terms = a.start_backward(token, head);
     const Real lse_lo = a.lse_lo[a.row_of(token, head)];
-    Real* const mean_key = sums + p.dim;
+    const int width = p.dim + (kBare ? 0 : p.key_columns.count);
+    Real* const mean_key = sums + width;
 
     if (d_bias) d_bias.clear(token, row, head);
     PairTerms<M, kSide, kBare>::clear_gradients(p, a.entry, row, token, head);
@@ -139,7 +145,7 @@ struct BackwardByQuery {
         row, token, head, a.bias, kMinusInfinity<Real>, [&](const auto& links) {
           const PairTerms<M, kSide, kBare> pairs(p, a, a.entry, links, token, head);
           Real score[kBlock], weight[kBlock], d_logit[kBlock], d_score[kBlock], sloped[kBlock];
-          pairs.d_weights(d_logit), pairs.scores(score);
+          pairs.d_weights(d_logit), pairs.scores(score), pairs.leave_dots(score, d_logit);
           a.template drop<kSide>(links, token, head, d_logit);
           for (int i = 0; i < links.count; i += M::kWidth) {
             const auto weights = a.hooks.weight(a.logits(links, score, i), terms.logsumexp, lse_lo);
@@ -164,8 +170,12 @@ struct BackwardByQuery {
           }
         });
     const Real excess = a.finish_backward(token, head, terms, whole);
-    if (kCorrectsDelta<T>) M::take_away(sums, excess, mean_key, p.dim);
+    if (kCorrectsDelta<T>) M::take_away(sums, excess, mean_key, width);
     M::flush(d_query.row(token, head), a.hooks.scale, sums, p.dim);
+    if constexpr (PairTerms<M, kSide, kBare>::kMayHaveColumns) {
+      QueryColumns<T>(p, p.key_columns, a.entry, token, head)
+          .flush(p.key_columns.d_rows, a.hooks.scale, sums + p.dim);
+    }
   }
 };
 

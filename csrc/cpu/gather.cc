@@ -1,10 +1,27 @@
 #include "cpu/gather.h"
 
 #include "common/empty_edges.h"
+#include "common/feature_gradients.h"
 #include "cpu/backend.h"
 #include "cpu/targets.h"
 
 namespace jaxknn::cpu {
+namespace {
+
+template <class Column>
+void write_features(const FeatureGradients& task, const Workers& workers) {
+  constexpr int64_t kPairs = 1024;
+  const int64_t runs = ceil_div<int64_t>(task.pairs, kPairs);
+  workers.run(task.batch.size * runs, [&](int64_t run) {
+    const int64_t first = run % runs * kPairs;
+    for (int pair = first; pair < smaller<int64_t>(first + kPairs, task.pairs); ++pair) {
+      for (int part = 0; part < task.parts.value(); ++part)
+        task.write<Column>(run / runs, pair, part, [](Column x) { return widen(x); });
+    }
+  });
+}
+
+}  // namespace
 
 int vector_bytes() {
   return with_widest_target([](auto target) { return target.kVectorBytes; });
@@ -36,6 +53,10 @@ Choice Backend::attend(const AttentionTask& task) const {
       };
       std::visit(run, geometry);
     });
+  });
+  FeatureGradients::if_wanted(problem, geometry, [&](const FeatureGradients& features) {
+    (problem.dtype == DType::kBFloat16 ? write_features<BFloat16> : write_features<float>)(features,
+                                                                                           workers);
   });
   check_seal(task.seal, workers);
   return choice;

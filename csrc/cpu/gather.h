@@ -35,7 +35,8 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
   constexpr Side kSide = Kernel::kSide;
   const int tokens = kSide == Side::kQueries ? p.queries : p.keys;
   const int heads = kSide == Side::kQueries ? p.heads : p.key_heads;
-  std::vector<typename Kernel::Real> sums(2 * p.dim + larger(p.dim, p.value_dim));
+  std::vector<typename Kernel::Real> sums(2 * p.dim + larger(p.dim, p.value_dim) +
+                                          2 * FeatureColumns::kMost);
   for (int entry = static_cast<int>(begin / tokens); int64_t{entry} * tokens < end; ++entry) {
     const Kernel kernel(p, entry);
     const AllFeatures<typename Kernel::T> features(p, entry);
@@ -90,7 +91,7 @@ void run_pass(Pass pass, const Problem& p, const G& geometry, const Workers& wor
 
 // The kernels that are not worth a build for each geometry.
 inline bool is_rare(Pass pass, const Problem& p) {
-  return is_pooling(pass) || p.mods.apply() || p.has_pair_terms();
+  return is_pooling(pass) || p.mods.apply() || p.has_pair_terms() || p.has_columns();
 }
 
 template <class Target, class T>

@@ -1,8 +1,10 @@
 // The products over one block of links, for a token on `kSide`: plain ones, or if pairs have rows
 // of their own or the score is additive, those of cuda/gather/pair_terms.cuh.
+//
+// A query's sums are followed by those of any further columns.
 #pragma once
 
-#include "cpu/links.h"
+#include "cpu/column_terms.h"
 
 namespace jaxknn::cpu {
 
@@ -11,6 +13,7 @@ class PairTerms {
  public:
   using T = typename M::Element;
   using Real = typename M::Real;
+  static constexpr bool kMayHaveColumns = !kBare && sizeof(T) <= 4;
 
   PairTerms(const Problem& p, const AllFeatures<T>& all, int entry, const Links<M>& links,
             int token, int head)
@@ -31,14 +34,25 @@ class PairTerms {
   }
 
   void scores(Real* found) const {
-    if (kBare || (!p_.pair_key && !p_.vector))
-      return M::dots(first_.own, first_.others, links_.count, p_.dim, found);
-    p_.with_score<Real>([&](auto term) { sum(term, first_, p_.dim, found); });
+    if (reads_dots()) return read_dots(&PairDots::of_key, found);
+    if (!kBare && (p_.pair_key || p_.vector))
+      return p_.with_score<Real>([&](auto term) { sum(term, first_, p_.dim, found); });
+    M::dots(first_.own, first_.others, links_.count, p_.dim, found);
+    if constexpr (kAddsColumns)
+      columns(p_.key_columns).add_dots(p_.key_columns.rows, links_, found);
   }
 
   void d_weights(Real* found) const {
+    if (reads_dots()) return read_dots(&PairDots::of_value, found);
     if (!kBare && p_.pair_value) return sum(DotScore{}, second_, p_.value_dim, found);
     M::dots(second_.own, second_.others, links_.count, p_.value_dim, found);
+    if constexpr (kAddsColumns)
+      columns(p_.value_columns).add_dots(p_.value_columns.d_rows, links_, found);
+  }
+
+  void leave_dots(const Real* of_keys, const Real* of_values, Real key_factor = 1) const {
+    for (int i = 0; kMayHaveColumns && p_.pair_dots && i < links_.count; ++i)
+      dots(i) = {static_cast<float>(key_factor * of_keys[i]), static_cast<float>(of_values[i])};
   }
 
   // By query the values, and by key the outputs' cotangents.
@@ -46,6 +60,8 @@ class PairTerms {
     M::accumulate(sums, decay, weights, second_.others, links_.count, p_.value_dim);
     if (!kBare && kByQuery && p_.pair_value)
       M::accumulate(sums, 1, weights, second_.pairs, links_.count, p_.value_dim);
+    if constexpr (kAddsColumns)
+      columns(p_.value_columns).accumulate(sums + p_.value_dim, decay, weights, links_);
   }
 
   // Adds the scores' derivatives in the own row, times each link's weight.
@@ -54,6 +70,8 @@ class PairTerms {
     M::accumulate(sums, 1, weights, first_.others, links_.count, p_.dim);
     if (!kBare && kByQuery && p_.pair_key)
       M::accumulate(sums, 1, weights, first_.pairs, links_.count, p_.dim);
+    if constexpr (kAddsColumns)
+      columns(p_.key_columns).accumulate(sums + p_.dim, 1, weights, links_);
   }
   void add_vector_slopes(Real* sums, const Real* weights) const {
     if (!kBare && p_.d_vector) add(sums, weights, [](const auto& x) { return x.by_vector; });
@@ -61,6 +79,7 @@ class PairTerms {
 
   // By key.
   void write_gradients(Real scale, const Real* d_scores, const Real* weights) const {
+    leave_dots(d_scores, weights, scale);
     if (kBare || (!p_.d_pair_key && !p_.d_pair_value)) return;
     const bool are_one = p_.d_pair_key.data == p_.d_pair_value.data;
     for (int i = 0; i < links_.count; ++i) {
@@ -84,35 +103,44 @@ class PairTerms {
   // By query, for the empty slots, which no key has. A bias may empty any slot.
   template <class Row>
   static void clear_gradients(const Problem& p, int entry, const Row& row, int query, int head) {
-    if (kBare || (!p.d_pair_key && !p.d_pair_value)) return;
+    if (kBare || (!p.d_pair_key && !p.d_pair_value && !p.pair_dots)) return;
     for (int position = 0; position < row.size; ++position) {
       const Link link = link_at(row, position);
       if (link.slot < 0 || (link.token >= 0 && !p.bias)) continue;
-      for (const auto& [array, dim] :
-           {std::pair(&p.d_pair_key, p.dim), {&p.d_pair_value, p.value_dim}}) {
-        if (*array)
-          std::memset(pair_row(p, *array, dim, entry, query, link.slot, head), 0, dim * sizeof(T));
+      const int64_t pair = int64_t{query} * p.pair_stride + link.slot;
+      for (const Operand* array : {&p.d_pair_key, &p.d_pair_value, &p.pair_dots}) {
+        const int bytes = array->token_bytes / p.heads;
+        if (*array) std::memset(array->at<char>(entry) + (pair * p.heads + head) * bytes, 0, bytes);
       }
     }
   }
 
  private:
   static constexpr bool kByQuery = kSide == Side::kQueries;
+  static constexpr bool kAddsColumns = kMayHaveColumns && kByQuery;
 
   // The rows of a score, or of a weight's cotangent.
   struct Rows {
     const T *own, *others[kBlock], *pairs[kBlock];
   };
 
-  static T* pair_row(const Problem& p, const Operand& array, int dim, int entry, int query,
-                     int slot, int head) {
-    if (!array) return nullptr;
-    const int64_t pair = int64_t{query} * p.pair_stride + slot;
-    return array.at<T>(p.batch, entry) + (pair * p.heads + head) * dim;
+  // Link i's, among all pairs and heads.
+  int64_t place(int i) const {
+    const int64_t query = kByQuery ? token_ : links_.token[i];
+    return (query * p_.pair_stride + links_.slot[i]) * p_.heads + head_;
   }
   T* pair_row(const Operand& array, int dim, int i) const {
-    return pair_row(p_, array, dim, entry_, kByQuery ? token_ : links_.token[i], links_.slot[i],
-                    head_);
+    return array ? array.at<T>(p_.batch, entry_) + place(i) * dim : nullptr;
+  }
+
+  QueryColumns<T> columns(const FeatureColumns& side) const {
+    return {p_, side, entry_, token_, head_};
+  }
+  PairDots& dots(int i) const { return p_.pair_dots.at<PairDots>(entry_)[place(i)]; }
+  bool reads_dots() const { return kMayHaveColumns && !kByQuery && p_.pair_dots; }
+  void read_dots(float PairDots::* which, Real* found) const {
+    for (int i = 0; i < ceil_div(links_.count, M::kWidth) * M::kWidth; ++i)
+      found[i] = i < links_.count ? dots(i).*which : 0;
   }
 
   template <int kCount, class Term>

@@ -29,6 +29,7 @@ void run(Family family, const AttentionTask& task, Stream stream) {
   if constexpr (is_built<T>("gather")) {
     if (edges) clear_empty_edges(task.pass, p, *edges, stream);
     run_gather<T>(family, task, stream);
+    write_feature_gradients(p, task.geometry, stream);
     return check_seal(task.seal, stream);
   }
   throw left_out<T>("gather");

@@ -60,9 +60,11 @@ Choice choose(const AttentionTask& task, const std::function<std::optional<doubl
     return {Family::kWindowSm80, "window_sm90's tiles would be mostly empty in so small a window"};
   }
   const bool is_double = p.dtype == DType::kFloat64;
-  if (task.pass == Pass::kAggregate && std::holds_alternative<Table>(task.geometry)) {
-    if (!is_double && (p.alignment == 16 || has_8_byte_chunks(p))) return {Family::kTableSums};
-    return {Family::kGather, "table_sums takes no float64, and needs aligned rows"};
+  const bool sums = task.pass == Pass::kAggregate;
+  if ((sums || task.pass == Pass::kPool) && std::holds_alternative<Table>(task.geometry)) {
+    if (!is_double && (p.alignment == 16 || (sums && has_8_byte_chunks(p))))
+      return {Family::kTableRows};
+    return {Family::kGather, "table_rows takes no float64, and needs aligned rows"};
   }
   const Edges* edges = std::get_if<Edges>(&task.geometry);
   if (task.pass == Pass::kScores && edges && !is_double && p.alignment >= 8 &&

@@ -90,6 +90,24 @@ void decode_pair_terms(const Reader& in, int rows, int slots, Problem& p) {
   require(!p.has_pair_terms() || p.heads == p.key_heads, "key", "must have the query's heads");
 }
 
+// `own` is the buffer with the further columns of the query or the output.
+FeatureColumns decode_columns(const Reader& in, const Problem& p, const std::string& side,
+                              const std::string& own, int rows, int slots) {
+  const std::string name = side + "_features";
+  const bool is_backward = in.has("d_query");
+  require(in.has(own) == in.has(name) && in.has("d_" + own) == (is_backward && in.has(name)), own,
+          "comes with its features");
+  require(!in.has("d_" + name) || (in.has(name) && in.has("d_key")), "d_" + name,
+          "comes with its features and d_key");
+  if (!in.has(name)) return {};
+  const int count = in.count(side + "_f");
+  require(0 < count && count <= FeatureColumns::kMost && !p.has_pair_terms() &&
+              larger(p.dim, p.value_dim) <= FeatureColumns::kMostDim && size_of(p.dtype) <= 4,
+          name, "do not fit the fused kernels");
+  return {count, in.pair_rows(name, rows, slots), in.pair_rows("d_" + name, rows, slots), in[own],
+          in["d_" + own]};
+}
+
 // The arrays under each seal, in the order of its rows: as in jaxknn/_neighborhoods/.
 using Sealed = std::map<std::string, std::vector<std::string>>;
 const Sealed kSealedInTable = {{"key_seal", {"indices", "key_offsets", "key_order"}}};
@@ -196,11 +214,13 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
     slots = geometry.emplace<Window>(decode_window(in, p, words)).slots;
   }
   if (is_fused(pass)) decode_settings(words, p), decode_pair_terms(in, rows, slots, p);
-  require(kind != "window" || !p.has_pair_terms(), kind,
+  p.key_columns = decode_columns(in, p, "key", "query_columns", rows, slots);
+  p.value_columns = decode_columns(in, p, "value", "output_columns", rows, slots);
+  require(kind != "window" || !(p.has_pair_terms() || p.has_columns()), kind,
           "takes no pair features or additive score");
   p.dropout_seeds = in["dropout_seeds"];
   require(p.mods.weight.applies == in.has("dropout_seeds"), "dropout_seeds", "go with a rate");
-  if (p.mods.apply()) p.options = Options::kAll;
+  if (p.mods.score.applies) p.options = Options::kAll;
   p.pairs = in.pairs("pairs", rows, slots);
   p.bias = in.pairs("bias", rows, slots), p.d_bias = in.pairs("d_bias", rows, slots);
   require(pass != Pass::kScores || !p.pairs.narrow, "pairs", "has the wrong dtype");
@@ -212,6 +232,8 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   if (pass == Pass::kBackward) {
     const int bytes = may_tile ? sizeof(TileTerms) : 2 * size_of(real_of(p.dtype));
     p.row_terms = arena.array(p.batch, p.queries, p.heads * bytes);
+    if (p.has_columns())
+      p.pair_dots = arena.array(p.batch, rows * slots, p.heads * sizeof(PairDots));
     if (may_tile && larger(p.dim, p.value_dim) > gpu::kSm90MaxDimForTwoSums)
       p.own_logsumexp = arena.array(p.batch, p.queries, p.heads * sizeof(float));
   }

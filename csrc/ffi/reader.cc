@@ -10,6 +10,12 @@
 namespace jaxknn {
 namespace {
 
+const std::map<std::string, Options> kOptions = {{"", Options::kNone},
+                                                 {"bias", Options::kBias},
+                                                 {"dropout", Options::kDropout},
+                                                 {"pair_terms", Options::kPairTerms},
+                                                 {"other", Options::kAll}};
+
 std::vector<std::string> words_of(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
@@ -55,21 +61,24 @@ Reader::Reader(const Call& call) : call(call), batch_shape_(call.batch_rank, 1) 
 }
 
 void Reader::check(const std::string& name) {
-  const auto& [type, is_option, axes] = kBuffers.at(kBuffers.count(name) ? name : name.substr(2));
+  const auto& [type, option, axes] = kBuffers.at(kBuffers.count(name) ? name : name.substr(2));
   const Buffer& buffer = call.buffers.at(name);
-  const bool fits = type == "int32" || type == "bool"
-                        ? buffer.dtype == dtype_named(type)
-                        : (type != "real" && buffer.dtype == dtype) ||
-                              (type != "feature" && buffer.dtype == real_of(dtype));
+  const auto is_float = [&] {
+    if (type == "column")
+      return buffer.dtype == (dtype == DType::kBFloat16 ? dtype : real_of(dtype));
+    return (type != "real" && buffer.dtype == dtype) ||
+           (type != "feature" && buffer.dtype == real_of(dtype));
+  };
+  const bool fits =
+      type == "int32" || type == "bool" ? buffer.dtype == dtype_named(type) : is_float();
   require(fits, name, "has the wrong dtype");
 
   const std::vector<std::string> names = words_of(axes);
   const Shape core = core_shape(name);
   require(core.size() == names.size(), name, "has the wrong number of axes");
   // The neighborhood says how long the axes of pairs are.
-  const size_t first = axes == "queries slots heads"           ? 3
-                       : axes.find("slots heads") == axes.npos ? 0
-                                                               : 2;
+  const bool has_rows = names.size() > 2 && names[1] == "slots";
+  const size_t first = axes == "queries slots heads" ? 3 : has_rows ? 2 : 0;
   for (size_t axis = first; axis < core.size(); ++axis) {
     const int64_t length = std::isdigit(names[axis][0]) ? std::stoi(names[axis]) : core[axis];
     require(extents_.emplace(names[axis], length).first->second == core[axis], name,
@@ -77,8 +86,7 @@ void Reader::check(const std::string& name) {
   }
 
   const Operand operand = (*this)[name];
-  if (is_option && options != Options::kAll)
-    options = name == "position_bias" ? Options::kPositionBias : Options::kAll;
+  options = options | kOptions.at(option);
   if (operand.shared_axes != 0) options = Options::kAll;
   if (!names.empty() && (names.back() == "dim" || names.back() == "value_dim")) {
     const uintptr_t bits =
@@ -125,7 +133,8 @@ Operand Reader::pair_rows(const std::string& name, int rows, int slots) const {
   const Shape core = core_shape(name);
   require(core[0] == rows && core[1] == slots, name, "has the wrong shape");
   Operand result = (*this)[name];
-  result.token_bytes = static_cast<int>(core[2] * core[3] * size_of(dtype));
+  result.token_bytes = static_cast<int>(product_of(core.begin() + 2, core.end()) *
+                                        size_of(call.buffers.at(name).dtype));
   return result;
 }
 

@@ -49,7 +49,7 @@ class Reader {
 
   // A per-pair array, whose first two axes are the neighborhood's to say.
   PairOperand pairs(const std::string& name, int rows, int slots) const;
-  // The same with a row of features for each pair and head. Its tokens are the flat pairs.
+  // The same with a row of features for each pair. Its tokens are the flat pairs.
   Operand pair_rows(const std::string& name, int rows, int slots) const;
 
   // Whether the whole batch has one such array, or none.

@@ -10,66 +10,72 @@ namespace jaxknn {
 
 // An exported function holds calls, with their workspaces' sizes. Raise this with any change to
 // what a call means, so that the handler refuses the old ones.
-inline constexpr int kCallFormat = 4;
+inline constexpr int kCallFormat = 5;
 
-// A buffer's dtype, whether it is an option, and its axes after the batch.
+// A buffer's dtype, the option that it belongs to, and its axes after the batch.
 //
-// `feature` is the features' dtype, `real` that of their sums, and `pair` either. The leaner builds
-// of the kernels never see an option. Axes of one name are equally long throughout a call.
-using BufferSpec = std::tuple<std::string, bool, std::string>;
+// `feature` is the features' dtype, `real` that of their sums, `pair` either, and `column` that of
+// ColumnOf. Axes of one name are equally long
+// throughout a call.
+using BufferSpec = std::tuple<std::string, std::string, std::string>;
 
 // The gradient `d_x` is declared like `x`, unless it stands here.
 inline const std::map<std::string, BufferSpec> kBuffers = {
-    {"query", {"feature", false, "queries heads dim"}},
-    {"key", {"feature", false, "keys key_heads dim"}},
-    {"value", {"feature", false, "keys key_heads value_dim"}},
-    {"output", {"feature", false, "queries heads value_dim"}},
-    {"scale", {"real", false, ""}},
-    {"d_scale", {"real", true, "queries heads"}},  // each row's share
-    {"logsumexp", {"real", false, "queries heads"}},
-    {"lse_lo", {"real", false, "queries heads"}},
-    {"prior_excess", {"real", false, "queries heads"}},
-    {"excess", {"real", false, "queries heads"}},
-    {"position_bias", {"real", true, "heads offsets"}},
-    {"dropout_seeds", {"int32", true, "queries heads"}},
-    {"winners", {"int32", false, "queries heads dim"}},
-    {"vector", {"real", true, "heads dim"}},
-    {"d_vector", {"feature", true, "keys key_heads dim"}},  // each key's share
-    {"centers", {"real", false, "queries heads 2"}},
+    {"query", {"feature", "", "queries heads dim"}},
+    {"key", {"feature", "", "keys key_heads dim"}},
+    {"value", {"feature", "", "keys key_heads value_dim"}},
+    {"output", {"feature", "", "queries heads value_dim"}},
+    {"scale", {"real", "", ""}},
+    {"d_scale", {"real", "other", "queries heads"}},  // each row's share
+    {"logsumexp", {"real", "", "queries heads"}},
+    {"lse_lo", {"real", "", "queries heads"}},
+    {"prior_excess", {"real", "", "queries heads"}},
+    {"excess", {"real", "", "queries heads"}},
+    {"position_bias", {"real", "bias", "heads offsets"}},
+    {"dropout_seeds", {"int32", "dropout", "queries heads"}},
+    {"winners", {"int32", "", "queries heads dim"}},
+    {"vector", {"real", "pair_terms", "heads dim"}},
+    {"d_vector", {"feature", "pair_terms", "keys key_heads dim"}},  // each key's share
+    {"centers", {"real", "", "queries heads 2"}},
     // Per-pair arrays. For edges they are [1, edges, heads], and an operand's axes may broadcast.
-    {"bias", {"pair", true, "queries slots heads"}},
-    {"pairs", {"pair", false, "queries slots heads"}},
-    {"weights", {"feature", false, "queries slots heads"}},
-    {"pair_key", {"feature", true, "queries slots heads dim"}},
-    {"pair_value", {"feature", true, "queries slots heads value_dim"}},
-    {"pair_both", {"feature", true, "queries slots heads dim"}},  // one array as the two
+    {"bias", {"pair", "bias", "queries slots heads"}},
+    {"pairs", {"pair", "", "queries slots heads"}},
+    {"weights", {"feature", "", "queries slots heads"}},
+    {"pair_key", {"feature", "pair_terms", "queries slots heads dim"}},
+    {"pair_value", {"feature", "pair_terms", "queries slots heads value_dim"}},
+    {"pair_both", {"feature", "pair_terms", "queries slots heads dim"}},  // one array as the two
+    // See FeatureColumns.
+    {"key_features", {"real", "pair_terms", "queries slots key_f"}},
+    {"value_features", {"real", "pair_terms", "queries slots value_f"}},
+    {"query_columns", {"column", "pair_terms", "heads queries key_f"}},
+    {"output_columns", {"column", "pair_terms", "heads queries value_f"}},
     // Neighborhoods.
-    {"key_mask", {"bool", false, "keys"}},
-    {"indices", {"int32", false, "queries slots"}},
-    {"senders", {"int32", false, "pairs"}},
-    {"receivers", {"int32", false, "pairs"}},
-    {"query_offsets", {"int32", false, "query_bounds"}},
-    {"query_order", {"int32", false, "pairs"}},
-    {"sorted_senders", {"int32", false, "pairs"}},
-    {"query_seal", {"int32", false, "5 chunks"}},
-    {"key_offsets", {"int32", false, "key_bounds"}},
-    {"key_order", {"int32", false, "pairs"}},
-    {"sorted_receivers", {"int32", false, "pairs"}},
-    {"key_seal", {"int32", false, "3 chunks"}},
+    {"key_mask", {"bool", "", "keys"}},
+    {"indices", {"int32", "", "queries slots"}},
+    {"senders", {"int32", "", "pairs"}},
+    {"receivers", {"int32", "", "pairs"}},
+    {"query_offsets", {"int32", "", "query_bounds"}},
+    {"query_order", {"int32", "", "pairs"}},
+    {"sorted_senders", {"int32", "", "pairs"}},
+    {"query_seal", {"int32", "", "5 chunks"}},
+    {"key_offsets", {"int32", "", "key_bounds"}},
+    {"key_order", {"int32", "", "pairs"}},
+    {"sorted_receivers", {"int32", "", "pairs"}},
+    {"key_seal", {"int32", "", "3 chunks"}},
     // Search.
-    {"points", {"feature", false, "points axes"}},
-    {"queries", {"feature", false, "queries axes"}},
-    {"box", {"feature", false, "axes"}},
-    {"radius", {"feature", false, ""}},
-    {"segment_ids", {"int32", false, "points"}},
-    {"query_segment_ids", {"int32", false, "queries"}},
-    {"sample_segment_ids", {"int32", false, "samples"}},
-    {"run_starts", {"int32", false, "sample_bounds"}},
-    {"distances", {"feature", false, "queries slots"}},
-    {"neighbors", {"int32", false, "queries slots"}},
-    {"counts", {"int32", false, "queries"}},
-    {"samples", {"int32", false, "samples"}},
-    {"order", {"int32", false, "points"}},
+    {"points", {"feature", "", "points axes"}},
+    {"queries", {"feature", "", "queries axes"}},
+    {"box", {"feature", "", "axes"}},
+    {"radius", {"feature", "", ""}},
+    {"segment_ids", {"int32", "", "points"}},
+    {"query_segment_ids", {"int32", "", "queries"}},
+    {"sample_segment_ids", {"int32", "", "samples"}},
+    {"run_starts", {"int32", "", "sample_bounds"}},
+    {"distances", {"feature", "", "queries slots"}},
+    {"neighbors", {"int32", "", "queries slots"}},
+    {"counts", {"int32", "", "queries"}},
+    {"samples", {"int32", "", "samples"}},
+    {"order", {"int32", "", "points"}},
 };
 
 // An operation's operands and results, with "?" after the optional ones, and a bound on its
@@ -88,18 +94,25 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
   const std::string by_key = by_query + " key_offsets? key_order? sorted_receivers? key_seal?";
   const std::string fused =
       "query key value scale bias? position_bias? dropout_seeds? pair_key? pair_value? pair_both? "
-      "vector?";
+      "vector? key_features? query_columns? value_features?";
+  const std::string pair_dots =
+      " + 8 queries slots heads indices key_features + 8 pairs heads senders key_features"
+      " + 8 queries slots heads indices value_features + 8 pairs heads senders value_features";
   const std::string match = "query key value centers scale";
   const std::string gather = "4 queries slots indices + 4 pairs senders";
   const std::string tree = "300 points + 8 points axes + 600 axes + 16384";
   return std::map<std::string, OperationSpec>{
       {"transpose", {"indices", "key_offsets key_order", "13 queries slots"}},
-      {"attention_forward", {fused + by_query, "output logsumexp lse_lo?", gather}},
+      {"attention_forward", {fused + by_query, "output logsumexp lse_lo? output_columns?", gather}},
       {"attention_backward",
-       {fused + " output logsumexp lse_lo d_output d_logsumexp? prior_excess?" + by_key,
+       {fused +
+            " output logsumexp lse_lo d_output d_logsumexp? prior_excess? output_columns? "
+            "d_output_columns?" +
+            by_key,
         "d_query d_key? d_value? d_scale? d_bias? d_position_bias? excess? d_pair_key? "
-        "d_pair_value? d_pair_both? d_vector?",
-        gather + " + 20 queries heads + 8 queries heads dim position_bias + 8 heads offsets"}},
+        "d_pair_value? d_pair_both? d_vector? d_query_columns? d_key_features? d_value_features?",
+        gather + pair_dots +
+            " + 20 queries heads + 8 queries heads dim position_bias + 8 heads offsets"}},
       {"scores", {"query key" + by_query, "pairs", gather}},
       {"aggregate", {"pairs key" + by_query, "query", gather}},
       {"aggregate_to_keys", {"pairs query" + by_key, "key", gather}},

@@ -62,8 +62,12 @@ def _over_batch(function: Callable[..., Any], batch: Sequence[Any], parts: list[
 def _chunk_rows(rows: Any, most: int) -> tuple[Any, Any]:
     """The number of chunks, and their length."""
     count = (rows + most - 1) // most
-    is_symbolic = jax.export.is_symbolic_dim(rows)
-    return count, jax.core.min_dim(rows, most) if is_symbolic else -(-rows // count)
+    if jax.export.is_symbolic_dim(rows):
+        return count, jax.core.min_dim(rows, most)
+    # XLA pads a copy of the operands of a product whose long axis has no round length.
+    length = -(-rows // count)
+    length = min(length + -length % 256, rows) if length > 2048 else length
+    return -(-rows // length), length
 
 
 def known_size(shape: Sequence[Any]) -> int:

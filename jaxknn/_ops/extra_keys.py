@@ -86,7 +86,7 @@ def merge(parts: list[Arrays]) -> Arrays:
     sums, lows = jnp.stack(arrays[count : 2 * count]), jnp.stack(arrays[2 * count :])
     # Beside a huge log-sum-exp, its low part would be lost again.
     top = jax.lax.stop_gradient(sums.max(0))
-    top = jnp.where(top == -jnp.inf, 0, top)
+    top = jnp.where(jnp.isfinite(top), top, 0)  # an empty part stays empty beside a NaN
     weights, rest, _ = reference.softmax(sums - top[None] + jax.lax.stop_gradient(lows), axis=0)
     terms = [
         weights[i] * jnp.where(sums[i] == -jnp.inf, 0, x).astype(real)

@@ -16,6 +16,7 @@ from jaxknn._runtime.primitive import Operation
 from jaxknn._runtime.schema import batch_shape
 
 _BIASES = {"bias", "position_bias"}
+_COLUMNS = "query_columns", *pair_features.FEATURES
 
 
 def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
@@ -50,8 +51,8 @@ def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> refer
     )
 
 
-def _results(output: jax.Array, found: reference.Softmax) -> Arrays:
-    return {"output": output, "logsumexp": found.logsumexp, "lse_lo": found.lse_lo}
+def _results(outputs: Arrays, found: reference.Softmax) -> Arrays:
+    return outputs | {"logsumexp": found.logsumexp, "lse_lo": found.lse_lo}
 
 
 def _slot_seeds(pattern: Pattern, x: Arrays) -> Arrays:
@@ -72,7 +73,8 @@ def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = Fa
 
 
 def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
-    return _results(*pattern.reference().attention(pattern.hooks, **_with_pair_bias(pattern, x)))
+    output, found = pattern.reference().attention(pattern.hooks, **_with_pair_bias(pattern, x))
+    return _results({"output": output}, found)
 
 
 def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
@@ -112,6 +114,7 @@ def _backward_definition(
         shapes["bias"] = *pattern.pair_shape(), rows[-1]
         inputs["bias"] = x["bias"].astype(x["scale"].dtype)
     shapes |= {k: x[k].shape[-4:] for k in pair_features.ARRAYS if f"d_{k}" in wanted}
+    shapes |= {k: x[k].shape[-3:] for k in _COLUMNS if f"d_{k}" in wanted}
     shapes |= {"vector": x["vector"].shape[-2:]} if "d_vector" in wanted else {}
     if "d_position_bias" in wanted:
         shapes["position_bias"] = x["position_bias"].shape[-2:]
@@ -137,7 +140,8 @@ _BACKWARD.derive_jvp_from_definition()
 
 
 def forward(pattern: Pattern, x: Arrays) -> Arrays:
-    return _FORWARD(pattern, x, wanted=frozenset({"lse_lo"}))
+    wanted = {"lse_lo", "output_columns"} if "value_features" in x else {"lse_lo"}
+    return _FORWARD(pattern, x, wanted=frozenset(wanted))
 
 
 def gradients(
@@ -148,9 +152,12 @@ def gradients(
     If `is_part`, the saved results are those of a softmax that has other keys too, and the rows'
     `excess` comes along wherever the kernels sum it.
     """
-    wanted = vjp.wanted_gradients(perturbed, "scale", *_BIASES, *pair_features.TERMS)
-    if not perturbed.isdisjoint(pair_features.TERMS):  # the pass by key gives their gradients
+    of_pairs = *pair_features.TERMS, *pair_features.FEATURES
+    wanted = vjp.wanted_gradients(perturbed, "scale", *_BIASES, *of_pairs)
+    if not perturbed.isdisjoint(of_pairs):  # the pass by key gives their gradients
         wanted |= {"d_key", "d_value"}
+    if "query_columns" in x:
+        wanted |= {"d_query_columns"}
     if is_part and has_excess(x, perturbed):
         wanted |= {"excess"}
     by_key = [x["key"], x["value"], *([x["vector"][..., None]] if "d_vector" in wanted else [])]
@@ -179,9 +186,11 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
     elif (reason := pair_features.needs_steps(inputs)) or implementation == "steps":
         if native.explanation.value and reason:
             native.records.append(("attention_forward", "steps", reason))
-        found = _in_steps(pattern, inputs, inputs["scale"][..., None, None, None], may_fuse=True)
+        scale, given = inputs["scale"][..., None, None, None], pair_features.as_columns(inputs)
+        found = pair_features.without_columns(_in_steps(pattern, given, scale, True), inputs)
     else:
-        found = _fused(pattern, inputs)
+        found = _fused(pattern, pair_features.as_columns(inputs))
+        found = pair_features.without_columns(found, inputs)
     # The softmax does not depend on the values, which may have batch axes of their own.
     rows = found["output"].shape[:-1]
     return found | {name: jnp.broadcast_to(found[name], rows) for name in ("logsumexp", "lse_lo")}

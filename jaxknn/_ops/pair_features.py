@@ -1,7 +1,7 @@
 """What pair keys, pair values and an additive score add to attention's steps.
 
-No array of pairs x dim is formed. A pair's own row is gathered like a key, and with a projection,
-`q . (a W) = (W q) . a` and `sum of p (a W) = (sum of p a) W`.
+No array of pairs x dim is formed. A pair's own row is gathered like a key, and a projection's
+features are further columns: see csrc/common/feature_columns.h.
 """
 
 import math
@@ -13,18 +13,30 @@ from jaxknn._base.types import Arrays
 from jaxknn._ops import bilinear, chunks
 from jaxknn._ops.accumulators import ROWS, SHARED, Role
 from jaxknn._ops.pair_functions import KEYS, Rows
-from jaxknn._runtime import sharding
+from jaxknn._runtime import schema, sharding
 from jaxknn._runtime.geometry import Pattern
 from jaxknn.reference.table import own_rows, pair_rows
 
 ARRAYS = "pair_key", "pair_value", "pair_both"
 TERMS = *ARRAYS, "vector"
+FEATURES = "key_features", "value_features"
+_MOST_FEATURES, _MOST_DIM = 64, 128
+
+
+def _exceeds(x: Arrays, names: tuple[str, ...], most: int) -> bool:
+    lengths = (x[name].shape[-1] for name in names if name in x)
+    return any(jax.export.is_symbolic_dim(n) or n > most for n in lengths)
 
 
 def needs_steps(x: Arrays) -> str | None:
     """Why the fused kernels do not take these inputs, or None."""
-    if "key_kernel" in x or "value_kernel" in x:
-        return "no fused kernel takes a Projected"
+    if not x.keys().isdisjoint(FEATURES):
+        if not x.keys().isdisjoint(TERMS):
+            return "the fused kernels take no Projected beside a pair array or an additive score"
+        if _exceeds(x, FEATURES, _MOST_FEATURES) or _exceeds(x, ("key", "value"), _MOST_DIM):
+            return "the fused kernels take a Projected of up to 64 features, and dim up to 128"
+        if x["query"].dtype == jnp.float64:
+            return "the fused kernels take no Projected in float64"
     heads = {x[name].shape[-2] for name in TERMS if name in x}
     if heads and heads | {x["key"].shape[-2]} != {x["query"].shape[-2]}:
         return "the fused kernels take pair features or an additive score only with no shared heads"
@@ -35,15 +47,37 @@ def _as_keys(pattern: Pattern, rows: jax.Array) -> jax.Array:
     return sharding.reshape(rows, -4, -2, (math.prod(pattern.pair_shape()),))
 
 
-def _projected(subscripts: str, rows: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Rows of `[..., queries, heads, columns]` through a kernel of `[..., f, key_heads, dim]`."""
+def _projected(subscripts: str, result: str, **given: jax.Array) -> jax.Array:
+    """The product of some rows and a kernel, which are named as in the schema."""
 
     def project(x: Arrays) -> Arrays:
-        each = jnp.repeat(x["key_kernel"], rows.shape[-2] // kernel.shape[-2], -2)
-        found = jnp.einsum(subscripts, x["query"].astype(each.dtype), each, precision="highest")
-        return {"query": found}
+        rows, kernel = (x[name] for name in given)
+        heads = rows.shape[-2 if "query" in given else -3]
+        dtype = schema.column_dtype(rows.dtype)
+        each = jnp.repeat(kernel, heads // kernel.shape[-2], -2).astype(dtype)
+        return {result: jnp.einsum(subscripts, rows.astype(dtype), each, precision="highest")}
 
-    return sharding.automatic(project, {"query": rows, "key_kernel": kernel}, True)["query"]
+    return sharding.automatic(project, given, True)[result]
+
+
+def as_columns(x: Arrays) -> Arrays:
+    """The inputs without the kernels that can be applied to the query or the output instead."""
+    found = {name: array for name, array in x.items() if name != "value_kernel"}
+    if "key_kernel" in x and "vector" not in x:
+        given = {"query": x["query"], "key_kernel": found.pop("key_kernel")}
+        found["query_columns"] = _projected("...qhd,...fhd->...hqf", "query_columns", **given)
+    return found
+
+
+def without_columns(found: Arrays, x: Arrays) -> Arrays:
+    """Completes the results of attention on `as_columns(x)`."""
+    if "value_kernel" not in x:
+        return found
+    given = {"output_columns": found["output_columns"], "value_kernel": x["value_kernel"]}
+    output = found["output"] + _projected("...hqf,...fhd->...qhd", "output", **given)
+    return {name: found[name] for name in ("logsumexp", "lse_lo")} | {
+        "output": output.astype(found["output"].dtype)
+    }
 
 
 def _additive_scores(pattern: Pattern, x: Arrays) -> jax.Array:
@@ -82,9 +116,9 @@ def scores(pattern: Pattern, x: Arrays) -> jax.Array:
     if "vector" in x:
         return _additive_scores(pattern, x)
     found = bilinear.scores(pattern, x["query"], x["key"])
-    if "key_kernel" in x:
-        query = _projected("...qhd,...fhd->...qhf", x["query"], x["key_kernel"])
+    if "query_columns" in x:
         rows = x["key_features"][..., None, :]
+        query = x["query_columns"].swapaxes(-3, -2).astype(rows.dtype)
     elif (own := own_rows("key", x)) is not None:
         query, rows = x["query"], own
     else:
@@ -92,12 +126,14 @@ def scores(pattern: Pattern, x: Arrays) -> jax.Array:
     return found + bilinear.scores(pattern.with_pairs_as_keys(), query, _as_keys(pattern, rows))
 
 
-def aggregate(pattern: Pattern, weights: jax.Array, x: Arrays) -> jax.Array:
-    found = bilinear.aggregate(pattern, weights, x["value"])
-    rows = x["value_features"][..., None, :] if "value_kernel" in x else own_rows("value", x)
+def aggregate(pattern: Pattern, weights: jax.Array, x: Arrays) -> Arrays:
+    """The `output`, and any `output_columns`."""
+    output = bilinear.aggregate(pattern, weights, x["value"])
+    rows = x["value_features"][..., None, :] if "value_features" in x else own_rows("value", x)
     if rows is None:
-        return found
+        return {"output": output}
     own = bilinear.aggregate(pattern.with_pairs_as_keys(), weights, _as_keys(pattern, rows))
-    if "value_kernel" in x:
-        own = _projected("...qhf,...fhd->...qhd", own, x["value_kernel"])
-    return (found + own).astype(found.dtype)
+    if "value_features" not in x:
+        return {"output": (output + own).astype(output.dtype)}
+    columns = own.swapaxes(-3, -2).astype(schema.column_dtype(output.dtype))
+    return {"output": output, "output_columns": columns}

@@ -17,10 +17,8 @@ PER_PAIR = QUERIES, "slots", HEADS
 _OWN_AXES = {
     "extra_key": "extra_keys key_heads dim",
     "extra_value": "extra_keys key_heads value_dim",
-    "key_features": "queries slots features",
-    "value_features": "queries slots features",
-    "key_kernel": "features key_heads dim",
-    "value_kernel": "features key_heads value_dim",
+    "key_kernel": "key_f key_heads dim",
+    "value_kernel": "value_f key_heads value_dim",
     "extra_seeds": "queries heads",
     "key_sample": "first_key key_heads first_column",
     "vectors": "queries slots axes",
@@ -29,7 +27,7 @@ _OWN_AXES = {
 }
 
 
-def _declared(name: str) -> tuple[str, bool, str]:
+def _declared(name: str) -> tuple[str, str, str]:
     return cpu.buffers.get(name) or cpu.buffers[name.removeprefix("d_")]
 
 
@@ -39,8 +37,8 @@ def axes(name: str) -> tuple[str, ...]:
 
 
 def is_per_pair(name: str) -> bool:
-    """Whether it has a number or a row for each pair and head."""
-    return axes(name)[:3] == PER_PAIR
+    """Whether it has numbers for each pair, on the two axes that the neighborhood says."""
+    return axes(name)[:3] == PER_PAIR or name.endswith("_features")
 
 
 def operands_of(operation: str) -> list[str]:
@@ -50,7 +48,7 @@ def operands_of(operation: str) -> list[str]:
 NEIGHBORHOOD_ARRAYS = frozenset(
     name
     for name in operands_of("attention_backward")
-    if _declared(name)[:2] in (("int32", False), ("bool", False))
+    if _declared(name)[:2] in (("int32", ""), ("bool", ""))
 )
 
 BY_KEY = NEIGHBORHOOD_ARRAYS - {*operands_of("attention_forward")}
@@ -78,9 +76,15 @@ def _lengths(arrays: Mapping[str, Any]) -> dict[str, Any]:
     for name, x in arrays.items():
         if axes(name) == PER_PAIR:
             found.setdefault(HEADS, x.shape[-1])
-        elif not is_per_pair(name):
-            found.update(zip(axes(name)[::-1], x.shape[::-1], strict=False))
+        else:
+            own = axes(name)[2:] if is_per_pair(name) else axes(name)
+            found.update(zip(own[::-1], x.shape[::-1], strict=False))
     return found
+
+
+def column_dtype(feature: Any) -> Any:
+    """That of ColumnOf in csrc/common/feature_columns.h."""
+    return feature if feature == jnp.bfloat16 else real_dtype(feature)
 
 
 def result_types(
@@ -99,7 +103,8 @@ def result_types(
         )
         if is_per_pair(name):
             shape[0] = lengths.get("pair_rows", shape[0])
-        dtype = {"feature": feature, "int32": jnp.int32}.get(kind, real_dtype(feature))
+        kinds = {"feature": feature, "int32": jnp.int32, "column": column_dtype(feature)}
+        dtype = kinds.get(kind, real_dtype(feature))
         # XLA sums the gradient of a bias that broadcasts, and needs it unrounded.
         if name == "d_bias" and list(operands["bias"].shape[-3:]) == shape:
             dtype = operands["bias"].dtype
@@ -140,6 +145,8 @@ def with_aligned_rows(operation: str, geometry: str, buffers: Mapping[str, Any])
     size = next(iter(rows.values())).dtype.itemsize
     is_fused_window = operation.startswith("attention") and geometry.startswith("window")
     multiple = cpu.gpu_row_multiple(is_fused_window, size, max(widths)) // size
+    if any(name.endswith("_features") for name in buffers):  # no other build has their columns
+        multiple = 16 // size
     return {
         name: jax.ShapeDtypeStruct((*x.shape[:-1], x.shape[-1] + missing), x.dtype)
         for name, x in rows.items()

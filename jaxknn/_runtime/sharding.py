@@ -118,8 +118,9 @@ class Plan:
         rank = len(batch_shape(shard))
 
         def complete(name: str, x: jax.Array) -> jax.Array:
-            """Some of the queries, or of the entries that share keys, give a partial sum."""
-            lacks: list[int | str] = [] if QUERIES in axes(name) else [QUERIES]
+            """Some of the queries, heads or entries that share keys give a partial sum."""
+            own = {HEADS if label == KEY_HEADS else label for label in axes(name)}
+            lacks: list[int | str] = [label for label in (QUERIES, HEADS) if label not in own]
             lacks += [rank + i for i in options.get("summed", ()) if KEY_HEADS in axes(name)]
             over = tuple(axis for label in lacks for axis in self.splits.get(label, ()))
             return jax.lax.psum(x, over) if over else x

@@ -39,7 +39,7 @@ def axes_of(operands: Arrays, *by_key: Any) -> tuple[int, ...]:
 def _query_axis(geometry: Geometry, name: str) -> int | None:
     if is_per_pair(name):
         return geometry.pair_axis + len(PER_PAIR) - len(axes(name))
-    return -len(axes(name)) if QUERIES in axes(name) else None
+    return axes(name).index(QUERIES) - len(axes(name)) if QUERIES in axes(name) else None
 
 
 def _can_join(geometry: Geometry, x: Arrays, inner: list[int], count: Any) -> bool:

@@ -63,7 +63,8 @@ def reduce_messages(
     else:
         logit, *results = results
         logits = as_rows(logit)[:, :, 0]
-        weights = neighbors.softmax(logits).weights[..., None]
+        # Or XLA would do the whole softmax again for each slot and column.
+        weights = jax.lax.optimization_barrier(neighbors.softmax(logits).weights)[..., None]
         counts = (neighbors.filled & (logits != -jnp.inf))[..., None]
         found = [
             neighbors.to_queries(weights * keep(counts, as_rows(x, logits.shape[-1])))

@@ -145,7 +145,7 @@ ROUTES = {
     "cuda-wide_table": Route(table(30, 9), CUDA, "gather", 528),
     "cuda-edges": Route(edges(190, 150), CUDA, "gather", 24),
     "cuda-line": Route(line(90, 20), CUDA, "window_sm80", 32),
-    "cuda-wide_line": Route(line(50, 9), CUDA, "window_sm80", 136),
+    "cuda-wide_line": Route(line(50, 9), CUDA, "window_sm80", 264),
     "cuda-image": Route(image((11, 13), 5), CUDA, "window_sm80", 16),
     "cuda-extra_keys": Route(line(90, 20, extras=3), CUDA, "window_sm80", 32),
     "cuda-match": Route(match((7, 9), 1), CUDA, "match", 32),

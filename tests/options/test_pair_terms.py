@@ -24,7 +24,7 @@ from jaxknn import Additive, Projected
 KINDS = {"table": (attend, table_problem), "edges": (attend_edges, edge_problem)}
 
 
-def problem(kind, names, dtype="float32", **sizes):
+def problem(kind, names, dtype="float32", f=3, **sizes):
     function, make = KINDS[kind]
     inputs, structure = make(dtype, bias=True, **sizes)
     pairs = inputs["bias"].shape[:-1]
@@ -32,8 +32,8 @@ def problem(kind, names, dtype="float32", **sizes):
         row = inputs[side].shape[1:]
         shapes = {
             f"pair_{side}": pairs + row,
-            f"{side}_features": (*pairs, 3),
-            f"{side}_kernel": (3, *row),
+            f"{side}_features": (*pairs, f),
+            f"{side}_kernel": (f, *row),
         }
         inputs |= {k: normal(len(k), x, dtype) for k, x in shapes.items() if k in names.split()}
     if "vector" in names:
@@ -41,22 +41,37 @@ def problem(kind, names, dtype="float32", **sizes):
     return function, inputs, structure
 
 
+PROJECTED = "key_features key_kernel value_features value_kernel"
+HUBS = {"edges": 1000, "hubs": True}
+MODS = {"soft_cap": 3, "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
+
+
 @pytest.mark.parametrize(
-    ("kind", "names", "dtype", "sizes"),
+    ("kind", "names", "dtype", "sizes", "options"),
     [
-        ("table", "pair_key pair_value", "bfloat16", {"dim": 64, "value_dim": 24}),
-        ("table", "vector", "float32", {"dim": 1}),
-        ("table", "vector pair_key pair_value", "float32", {"dim": 136, "queries": 5}),
-        ("edges", "vector pair_key pair_value", "float16", {"edges": 1000, "hubs": True}),
-        ("edges", "vector pair_value", "float64", {"dim": 3, "value_dim": 130}),
+        ("table", "pair_key pair_value", "bfloat16", {"dim": 64, "value_dim": 24}, MODS),
+        ("table", "vector", "float32", {"dim": 1}, MODS),
+        ("table", "vector pair_key pair_value", "float32", {"dim": 136, "queries": 5}, MODS),
+        ("edges", "vector pair_key pair_value", "float16", HUBS, MODS),
+        ("edges", "vector pair_value", "float64", {"dim": 3, "value_dim": 130}, MODS),
+        ("edges", PROJECTED, "bfloat16", HUBS | {"key_heads": 1, "value_dim": 20}, MODS),
+        ("table", "value_features value_kernel", "float16", {"dim": 3, "f": 64}, MODS),
+        # CUDA has leaner builds for pair terms alone.
+        ("edges", PROJECTED, "float32", HUBS | {"f": 13}, None),
+        ("table", "key_features key_kernel", "bfloat16", {"dim": 128}, None),
+        ("edges", "pair_key pair_value", "bfloat16", HUBS, None),
+        ("table", "pair_value", "float32", {"dim": 40}, None),
+        ("edges", "vector", "float32", HUBS, None),
     ],
 )
-def test_in_the_fused_kernels(kernels, kind, names, dtype, sizes):
-    function, *arguments = problem(kind, names, dtype, **sizes)
-    options = {"soft_cap": 3, "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
-    both = with_gradients(lambda x, *rest, **given: function(x | options, *rest, **given))
+def test_in_the_fused_kernels(kernels, kind, names, dtype, sizes, options):
+    function, inputs, structure = problem(kind, names, dtype, **sizes)
+    if options is None:
+        del inputs["bias"], inputs["scale"]
+    both = with_gradients(lambda x, *rest, **k: function(x | (options or {}), *rest, **k))
     with jax.enable_x64(dtype == "float64"):
-        assert_close(kernels.run_on(["gather"], both, *arguments), oracle(both, *arguments), dtype)
+        got = kernels.run_on(["gather"], both, inputs, structure)
+        assert_close(got, oracle(both, inputs, structure), dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,7 +107,7 @@ def test_one_array_as_both_in_a_batch_that_shares_its_keys(kernels, kind):
     "names",
     [
         "pair_key pair_value vector",
-        "key_features key_kernel value_features value_kernel",
+        PROJECTED,
         "key_features key_kernel vector",
     ],
 )

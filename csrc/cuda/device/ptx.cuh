@@ -171,6 +171,12 @@ JAXKNN_DEVICE double exponential(double x) { return exp(x); }
 JAXKNN_DEVICE float product(float a, float b) { return __fmul_rn(a, b); }
 JAXKNN_DEVICE double product(double a, double b) { return __dmul_rn(a, b); }
 
+JAXKNN_DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // These two take a subnormal number for 0.
 JAXKNN_DEVICE float logarithm(float x) {
   float result;

@@ -17,10 +17,16 @@
 // `kLeanRegisters` is what served best on an H100, for plain problems with 16 bytes in each lane.
 #pragma once
 
+#include "cuda/gather/column_terms.cuh"
 #include "cuda/gather/pair_terms.cuh"
-#include "cuda/gather/splits.cuh"
 
 namespace jaxknn::gpu {
+
+template <class L, Side kSide, bool kPlain>
+using TermsOf = std::conditional_t<
+    L::kTerms == TermKind::kNone, DotTerms<L, kSide, kPlain>,
+    std::conditional_t<L::kTerms == TermKind::kColumns, ColumnTerms<L, kSide, kPlain>,
+                       PairTerms<L, kSide, kPlain>>>;
 
 template <class L>
 struct Forward {
@@ -31,7 +37,8 @@ struct Forward {
   static constexpr Real kSlack = 5;
 
   static RowSums results(const Problem& p) {
-    return {{p.output}, {p.value_dim}, RowSums::Numbers::kSoftmax};
+    const FeatureColumns& more = p.value_columns;
+    return {{p.output, more.rows}, {p.value_dim, more.count}, RowSums::Numbers::kSoftmax, true};
   }
 
   template <bool kPlain, class ForEachJob>
@@ -42,23 +49,26 @@ struct Forward {
     const auto outputs = at.rows(p.output, p.value_dim, at.head);
     const auto keys = at.rows(p.key, p.dim, key_head).hot();
     const auto values = at.rows(p.value, p.value_dim, key_head).hot();
-    const auto biases = at.bias(p.bias, at.head);
+    const auto all_biases = at.bias(p.bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
+    const auto seeds = at.seeds(at.head);
     const auto hooks = at.hooks();
-    using Terms = PairTerms<L, kSide, kPlain>;
-    const Sum<L> vector = Terms::vector(at);
+    TermsOf<L, kSide, kPlain> pairs(at, Pass::kForward);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
+      const auto biases = all_biases.of(token);
+      const uint32_t seed = seeds(token);
+      pairs.start(token, at.head);
       Real row_max = kLowest<Real>, row_sum = 0;
-      Sum<L> output;
-      const auto read = [&](const Link& link) { return biases.template fetch<kSide>(token, link); };
+      typename decltype(pairs)::Sums output;
+      const auto read = [&](const Link& link) { return biases.fetch(link); };
       links.template for_each<L>(read, [&](Link link, Real fetched) {
         const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
-        const Terms pairs(at, vector, query, key, link);
-        const Real score = pairs.score();
+        pairs.take(link);
+        const Real score = pairs.score(query, key);
         const Real logit = hooks.masked(link.token >= 0, hooks.logit(score, bias));
         if (warp_any(logit - row_max > kSlack)) {
           const Real top = over_links<L>(logit, [](Real a, Real b) { return fmax(a, b); });
@@ -70,16 +80,19 @@ struct Forward {
         }
         const Real weight = hooks.weight(logit, row_max);
         row_sum += weight;
-        const Real kept = weight * at.dropout(token, at.head, link);
+        const Real kept = weight * at.dropout(seed, link);
         value.add_to(output, kept), pairs.add_values(output, kept);
       });
 
       row_sum = sum_over_links<L>(row_sum);
       if (!job.active) return;
-      if (job.record) return job.write(output, p.value_dim, {row_sum, row_max});
+      if (job.record) {
+        pairs.record(job, output, p.value_dim, p.value_columns);
+        return job.write(output, p.value_dim, {row_sum, row_max});
+      }
       const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
       output.scale(softmax.normalizer());
-      outputs.store(token, output);
+      outputs.store(token, output), pairs.store(output, p.value_columns.rows, p.value_columns);
       if (!at.lanes.leads() || at.redoes) return;
       logsumexps[token] = softmax.logsumexp();
       if (p.lse_lo) at.column(p.lse_lo, at.head)[token] = softmax.lse_lo();
@@ -112,7 +125,12 @@ struct BackwardByQuery {
   static constexpr int kLeanRegisters = kCorrects ? 128 : 96;
 
   static RowSums results(const Problem& p) {
-    return {{p.d_query}, {p.dim, kCorrects ? p.dim : 0}, RowSums::Numbers::kLogitSums};
+    const FeatureColumns& more = p.key_columns;
+    return {{p.d_query, more.d_rows},
+            {p.dim, more.count},
+            RowSums::Numbers::kLogitSums,
+            true,
+            kCorrects};
   }
 
   template <bool kPlain, class ForEachJob>
@@ -125,35 +143,39 @@ struct BackwardByQuery {
     const auto d_outputs = at.rows(p.d_output, p.value_dim, at.head);
     const auto keys = at.rows(p.key, p.dim, key_head).hot();
     const auto values = at.rows(p.value, p.value_dim, key_head).hot();
-    const auto biases = at.bias(p.bias, at.head), d_biases = at.bias(p.d_bias, at.head);
+    const auto all_biases = at.bias(p.bias, at.head), all_d_biases = at.bias(p.d_bias, at.head);
     const auto logsumexps = at.column(p.logsumexp, at.head);
     const auto row_terms = at.template column<RowTerms<Real>>(p.row_terms, at.head);
+    const auto seeds = at.seeds(at.head);
     const auto hooks = at.hooks();
-    using Terms = PairTerms<L, kSide, kPlain>;
-    const Sum<L> vector = Terms::vector(at);
+    TermsOf<L, kSide, kPlain> pairs(at, Pass::kBackward);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
-      const Real logsumexp = logsumexps[token], along = dot(d_output, output, at.lanes);
+      const auto biases = all_biases.of(token), d_biases = all_d_biases.of(token);
+      const uint32_t seed = seeds(token);
+      pairs.start(token, at.head);
+      const Real logsumexp = logsumexps[token], along = pairs.along(d_output, output);
       const Real lse_lo = has_lse_lo(logsumexp) ? at.column(p.lse_lo, at.head)[token] : 0;
       const Real d_logsumexp = p.d_logsumexp ? at.column(p.d_logsumexp, at.head)[token] : 0;
       auto terms = RowTerms<Real>::of(logsumexp, along, d_logsumexp);
 
-      Sum<L> d_query, mean_key;
+      typename decltype(pairs)::Sums d_query, mean_key;
       LogitSums<Real> sums;
-      const auto read = [&](const Link& link) { return biases.template fetch<kSide>(token, link); };
+      const auto read = [&](const Link& link) { return biases.fetch(link); };
       links.template for_each<L>(read, [&](Link link, Real fetched) {
         const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
         Gathered<L> key(keys), value(values);
         gather<L>(link.token, at.lanes, key, value);
-        const Terms pairs(at, vector, query, key, link);
-        const Real score = pairs.score(), d_weight = pairs.d_weight(d_output, value);
-        const Real kept = at.dropout(token, at.head, link);
+        pairs.take(link);
+        const Real d_weight = pairs.d_weight(d_output, value), score = pairs.score(query, key);
+        const Real kept = at.dropout(seed, link);
         const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, terms, lse_lo);
-        pairs.add_slopes(d_query, pair.d_score), pairs.clear_gradients(job.active);
-        if (kCorrects) pairs.add_slopes(mean_key, pair.sloped_weight);
+        pairs.add_slopes(d_query, pair.d_score, query, key);
+        if (kCorrects) pairs.add_slopes(mean_key, pair.sloped_weight, query, key);
+        pairs.leave(job, score, d_weight);
         if (link.token >= 0) sums.add(pair.weight, pair.d_logit, pair.sloped_score);
-        if (job.writes_pairs()) d_biases.write(token, link, pair.d_logit);
+        if (job.writes_pairs()) d_biases.write(link, pair.d_logit);
       });
 
       const bool has_sums = kCorrects || at.has(p.d_scale);
@@ -165,7 +187,10 @@ struct BackwardByQuery {
       if (!job.active) return;
       if (job.record) {
         d_query.scale(hooks.scale), mean_key.scale(hooks.scale);
-        if (kCorrects) job.write_second(mean_key, p.dim, p.dim);
+        const int width = p.dim + p.key_columns.count;
+        pairs.record(job, d_query, p.dim, p.key_columns);
+        if (kCorrects) job.write_second(mean_key, width, p.dim);
+        if (kCorrects) pairs.record(job, mean_key, width + p.dim, p.key_columns);
         return job.write(d_query, p.dim, {sums.excess, sums.by_score, sums.mean_score});
       }
       // A long row has no links here, and the merge completes it.
@@ -173,7 +198,7 @@ struct BackwardByQuery {
         complete_excess(p, at.entry, token, at.head, logsumexp, sums.excess);
       if (kCorrects) d_query.take_away(sums.excess, mean_key), terms.delta += sums.excess;
       d_query.scale(hooks.scale);
-      d_queries.store(token, d_query);
+      d_queries.store(token, d_query), pairs.store(d_query, p.key_columns.d_rows, p.key_columns);
       if (!at.lanes.leads() || at.redoes) return;
       row_terms[token] = terms;
       if (has_sums) save_sums<Real, kPlain>(p, at.entry, token, at.head, sums);
@@ -190,6 +215,7 @@ struct BackwardByKey {
   struct Numbers {
     RowTerms<Real> terms;
     Real bias;
+    uint32_t seed;
   };
 
   static RowSums results(const Problem& p) {
@@ -208,8 +234,9 @@ struct BackwardByKey {
     const auto first_d_outputs = at.rows(p.d_output, p.value_dim, first_head);
     const auto first_terms = at.template column<RowTerms<Real>>(p.row_terms, first_head);
     const auto hooks = at.hooks();
-    using Terms = PairTerms<L, kSide, kPlain>;
-    const Sum<L> vector = Terms::vector(at);
+    const auto first_biases = at.bias(p.bias, first_head);
+    const auto first_seeds = at.seeds(first_head);
+    TermsOf<L, kSide, kPlain> pairs(at, Pass::kBackward);
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> key(keys, token), value(values, token);
@@ -220,10 +247,12 @@ struct BackwardByKey {
         const auto d_outputs = first_d_outputs.hot(member * p.value_dim);
         const auto row_terms = first_terms.shifted(member);
         const int head = first_head + member;
-        const auto biases = at.bias(p.bias, head);
+        const auto biases = first_biases.shifted(member);
+        pairs.start(token, head);
 
         const auto read = [&](const Link& link) {
-          Numbers numbers = {{}, biases.template fetch<kSide>(token, link)};
+          Numbers numbers = {
+              {}, biases.template fetch<kSide>(link), first_seeds(link.token, member)};
           if (link.token >= 0 && !at.redoes) numbers.terms = row_terms[link.token];
           if (link.token >= 0 && at.redoes) {
             const auto& left = at.template column<TileTerms>(p.row_terms, head)[link.token];
@@ -235,23 +264,24 @@ struct BackwardByKey {
           const Real bias = biases.number(numbers.bias, link, kMinusInfinity<Real>);
           Gathered<L> query(queries), d_output(d_outputs);
           gather<L>(link.token, at.lanes, query, d_output);
-          const Terms pairs(at, vector, key, query, link);
-          const Real score = pairs.score(), d_weight = pairs.d_weight(value, d_output);
+          pairs.take(link);
+          const Real d_weight = pairs.d_weight(value, d_output), score = pairs.score(key, query);
           const bool has_low = has_lse_lo(numbers.terms.logsumexp) && link.token >= 0;
           const Real lse_lo = has_low ? at.column(p.lse_lo, head)[link.token] : 0;
-          const Real kept = at.dropout(link.token, head, link);
+          const Real kept = at.dropout(numbers.seed, link);
           const PairGradient<Real> pair(hooks, link, score, bias, kept * d_weight, numbers.terms,
                                         lse_lo);
-          pairs.add_slopes(d_key, pair.d_score), pairs.add_vector_slopes(d_vector, pair.d_score);
+          pairs.add_slopes(d_key, pair.d_score, key, query);
+          pairs.add_vector_slopes(d_vector, pair.d_score, key, query);
           d_output.add_to(d_value, kept * pair.weight);
-          pairs.write_gradients(job.active, hooks.scale * pair.d_score, kept * pair.weight,
+          pairs.write_gradients(job, hooks.scale * pair.d_score, kept * pair.weight, key, query,
                                 d_output);
         });
       }
 
       d_key.scale(hooks.scale);
       job.finish_key(p, token, d_keys, d_key, d_values, d_value);
-      if (!L::kHasPairTerms || !p.d_vector || !job.active) return;
+      if (!pairs.kHasVector || !p.d_vector || !job.active) return;
       d_vector.scale(hooks.scale);
       if (job.record) return job.write_second(d_vector, p.dim + p.value_dim, p.dim);
       at.rows(p.d_vector, p.dim, at.head).store(token, d_vector);

@@ -33,13 +33,34 @@ void with_layout(const Problem& p, Body body) {
   body(Layout<T, sizeof(T), 4, 2, 32, 2, true>{});
 }
 
+template <class T>
+using GeneralLayout = Layout<T, 16, 1, 4, 32, 4, true>;
+
 // The same for the rarer kernels, which have just two builds.
 template <class T, class Body>
 void with_general_layout(const Problem& p, Body body) {
   if constexpr (sizeof(T) <= 4) {
-    if (p.alignment == 16) return body(Layout<T, 16, 1, 4, 32, 4, true>{});
+    if (p.alignment == 16) return body(GeneralLayout<T>{});
   }
   body(Layout<T, sizeof(T), 4, 2, 32, 2, true>{});
+}
+
+// The same for fused attention with pair terms. The common ones have builds for whole rows.
+template <class T, class Body>
+void with_terms_layout(const Problem& p, Body body) {
+  if constexpr (sizeof(T) <= 4) {
+    using Whole = Layout<T, 16, 1, 4, 32, 4>;
+    using Any = WithTerms<GeneralLayout<T>, TermKind::kAny>;
+    if (p.alignment == 16 && larger(p.dim, p.value_dim) <= Whole::kMaxLanes * Whole::kSize) {
+      if (p.has_columns()) return body(WithTerms<Whole, TermKind::kColumns>{});
+      if (!p.vector) return body(WithTerms<Whole, TermKind::kRows, Any>{});
+      if (!p.pair_key && !p.pair_value) return body(WithTerms<Whole, TermKind::kAdditive, Any>{});
+    }
+  }
+  if (p.has_columns())
+    throw std::invalid_argument("a Projected needs rows of a multiple of 16 bytes");
+  with_general_layout<T>(p,
+                         [&](auto layout) { body(WithTerms<decltype(layout), TermKind::kAny>{}); });
 }
 
 }  // namespace jaxknn::gpu

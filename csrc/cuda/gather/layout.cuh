@@ -1,6 +1,7 @@
 // How one head's row of features is spread over a few lanes of a warp.
 #pragma once
 
+#include "common/problem.h"
 #include "cuda/device/element.cuh"
 
 namespace jaxknn::gpu {
@@ -18,11 +19,15 @@ struct Lanes {
   __device__ bool leads() const { return index == 0 && dim_split == 0; }
 };
 
+// What a build of the fused kernels adds to a dot product: see pair_terms.cuh.
+enum class TermKind { kNone, kRows, kAdditive, kAny, kColumns };
+
 // A lane holds kChunks chunks of a row: kChunkBytes aligned bytes each, which may be one element.
 // A row takes kMinLanes to kMaxLanes lanes, which gather kInFlight rows at a time.
 template <class T, int kBytesOfChunk, int kChunkCount, int kFewestLanes, int kMostLanes,
           int kRowsInFlight, bool kHasDimSplits = false>
 struct Layout {
+  using General = Layout;
   using Element = T;
   using Real = RealOf<T>;
   static constexpr int kChunkBytes = kBytesOfChunk, kChunkWords = kChunkBytes / 4;
@@ -37,7 +42,9 @@ struct Layout {
   // Each load of kMinLanes adjacent lanes covers adjacent columns.
   static constexpr int kChunkStride = kMinLanes * kChunkSize;
 
-  static constexpr bool kHasPairTerms = false;
+  static constexpr TermKind kTerms = TermKind::kNone;
+  static constexpr Options kOption = Options::kNone;  // what the plain build has
+
   // Only the common layouts have a build for plain problems.
   static constexpr bool kHasPlain = kPacked && !kDimSplits && kMinLanes >= 4;
   // Rows that would fill lanes of 8-byte chunks are multiples of 16 bytes, and get another layout.
@@ -66,11 +73,20 @@ struct Layout {
   }
 };
 
-// The build of the fused kernels that has pair_terms.cuh.
-template <class L>
-struct WithPairTerms : L {
-  static constexpr bool kHasPairTerms = true;
-  static constexpr int registers(int = 0) { return sizeof(typename L::Element) == 4 ? 168 : 255; }
+// `General` is the layout of the general build. It must give each score the same bits.
+template <class L, Options kOnlyOption>
+struct WithOption : L {
+  using General = L;
+  static constexpr Options kOption = kOnlyOption;
+};
+
+template <class L, TermKind kKind, class GeneralLayout = void>
+struct WithTerms : L {
+  using General = std::conditional_t<std::is_void_v<GeneralLayout>, WithTerms, GeneralLayout>;
+  static constexpr TermKind kTerms = kKind;
+  static constexpr Options kOption = Options::kPairTerms;
+  static constexpr bool kHasPlain = kKind != TermKind::kAny;
+  static constexpr int registers(int = 0) { return kKind != TermKind::kAny ? 128 : 168; }
 };
 
 // For kernels in which each thread goes alone.

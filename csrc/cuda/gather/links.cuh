@@ -74,12 +74,17 @@ struct Span {
       body(link, numbers);
     }
   }
+
+  template <class L, class Body>
+  JAXKNN_DEVICE void for_each(Body body) const {
+    for_each<L>([](const Link&) { return 0; }, [&](const Link& link, int) { body(link); });
+  }
 };
 
 // The rows of the links in flight, in registers. That of an empty slot is zeros.
 template <class L>
 struct Gathered {
-  const Rows<L> rows;
+  Rows<L> rows;
   int token[L::kInFlight];
   Fragment<L> fragment[L::kInFlight];
 

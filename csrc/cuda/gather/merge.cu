@@ -94,17 +94,22 @@ __device__ void merge_row(const Problem& p, const Splits& splits, const RowSums&
       p.row_terms.at<RowTerms<Real>>(entry)[row].delta += whole.excess;
   }
 
-  const int columns = sums.dims[0] + (is_by_query ? 0 : sums.dims[1] + sums.dims[2]);
+  const int columns = sums.columns();
   const int width = columns <= 8 ? 8 : columns <= 16 ? 16 : kWarpSize;
   for (int base = 0; base < columns; base += width) {
     const int column = base + threadIdx.x % width;
     const int at = RowSums::kNumbers + smaller(column, columns - 1);
     Real sum = factor * sum_of(at, width);
-    if (kCorrectsDelta<T> && is_by_query) sum -= whole.excess * sum_of(at + columns, width);
+    if (kCorrectsDelta<T> && sums.has_means) sum -= whole.excess * sum_of(at + columns, width);
     if (static_cast<int>(threadIdx.x) >= width || column >= columns) continue;
     int which = 0, own = column;
     while (own >= sums.dims[which]) own -= sums.dims[which++];
-    sums.features[which].at<T>(entry)[row * sums.dims[which] + own] = narrow<T>(sum);
+    if (which == 1 && sums.has_columns) {
+      const int64_t at = (int64_t{head} * p.queries + lead.token) * sums.dims[1] + own;
+      sums.features[1].at<ColumnOf<T>>(entry)[at] = narrow<ColumnOf<T>>(sum);
+    } else {
+      sums.features[which].at<T>(entry)[row * sums.dims[which] + own] = narrow<T>(sum);
+    }
   }
 }
 

@@ -47,12 +47,11 @@ __global__ void __launch_bounds__(kOffsetThreads)
     const int64_t wanted = first + threadIdx.x / lanes.count;
     const int query = static_cast<int>(smaller<int64_t>(wanted, p.queries - 1));
     Link link = wanted == query ? link_at_offset(row_of(query), offset) : Link{-1, -1};
-    const auto biases = at.bias(p.bias, head);
-    const Real bias = biases.number(biases.template fetch<Side::kQueries>(query, link), link,
-                                    kMinusInfinity<Real>);
+    const auto biases = at.bias(p.bias, head).of(query);
+    const Real bias = biases.number(biases.fetch(link), link, kMinusInfinity<Real>);
     if (!warp_any(link.token >= 0)) continue;
     const Real score = dot<L>({queries, query}, OwnRow<L>(keys, link.token), lanes);
-    const Real d_weight = at.dropout(query, head, link) *
+    const Real d_weight = at.dropout(at.seeds(head)(query), link) *
                           dot<L>({d_outputs, query}, OwnRow<L>(values, link.token), lanes);
     const auto terms = at.template column<RowTerms<Real>>(p.row_terms, head)[query];
     const Real lse_lo = at.column(p.lse_lo, head)[query];

@@ -5,7 +5,7 @@
 #include "cuda/gather/offsets.cuh"
 #include "cuda/gather/pool.cuh"
 #include "cuda/gather/steps.cuh"
-#include "cuda/gather/table_sums.cuh"
+#include "cuda/gather/table_rows.cuh"
 #include "cuda/gather/tiles.cuh"
 
 namespace jaxknn::gpu {
@@ -15,7 +15,7 @@ void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) 
   if (pass == Pass::kScores) return launch_gather<Scores<L>, L>(p, geometry, stream);
   if (pass == Pass::kAggregateToKeys)
     return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
-  // A table's packed rows go to table_sums.cuh.
+  // A table's packed rows go to table_rows.cuh.
   if constexpr (!L::kPacked || !std::is_same_v<G, Table>)
     return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
   throw std::logic_error("no gather kernel is built for this aggregate");
@@ -30,9 +30,19 @@ void launch_pooling(Pass pass, const Problem& p, const G& geometry, Stream strea
 
 template <class L, class G>
 void launch_fused(Pass pass, const Problem& p, const G& geometry, Stream stream) {
-  if (pass == Pass::kForward) return launch_gather<Forward<L>, L>(p, geometry, stream);
-  launch_gather<BackwardByQuery<L>, L>(p, geometry, stream);
-  if (p.d_key) launch_gather<BackwardByKey<L>, L>(p, geometry, stream);
+  // The leanest kernels would spend a fifth of their time on finding out that they have no more.
+  if constexpr (std::is_same_v<G, Table> && L::kOption == Options::kNone && kStaysPacked<L> &&
+                L::kHasPlain && L::kChunks == 1) {
+    if (p.options == Options::kBias)
+      return launch_fused<WithOption<L, Options::kBias>>(pass, p, geometry, stream);
+    if (p.options == Options::kDropout)
+      return launch_fused<WithOption<L, Options::kDropout>>(pass, p, geometry, stream);
+  }
+  using General = typename L::General;
+  if (pass == Pass::kForward)
+    return launch_gather<Forward<L>, L, Forward<General>>(p, geometry, stream);
+  launch_gather<BackwardByQuery<L>, L, BackwardByQuery<General>>(p, geometry, stream);
+  if (p.d_key) launch_gather<BackwardByKey<L>, L, BackwardByKey<General>>(p, geometry, stream);
   if constexpr (std::is_same_v<G, Window>) {
     if (p.d_position_bias) launch_offsets<L>(p, geometry, stream);
   }
@@ -43,8 +53,10 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
   const Pass pass = task.pass;
   const Problem& p = task.problem;
   if constexpr (sizeof(T) <= 4) {
-    if (family == Family::kTableSums) {
+    if (family == Family::kTableRows) {
       const Table& table = std::get<Table>(task.geometry);
+      if (pass == Pass::kPool)
+        return launch_table_build<TableMaxima, OneChunk<T, 16>>(p, table, stream);
       if (p.alignment == 16) return launch_table_sums<OneChunk<T, 16>>(p, table, stream);
       if constexpr (sizeof(T) == 2) return launch_table_sums<OneChunk<T, 8>>(p, table, stream);
     }
@@ -57,10 +69,9 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
       return with_layout<T>(
           p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
     if constexpr (!std::is_same_v<decltype(kind), const Window&>) {
-      if (p.has_pair_terms())
-        return with_general_layout<T>(p, [&](auto layout) {
-          launch_fused<WithPairTerms<decltype(layout)>>(pass, p, kind, stream);
-        });
+      if (p.has_pair_terms() || p.has_columns())
+        return with_terms_layout<T>(
+            p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
     }
     // window_sm80 takes a window's fused passes on all but the longest rows.
     constexpr bool kAnyLength = std::is_same_v<decltype(kind), const Window&>;

@@ -15,18 +15,29 @@ class Pairs {
   using Real = RealOf<T>;
 
   JAXKNN_DEVICE Pairs(const PairOperand& operand, char* data, int head, bool present)
-      : operand_(operand), data_(data), head_(head), present_(present) {}
+      : operand_(operand), present_(present) {
+    first_ = data + head * operand.head_stride * bytes();
+  }
 
-  // Starts to read the number of a link of a token on `kSide`; only `number` waits for it.
-  template <Side kSide>
-  JAXKNN_DEVICE Real fetch(int own_token, const Link& link) const {
+  JAXKNN_DEVICE Pairs shifted(int heads) const { return {operand_, first_, heads, present_}; }
+
+  // Those that a token on `kSide` reads.
+  template <Side kSide = Side::kQueries>
+  JAXKNN_DEVICE Pairs of(int token) const {
+    Pairs own = *this;
+    if (kSide == Side::kQueries && present_) own.first_ = kept(of_query(token));
+    return own;
+  }
+
+  // Starts to read the number of one of that token's links; only `number` waits for it.
+  template <Side kSide = Side::kQueries>
+  JAXKNN_DEVICE Real fetch(const Link& link) const {
     if (!present_ || link.token < 0) return 0;
-    const int64_t at =
-        operand_.offset(kSide == Side::kQueries ? own_token : link.token, link.slot, head_);
+    const char* const at = in_slot(kSide == Side::kQueries ? first_ : of_query(link.token), link);
     if constexpr (sizeof(T) == 2) {
-      if (is_narrow()) return bit_cast<float>(uint32_t{as<T>()[at].bits});
+      if (is_narrow()) return bit_cast<float>(uint32_t{reinterpret_cast<const T*>(at)->bits});
     }
-    return as<Real>()[at];
+    return *reinterpret_cast<const Real*>(at);
   }
 
   JAXKNN_DEVICE Real number(Real fetched) const {
@@ -44,27 +55,29 @@ class Pairs {
     return found;
   }
 
-  JAXKNN_DEVICE void write(int query, const Link& link, Real number) const {
+  // For a query.
+  JAXKNN_DEVICE void write(const Link& link, Real number) const {
     if (!present_ || link.slot < 0) return;
-    const int64_t at = operand_.offset(query, link.slot, head_);
     if (is_narrow()) {
-      as<T>()[at] = narrow<T>(number);
+      *reinterpret_cast<T*>(in_slot(first_, link)) = narrow<T>(number);
     } else {
-      as<Real>()[at] = number;
+      *reinterpret_cast<Real*>(in_slot(first_, link)) = number;
     }
   }
 
  private:
   JAXKNN_DEVICE bool is_narrow() const { return sizeof(T) == 2 && operand_.narrow; }
+  JAXKNN_DEVICE int64_t bytes() const { return is_narrow() ? sizeof(T) : sizeof(Real); }
 
-  template <class Stored>
-  JAXKNN_DEVICE Stored* as() const {
-    return reinterpret_cast<Stored*>(data_);
+  JAXKNN_DEVICE char* of_query(uint32_t query) const {
+    return first_ + query * (operand_.query_stride * bytes());
+  }
+  JAXKNN_DEVICE char* in_slot(char* row, const Link& link) const {
+    return advance(row, link.slot, operand_.slot_stride * bytes());
   }
 
   const PairOperand& operand_;
-  char* data_;
-  int head_;
+  char* first_;
   bool present_;
 };
 
@@ -72,7 +85,8 @@ class Pairs {
 struct OneBuild {};
 
 // What a thread keeps while it goes from token to token: its batch entry, head and columns.
-// If kPlain, the problem is plain, and the key has as many heads as the query or it is by query.
+// If kPlain, the problem has no option but the layout's, and the key has as many heads as the query
+// or it is by query.
 template <class L, bool kPlain>
 struct Place {
   const Problem& p;
@@ -83,6 +97,9 @@ struct Place {
   bool redoes = false;
 
   JAXKNN_DEVICE bool has(const Operand& option) const { return !kPlain && option; }
+  JAXKNN_DEVICE bool drops() const {
+    return kPlain ? L::kOption == Options::kDropout : p.mods.weight.applies;
+  }
   JAXKNN_DEVICE int group() const { return kPlain ? 1 : p.group.value(); }
 
   JAXKNN_DEVICE Rows<L> rows(const Operand& array, int dim, int at_head) const {
@@ -95,7 +112,8 @@ struct Place {
   }
 
   JAXKNN_DEVICE Pairs<typename L::Element> bias(const PairOperand& array, int at_head) const {
-    return {array, data<char>(array), at_head, has(array)};
+    if (L::kOption != Options::kBias) return {array, data<char>(array), at_head, has(array)};
+    return {array, data<char>(array), at_head, &array == &p.bias || array};
   }
 
   JAXKNN_DEVICE Pairs<typename L::Element> pairs(int at_head) const {
@@ -114,11 +132,18 @@ struct Place {
     return {p.mods, *data<typename L::Real>(p.scale)};
   }
 
+  // A function from a query to its dropout seed in this head, or a later one.
+  JAXKNN_DEVICE auto seeds(int at_head) const {
+    return [all = column<uint32_t>(p.dropout_seeds, at_head), drops = drops()](int query,
+                                                                               int later = 0) {
+      return drops && query >= 0 ? all.shifted(later)[query] : 0;
+    };
+  }
+
   // The factor of a link's weight in the output.
-  JAXKNN_DEVICE typename L::Real dropout(int query, int at_head, const Link& link) const {
-    if (!hooks().drops() || link.token < 0) return 1;
-    const uint32_t seed = column<uint32_t>(p.dropout_seeds, at_head)[query];
-    return hooks().dropout(seed, static_cast<uint32_t>(link.number));
+  JAXKNN_DEVICE typename L::Real dropout(uint32_t seed, const Link& link) const {
+    const Hooks<Math, typename L::Real> all = {p.mods};
+    return drops() ? all.dropout(seed, static_cast<uint32_t>(link.number)) : 1;
   }
 
   template <class T>

@@ -60,6 +60,45 @@ struct Winners {
   }
 };
 
+// One lane's part of a pool's result, as `sign` times it.
+template <class L>
+struct Maxima {
+  using Real = typename L::Real;
+
+  Sum<L> best;
+  Winners<L> winners;
+  bool is_empty = true;
+  const Real sign;
+
+  JAXKNN_DEVICE explicit Maxima(Real sign) : sign(sign) {
+#pragma unroll
+    for (Real& x : best.element) x = kMinusInfinity<Real>;
+  }
+
+  template <bool kWantsWinners>
+  JAXKNN_DEVICE void take(std::bool_constant<kWantsWinners>, const Fragment<L>& row, bool counts,
+                          int slot) {
+#pragma unroll
+    for (int c = 0; c < L::kSize; ++c) {
+      const Real x = sign * row[c];
+      if constexpr (!kWantsWinners) {
+        if (counts) best.element[c] = max_or_nan(best.element[c], x);
+      } else if (counts & (is_empty | beats(x, best.element[c]))) {
+        best.element[c] = x, winners.slot[c] = slot;
+      }
+    }
+    is_empty &= !counts;
+  }
+
+  template <bool kPlain>
+  JAXKNN_DEVICE void store(const Place<L, kPlain>& at, int token) {
+    const Problem& p = at.p;
+    best.scale(sign);
+    at.rows(p.query, p.dim, 0).store(token, is_empty ? Sum<L>{} : best);
+    if (p.winners) winners.store(&at.template column<int>(p.winners, 0)[token], p.dim, at.lanes);
+  }
+};
+
 template <class L>
 struct Pool : OneBuild {
   using Real = typename L::Real;
@@ -76,36 +115,22 @@ struct Pool : OneBuild {
     const auto keys = at.rows(p.key, p.dim, 0).hot();
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
-      Sum<L> best;
-      Winners<L> winners;
-      bool is_empty = true;
-      links.template for_each<L>([](const Link&) { return 0; },
-                                 [&](const Link& link, int) {
-                                   Gathered<L> rows(keys);
-                                   gather<L>(link.token, at.lanes, rows);
+      Maxima<L> maxima(p.sign);
+      links.template for_each<L>([&](const Link& link) {
+        Gathered<L> rows(keys);
+        gather<L>(link.token, at.lanes, rows);
 #pragma unroll
-                                   for (int i = 0; i < L::kInFlight; ++i) {
-                                     const int slot = shuffle_within<L::kInFlight>(link.slot, i);
-                                     const bool counts = rows.token[i] >= 0;
-#pragma unroll
-                                     for (int c = 0; c < L::kSize; ++c) {
-                                       const Real x = p.sign * rows.fragment[i][c];
-                                       if (counts & (is_empty | beats(x, best.element[c])))
-                                         best.element[c] = x, winners.slot[c] = slot;
-                                     }
-                                     is_empty &= !counts;
-                                   }
-                                 });
+        for (int i = 0; i < L::kInFlight; ++i) {
+          maxima.take(std::true_type(), rows.fragment[i], rows.token[i] >= 0,
+                      shuffle_within<L::kInFlight>(link.slot, i));
+        }
+      });
       if (!job.active) return;
-      if (job.record) {
-        Sum<L> slots;
+      if (!job.record) return maxima.store(at, token);
+      Sum<L> slots;
 #pragma unroll
-        for (int c = 0; c < L::kSize; ++c) slots.element[c] = slot_as<Real>(winners.slot[c]);
-        return job.write(best, p.dim), job.write_second(slots, p.dim, p.dim);
-      }
-      if (!is_empty) best.scale(p.sign);
-      at.rows(p.query, p.dim, 0).store(token, best);
-      if (p.winners) winners.store(&at.template column<int>(p.winners, 0)[token], p.dim, at.lanes);
+      for (int c = 0; c < L::kSize; ++c) slots.element[c] = slot_as<Real>(maxima.winners.slot[c]);
+      job.write(maxima.best, p.dim), job.write_second(slots, p.dim, p.dim);
     });
   }
 };
@@ -126,22 +151,20 @@ struct Pick : OneBuild {
 
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       Sum<L> sum;
-      links.template for_each<L>([](const Link&) { return 0; },
-                                 [&](const Link& link, int) {
-                                   Gathered<L> rows(others);
-                                   gather<L>(link.token, at.lanes, rows);
+      links.template for_each<L>([&](const Link& link) {
+        Gathered<L> rows(others);
+        gather<L>(link.token, at.lanes, rows);
 #pragma unroll
-                                   for (int i = 0; i < L::kInFlight; ++i) {
-                                     // An empty slot's row is zeros, so any winners serve.
-                                     const int query = kByQuery ? token : larger(rows.token[i], 0);
-                                     const Winners<L> winners(&all_winners[query], p.dim, at.lanes);
-                                     const int slot = shuffle_within<L::kInFlight>(link.slot, i);
+        for (int i = 0; i < L::kInFlight; ++i) {
+          // An empty slot's row is zeros, so any winners serve.
+          const int query = kByQuery ? token : larger(rows.token[i], 0);
+          const Winners<L> winners(&all_winners[query], p.dim, at.lanes);
+          const int slot = shuffle_within<L::kInFlight>(link.slot, i);
 #pragma unroll
-                                     for (int c = 0; c < L::kSize; ++c)
-                                       sum.element[c] +=
-                                           winners.slot[c] == slot ? rows.fragment[i][c] : 0;
-                                   }
-                                 });
+          for (int c = 0; c < L::kSize; ++c)
+            sum.element[c] += winners.slot[c] == slot ? rows.fragment[i][c] : 0;
+        }
+      });
       if (!job.active) return;
       if (job.record) return job.write(sum, p.dim);
       at.rows(kByQuery ? p.query : p.key, p.dim, 0).store(token, sum);

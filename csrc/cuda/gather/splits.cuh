@@ -13,15 +13,17 @@ namespace jaxknn::gpu {
 // What a kernel sums over a row. A record holds the numbers, and then up to three rows of features.
 struct RowSums {
   static constexpr int kNumbers = 3;
-  // With LogitSums, a second row of features is the mean key, which corrects the first. With a
-  // maximum, it holds the winning slots.
+  // With a maximum, the second row holds the winning slots.
   enum class Numbers { kNone, kSoftmax, kLogitSums, kMaximum };
 
   Operand features[3];
   int dims[3];
   Numbers numbers;
+  bool has_columns;  // whether the second are the rows of FeatureColumns
+  bool has_means;    // whether the rows are followed by the mean key, which corrects them
 
-  JAXKNN_PORTABLE int record_size() const { return kNumbers + dims[0] + dims[1] + dims[2]; }
+  JAXKNN_PORTABLE int columns() const { return dims[0] + dims[1] + dims[2]; }
+  JAXKNN_PORTABLE int record_size() const { return kNumbers + columns() * (has_means ? 2 : 1); }
 };
 
 // A record holds a slot in the bits of a number.
@@ -124,7 +126,8 @@ struct Job {
     if (lanes.leads()) record[0] = numbers[0], record[1] = numbers[1], record[2] = numbers[2];
   }
 
-  JAXKNN_DEVICE void write_second(const Sum<L>& sum, int first_dim, int dim) const {
+  template <class Own>
+  JAXKNN_DEVICE void write_second(const Sum<Own>& sum, int first_dim, int dim) const {
     sum.store(record + RowSums::kNumbers + first_dim, dim, lanes);
   }
 

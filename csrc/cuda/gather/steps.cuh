@@ -26,8 +26,7 @@ struct Scores {
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
       const auto scores = at.template pairs_of<Real>(token);
-      const auto no_numbers = [](const Link&) { return 0; };
-      links.template for_each<L>(no_numbers, [&](const Link& link, int) {
+      links.template for_each<L>([&](const Link& link) {
         Gathered<L> key(keys);
         gather<L>(link.token, at.lanes, key);
         const Real score = dot(query, key, at.lanes);
@@ -59,11 +58,9 @@ struct Aggregate {
       Sum<L> sum;
 #pragma unroll 1
       for (int member = 0; member < members; ++member) {
-        const auto weights = at.pairs(first_head + member);
+        const auto weights = at.pairs(first_head + member).template of<kSide>(token);
         const auto others = (kByQuery ? keys : queries).hot(member * p.dim);
-        const auto read = [&](const Link& link) {
-          return weights.template fetch<kSide>(token, link);
-        };
+        const auto read = [&](const Link& link) { return weights.template fetch<kSide>(link); };
         links.template for_each<L>(read, [&](Link link, Real fetched) {
           const Real weight = weights.number(fetched, link, 0);
           Gathered<L> rows(others);

@@ -155,8 +155,9 @@ __global__ void JAXKNN_REGISTERS((kRegistersOf<Kernel, L, kPlain>))
   });
 }
 
-// Each thread gets `thread_bytes` of shared memory.
-template <class Kernel, class L, class G>
+// `General` is the kernel for the layout's general build. Each thread gets `thread_bytes` of shared
+// memory.
+template <class Kernel, class L, class General = Kernel, class G>
 void launch_gather(const Problem& p, const G& geometry, Stream stream, int thread_bytes = 0) {
   constexpr bool kByQuery = Kernel::kSide == Side::kQueries;
   const int tokens = kByQuery ? p.queries : p.keys;
@@ -168,7 +169,9 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   if constexpr (G::template kRagged<Kernel::kSide>) {
     splits = Splits::plan(p, sums, heads, geometry.pairs);
   }
-  Lanes lanes = L::lanes(larger(p.dim, p.value_dim));
+  const int for_columns =
+      ceil_div(larger(p.key_columns.count, p.value_columns.count), 2) * L::kChunkSize;
+  Lanes lanes = L::lanes(larger(larger(p.dim, p.value_dim), for_columns));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.dim_splits * lanes.count * L::kSize;
   const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
   TileWishes wishes = {heads, 128, is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2};
@@ -190,10 +193,10 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
            stream, p, geometry, tiles, splits);
   };
   constexpr bool kHasPlain = L::kHasPlain && !std::is_base_of_v<OneBuild, Kernel>;
-  const bool plain = p.options == Options::kNone && (kByQuery || p.group.value() == 1);
-  run(plain ? gather_kernel<Kernel, L, kHasPlain, G> : gather_kernel<Kernel, L, false, G>, tokens,
-      false);
-  if (splits.count > 0) run(gather_kernel<Kernel, L, false, G>, splits.count, true);
+  const bool plain = kHasPlain && p.options == L::kOption && (kByQuery || p.group.value() == 1);
+  const auto general = gather_kernel<General, typename L::General, false, G>;
+  run(plain ? gather_kernel<Kernel, L, kHasPlain, G> : general, tokens, false);
+  if (splits.count > 0) run(general, splits.count, true);
   merge_splits(p, splits, sums, stream);
 }
 

@@ -119,7 +119,7 @@ struct MatchForward : MatchKernel<MatchForward<L>, L, 72, 128> {
         for (int c = 0; c < kCorners; ++c) {
           if (block.is_in(c)) weight += factor[c] * hooks.weight(logit, corners.row_max[c]);
         }
-        if (job.writes_pairs()) weights.write(true_query, {0, block.slot}, weight);
+        if (job.writes_pairs()) weights.of(true_query).write({0, block.slot}, weight);
         value.add_to(output, weight);
       });
       if (job.active) outputs.store(token, output);
@@ -154,7 +154,7 @@ struct MatchBackwardByQuery : MatchKernel<MatchBackwardByQuery<L>, L, 128> {
       int true_query = token;
       const auto d_weights = weights_of(at, match, true_query);
       const auto numbers_of = [&](const SlotBlock<L>& block) {
-        const Real fetched = d_weights.template fetch<kSide>(true_query, {0, block.slot});
+        const Real fetched = d_weights.of(true_query).fetch({0, block.slot});
         const Gathered<L> key = block.gather(keys), value = block.gather(values);
         return Numbers{score_of(metric, query, key, at.lanes),
                        dot(d_output, value, at.lanes) + d_weights.number(fetched)};
@@ -233,7 +233,7 @@ struct MatchBackwardByKey : MatchKernel<MatchBackwardByKey<L>, L, 128> {
             const CornerTerms<Real> terms = all_terms[true_query];
             const int linked = true_query;
             const auto d_weights = weights_of(at, match, true_query);
-            const Real fetched = d_weights.template fetch<Side::kQueries>(true_query, link);
+            const Real fetched = d_weights.of(true_query).fetch(link);
             Gathered<L> query(queries), d_output(d_outputs);
             gather<L>(link.token, at.lanes, query, d_output);
             const Real score = score_of(metric, key, query, at.lanes);

@@ -31,13 +31,14 @@ struct RoundedTile {
   JAXKNN_DEVICE RoundedTile(const Tile& x)
       : words{pack(T{}, x[0], x[1]), pack(T{}, x[2], x[3]), pack(T{}, x[4], x[5]),
               pack(T{}, x[6], x[7])} {}
-
-  // Adds the sum of this lane's row h to sums[2h], in every lane of its quad.
-  JAXKNN_DEVICE void add_rows(float (&sums)[4]) const {
-    const uint32_t ones = pack(T{}, 1.0f, 1.0f);
-    mma(T{}, sums, words, ones, ones);
-  }
 };
+
+// Adds the sum of this lane's row h of such a tile to sums[2h], in every lane of its quad.
+template <class T>
+JAXKNN_DEVICE void add_row_sums(const uint32_t (&words)[4], float (&sums)[4]) {
+  const uint32_t ones = pack(T{}, 1.0f, 1.0f);
+  mma(T{}, sums, words, ones, ones);
+}
 
 // Where a step's rows lie in shared memory.
 struct StepRows {

@@ -247,7 +247,7 @@ struct PatchBackwardByQuery {
         d_query.for_each_columns(step.rows, [&](int n, const Words& keys) {
           d_query.add(n, d_scores, keys), mean_key.add(n, weights, keys);
         });
-        (Assignment<T, kBuild>::kPlain ? d_scores : RoundedTile<T>(d_logit)).add_rows(rounded_sums);
+        add_row_sums<T>((at.kPlain ? d_scores : RoundedTile<T>(d_logit)).words, rounded_sums);
       } else {
         d_query.add(d_score, step.rows);
       }

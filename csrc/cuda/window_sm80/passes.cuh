@@ -56,7 +56,7 @@ void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream
   if constexpr (kBuild == Build::kAll && sizeof(T) == 2 && kDim <= 64) {
     if (p.options == Options::kNone && !window.key_mask)
       return launch_patch_pass<T, kDim, Build::kNone>(pass, p, window, stream);
-    if (p.options == Options::kPositionBias && !window.key_mask && pass == Pass::kForward) {
+    if (p.options == Options::kBias && !window.key_mask && pass == Pass::kForward) {
       return launch_patches<PatchForward, T, kDim, Build::kBias>(p, window, stream);
     }
   }

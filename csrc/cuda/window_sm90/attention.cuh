@@ -215,7 +215,7 @@ class TileBackwardByQuery : public Shape {
     const Problem& p = task.p;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float rounded = sum_in_quad(rounded_sums_[h]), logsumexp = terms_[h].logsumexp;
+      const float rounded = rounded_sums_[2 * h], logsumexp = terms_[h].logsumexp;
       LogitSums<float> sums = {rounded};
       if (p.d_scale) sums = sum_in_quad(row_sums_[h]);
       if (task.token[h] < 0) continue;
@@ -277,7 +277,7 @@ class TileBackwardByQuery : public Shape {
   const uint32_t wants_scale_;
   RowTerms<float> terms_[2];
   LogitSums<float> row_sums_[2];  // only for d_scale
-  float rounded_sums_[2] = {};
+  float rounded_sums_[4] = {};
   PairNumbers<Shape::kWidth> score_, d_logit_;
   PairWeights<T, Shape::kWidth> weights_, d_logits_;
   PatchSums<T, Shape::kDim> d_query_, mean_key_;

@@ -84,11 +84,9 @@ struct PairWeights {
     for (int step = 0; step < kWidth / 16; ++step) take(numbers, step);
   }
 
-  // This lane's part of each of its rows' sums.
-  JAXKNN_DEVICE void add_rows(float (&sums)[2]) const {
+  JAXKNN_DEVICE void add_rows(float (&sums)[4]) const {
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i)
-      sums[i % 2] += unpack(T{}, words[i / 4][i % 4], 0) + unpack(T{}, words[i / 4][i % 4], 1);
+    for (int step = 0; step < kWidth / 16; ++step) add_row_sums<T>(words[step], sums);
   }
 
   template <int kDim>

@@ -200,6 +200,8 @@ Real product(Real a, Real b) {
   return a * b;
 }
 
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+
 template <class Real>
 Real logarithm(Real x) {
   return std::log(x);
