@@ -92,14 +92,14 @@ class Sums:
     ) -> Any:
         totals, scratch, groups = [], dict(state[1]), {}
         for (role, aval), total, part in zip(self.results, state[0], found, strict=True):
-            part = part.astype(total.dtype)
             if isinstance(role, int):
                 if (name := self._group(role, aval)) not in groups:
                     places = self._places(operands[role], aval, part, numbers)
                     groups[name], scratch[name] = _Repeats.among(places, scratch[name])
                 totals.append(groups[name].add(total, part))
                 continue
-            part = part.sum([i for i in range(self.rank) if aval.shape[i] == 1], keepdims=True)
+            shared = [i for i in range(self.rank) if aval.shape[i] == 1]
+            part = part.astype(total.dtype).sum(shared, keepdims=True)
             if role == ROWS:
                 part += jax.lax.dynamic_slice_in_dim(total, start, numbers.size, self.rank)
                 totals.append(jax.lax.dynamic_update_slice_in_dim(total, part, start, self.rank))
@@ -116,7 +116,7 @@ class Sums:
 class _Repeats:
     """XLA's scatter adds in no fixed order, so the first of equal places brings their sum."""
 
-    firsts: jax.Array  # the places, with none for a repeat
+    firsts: jax.Array  # the distinct places and then none, so that the rows with work lie together
     to_firsts: Any  # a table
 
     @classmethod
@@ -124,8 +124,10 @@ class _Repeats:
         own = jnp.arange(places.size, dtype=jnp.int32)
         scratch = scratch.at[places].set(_NONE, mode="drop").at[places].min(own, mode="drop")
         first = scratch.at[places].get(mode="fill", fill_value=-1)
-        table = tables.of_indices(first[:, None], places.size).transposed()
-        return cls(jnp.where(first == own, places, _NONE), table), scratch
+        numbers = jnp.where(first < 0, -1, jnp.cumsum(first == own, dtype=jnp.int32)[first] - 1)
+        targets = jnp.where(first == own, numbers, _NONE)
+        firsts = jnp.full_like(places, _NONE).at[targets].set(places, mode="drop")
+        return cls(firsts, tables.of_indices(numbers[:, None], places.size).transposed()), scratch
 
     def _sums(self, rows: jax.Array) -> jax.Array:
         if jnp.iscomplexobj(rows):
@@ -136,8 +138,10 @@ class _Repeats:
         if total.size == 0:
             return total
         checks.within_limit("The size of one row of a leaf", total.shape[1], checks.MAX_FEATURES)
+        # The kernel adds in float32 and rounds once, as a product does for a chunk's parameters.
+        part = part if part.dtype == jnp.bfloat16 else part.astype(total.dtype)
         sums = self._sums(part.reshape(self.firsts.size, total.shape[1]))
-        return total.at[self.firsts].add(sums, mode="drop")
+        return total.at[self.firsts].add(sums.astype(total.dtype), mode="drop")
 
 
 class Maxima(Sums):

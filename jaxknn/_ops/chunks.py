@@ -25,7 +25,7 @@ from jaxknn._runtime.primitive import with_batch_axis
 
 # Bytes of a chunk's intermediate values, before XLA fuses any. A CPU wants them in its caches, and
 # an accelerator wants few launches.
-_CPU_BUDGET, _BUDGET = 2**24, 2**29
+_CPU_BUDGET, _BUDGET = 2**24, 3 * 2**29
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +39,7 @@ class Map:
     batch_rank: int = 0  # the leading axes of every operand and result, which may have length 1
     # Whether the results are maxima instead, each followed by the first row that has it.
     takes_maxima: bool = False
+    budget: int = _BUDGET  # unless the platform's is less
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         """On an explicit mesh, every device does all of it."""
@@ -85,7 +86,8 @@ def _run(plan: Map, budget: int, *operands: jax.Array) -> list[jax.Array]:
         x.shape[rank] == 0 for role, x in given if role != SHARED
     ):
         return totals.finish(totals.start())
-    count, length = _chunk_rows(rows, max(budget // (plan.row_bytes * known_size(batch)), 1))
+    most = min(budget, plan.budget) // (plan.row_bytes * known_size(batch))
+    count, length = _chunk_rows(rows, max(most, 1))
 
     # From the last rows to the first, so that among equal maxima the first row remains.
     def step(chunk: jax.Array, state: Any) -> Any:
@@ -153,7 +155,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Map) -> list[Any
 
     roles = [*(plan.roles[i] for i in known), *(plan.results[i][0] for i in given)]
     results = tuple((role_of(plan.roles[i]), aval) for i, aval in zip(linear, types, strict=True))
-    transposed = Map(function, tuple(role_of(x) for x in roles), results, plan.row_bytes, rank)
+    own_roles = tuple(role_of(x) for x in roles)
+    transposed = dataclasses.replace(plan, function=function, roles=own_roles, results=results)
     found = iter(transposed(*(operands[i] for i in known), *(cotangents[i] for i in given)))
     return [next(found) if x else None for x in is_linear]
 

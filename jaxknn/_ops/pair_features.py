@@ -106,9 +106,9 @@ def _additive_scores(pattern: Pattern, x: Arrays) -> jax.Array:
         return [pattern.hooks.scores(jnp.where(seen, query, 0), key, y["vector"])]
 
     result = ROWS, (*rows.keys.shape[-2:], heads), x["vector"].dtype
-    (found,) = rows.run(
-        scores, list(operands.values()), [result], 32 * chunks.known_size([heads, dim])
-    )
+    pair_bytes = 32 * chunks.known_size([heads, dim])
+    # Small chunks on any platform, or a modest graph would form its pairs x dim in one.
+    (found,) = rows.run(scores, list(operands.values()), [result], pair_bytes, budget=2**26)
     return found.reshape(*found.shape[:-3], *pattern.pair_shape(), heads)
 
 

@@ -57,7 +57,7 @@ class Rows:
         operands: Sequence[tuple[Role, jax.Array]],
         results: Sequence[tuple[Role, tuple[Any, ...], Any]],
         pair_bytes: int,
-        takes_maxima: bool = False,
+        **options: Any,
     ) -> list[jax.Array]:
         """`function(numbers, keys, *parts)` gets a chunk. Results have a role, shape and dtype."""
 
@@ -72,7 +72,7 @@ class Rows:
             for role, shape, dtype in results
         )
         row_bytes = max(pair_bytes * chunks.known_size(self.keys.shape[-1:]), 1)
-        return chunks.Map(on_chunk, roles, types, row_bytes, rank, takes_maxima)(*arrays)
+        return chunks.Map(on_chunk, roles, types, row_bytes, rank, **options)(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Problem:
 
         types = [(rows.query_role, (rows.num_queries, *shape), dtype) for shape, dtype in results]
         operands = [(role, x) for role, arrays in groups for x in arrays]
-        return rows.run(function, operands, types, self.pair_bytes, takes_maxima)
+        return rows.run(function, operands, types, self.pair_bytes, takes_maxima=takes_maxima)
 
     def _reduce_rows(self, _: Any, keys: jax.Array, found: list[jax.Array]) -> list[jax.Array]:
         return pooling.reduce_messages(

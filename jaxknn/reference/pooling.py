@@ -63,9 +63,10 @@ def reduce_messages(
     else:
         logit, *results = results
         logits = as_rows(logit)[:, :, 0]
-        # Or XLA would do the whole softmax again for each slot and column.
-        weights = jax.lax.optimization_barrier(neighbors.softmax(logits).weights)[..., None]
-        counts = (neighbors.filled & (logits != -jnp.inf))[..., None]
+        counts = neighbors.filled & (logits != -jnp.inf)
+        # Or XLA would derive both again for each column, which can take ten times as long.
+        both = jax.lax.optimization_barrier((neighbors.softmax(logits).weights, counts))
+        weights, counts = (x[..., None] for x in both)
         found = [
             neighbors.to_queries(weights * keep(counts, as_rows(x, logits.shape[-1])))
             for x in results

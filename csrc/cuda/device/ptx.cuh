@@ -75,6 +75,10 @@ JAXKNN_DEVICE WordsOf<kBytes> load_words(const void* address) {
   }
 }
 
+JAXKNN_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // A number that every block reads, and none writes. L1 keeps it longest.
 JAXKNN_DEVICE int load_lasting(const int* address) {
   int value;
@@ -171,6 +175,8 @@ JAXKNN_DEVICE double exponential(double x) { return exp(x); }
 JAXKNN_DEVICE float product(float a, float b) { return __fmul_rn(a, b); }
 JAXKNN_DEVICE double product(double a, double b) { return __dmul_rn(a, b); }
 
+// Every NaN that it gives has the same bits.
+JAXKNN_DEVICE double max_or_nan(double a, double b) { return a != a || b != b ? NAN : fmax(a, b); }
 JAXKNN_DEVICE float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));

@@ -32,7 +32,7 @@ template <class L>
 struct Forward {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kLeanRegisters = 80;
+  static constexpr int kLeanRegisters = kStaysPacked<L> && L::kMaxLanes == 4 ? 72 : 80;
   // Logits may pass the maximum by this much before it moves, so that rescaling is rare.
   static constexpr Real kSlack = 5;
 
@@ -58,6 +58,7 @@ struct Forward {
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token);
       const auto biases = all_biases.of(token);
+      if (L::kOption == Options::kBias) biases.prefetch(links.size);
       const uint32_t seed = seeds(token);
       pairs.start(token, at.head);
       Real row_max = kLowest<Real>, row_sum = 0;
@@ -122,7 +123,7 @@ struct BackwardByQuery {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kCorrects = kCorrectsDelta<typename L::Element>;
-  static constexpr int kLeanRegisters = kCorrects ? 128 : 96;
+  static constexpr int kLeanRegisters = kCorrects && L::kMaxLanes > 4 ? 128 : 96;
 
   static RowSums results(const Problem& p) {
     const FeatureColumns& more = p.key_columns;
@@ -153,6 +154,7 @@ struct BackwardByQuery {
     for_each_job([&](int token, const auto& links, const Job<L>& job) {
       const OwnRow<L> query(queries, token), d_output(d_outputs, token), output(outputs, token);
       const auto biases = all_biases.of(token), d_biases = all_d_biases.of(token);
+      if (L::kOption == Options::kBias) biases.prefetch(links.size);
       const uint32_t seed = seeds(token);
       pairs.start(token, at.head);
       const Real logsumexp = logsumexps[token], along = pairs.along(d_output, output);
@@ -210,7 +212,8 @@ template <class L>
 struct BackwardByKey {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kKeys;
-  static constexpr int kLeanRegisters = 128;
+  static constexpr int kLeanRegisters =
+      kStaysPacked<L> && L::kMaxLanes == 4 && L::kOption == Options::kNone ? 96 : 128;
 
   struct Numbers {
     RowTerms<Real> terms;

@@ -52,7 +52,7 @@ void with_terms_layout(const Problem& p, Body body) {
     using Whole = Layout<T, 16, 1, 4, 32, 4>;
     using Any = WithTerms<GeneralLayout<T>, TermKind::kAny>;
     if (p.alignment == 16 && larger(p.dim, p.value_dim) <= Whole::kMaxLanes * Whole::kSize) {
-      if (p.has_columns()) return body(WithTerms<Whole, TermKind::kColumns>{});
+      if (p.has_columns()) return body(WithTerms<Layout<T, 16, 2, 4, 16, 4>, TermKind::kColumns>{});
       if (!p.vector) return body(WithTerms<Whole, TermKind::kRows, Any>{});
       if (!p.pair_key && !p.pair_value) return body(WithTerms<Whole, TermKind::kAdditive, Any>{});
     }

@@ -1,5 +1,5 @@
 // The terms of dot_terms.cuh, with the further columns of common/feature_columns.h. Each of a row's
-// lanes has two of those.
+// lanes has two of those for each of its chunks.
 #pragma once
 
 #include "cuda/gather/dot_terms.cuh"

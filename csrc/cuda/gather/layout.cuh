@@ -86,7 +86,9 @@ struct WithTerms : L {
   static constexpr TermKind kTerms = kKind;
   static constexpr Options kOption = Options::kPairTerms;
   static constexpr bool kHasPlain = kKind != TermKind::kAny;
-  static constexpr int registers(int = 0) { return kKind != TermKind::kAny ? 128 : 168; }
+  static constexpr int registers(int = 0) {
+    return kKind == TermKind::kAny || L::kChunks > 1 ? 168 : 128;
+  }
 };
 
 // For kernels in which each thread goes alone.

@@ -38,8 +38,11 @@ template <class L, int kCovered = L::kInFlight, class Real>
 JAXKNN_DEVICE Real sum_over_lanes(Real value, const Lanes& lanes) {
 #pragma unroll
   for (int mask = kCovered; mask < L::kMaxLanes; mask *= 2) {
-    if (mask >= L::kMinLanes && mask >= lanes.count) break;
-    value += shuffle_xor(value, mask);
+    const bool is_past = mask >= L::kMinLanes && mask >= lanes.count;
+    // A step with several sums overlaps them only if it has no branch.
+    if (is_past && L::kTerms == TermKind::kNone) break;
+    const Real other = shuffle_xor(value, mask);
+    if (!is_past) value += other;
   }
   return value;
 }

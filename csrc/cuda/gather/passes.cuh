@@ -55,8 +55,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
   if constexpr (sizeof(T) <= 4) {
     if (family == Family::kTableRows) {
       const Table& table = std::get<Table>(task.geometry);
-      if (pass == Pass::kPool)
-        return launch_table_build<TableMaxima, OneChunk<T, 16>>(p, table, stream);
+      if (pass == Pass::kPool) return launch_table_pool<OneChunk<T, 16>>(p, table, stream);
       if (p.alignment == 16) return launch_table_sums<OneChunk<T, 16>>(p, table, stream);
       if constexpr (sizeof(T) == 2) return launch_table_sums<OneChunk<T, 8>>(p, table, stream);
     }

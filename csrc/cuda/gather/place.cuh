@@ -3,6 +3,7 @@
 
 #include "common/problem.h"
 #include "cuda/device/column.cuh"
+#include "cuda/device/grid.h"
 #include "cuda/gather/layout.cuh"
 #include "geometry/link.h"
 
@@ -27,6 +28,12 @@ class Pairs {
     Pairs own = *this;
     if (kSide == Side::kQueries && present_) own.first_ = kept(of_query(token));
     return own;
+  }
+
+  // The first of a table's query, which are read once and would each wait for device memory.
+  JAXKNN_DEVICE void prefetch(int slots) const {
+    const int slot = threadIdx.x % kWarpSize;
+    if (slot < slots) gpu::prefetch(in_slot(first_, {0, slot}));
   }
 
   // Starts to read the number of one of that token's links; only `number` waits for it.

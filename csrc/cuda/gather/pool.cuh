@@ -5,7 +5,6 @@
 //   pick:  q = sum of k where w is its slot      pick to keys:  k = sum of q where w is its slot
 #pragma once
 
-#include "common/pooling.h"
 #include "cuda/gather/links.cuh"
 #include "cuda/gather/place.cuh"
 #include "cuda/gather/splits.cuh"
@@ -61,13 +60,13 @@ struct Winners {
 };
 
 // One lane's part of a pool's result, as `sign` times it.
-template <class L>
+template <class L, bool kHasWinners = true>
 struct Maxima {
   using Real = typename L::Real;
 
   Sum<L> best;
   Winners<L> winners;
-  bool is_empty = true;
+  int first_slot = -1;  // that counts
   const Real sign;
 
   JAXKNN_DEVICE explicit Maxima(Real sign) : sign(sign) {
@@ -75,27 +74,34 @@ struct Maxima {
     for (Real& x : best.element) x = kMinusInfinity<Real>;
   }
 
-  template <bool kWantsWinners>
-  JAXKNN_DEVICE void take(std::bool_constant<kWantsWinners>, const Fragment<L>& row, bool counts,
-                          int slot) {
+  JAXKNN_DEVICE void take(const Fragment<L>& row, int slot) {
 #pragma unroll
     for (int c = 0; c < L::kSize; ++c) {
-      const Real x = sign * row[c];
-      if constexpr (!kWantsWinners) {
-        if (counts) best.element[c] = max_or_nan(best.element[c], x);
-      } else if (counts & (is_empty | beats(x, best.element[c]))) {
-        best.element[c] = x, winners.slot[c] = slot;
-      }
+      // The rule of common/pooling.h in fewer instructions: zeros get one sign, and NaNs one
+      // payload.
+      const Real x = kHasWinners ? fma(sign, row[c], Real{0}) : sign * row[c];
+      const Real found = max_or_nan(best.element[c], x);
+      if (kHasWinners && bit_cast<BitsOf<Real>>(found) != bit_cast<BitsOf<Real>>(best.element[c]))
+        winners.slot[c] = slot;
+      best.element[c] = found;
     }
-    is_empty &= !counts;
+    if (first_slot < 0) first_slot = slot;
   }
 
+  JAXKNN_DEVICE void finish() {
+#pragma unroll
+    for (int& slot : winners.slot) slot = slot < 0 ? first_slot : slot;
+  }
+
+  // After `finish`.
   template <bool kPlain>
   JAXKNN_DEVICE void store(const Place<L, kPlain>& at, int token) {
     const Problem& p = at.p;
-    best.scale(sign);
-    at.rows(p.query, p.dim, 0).store(token, is_empty ? Sum<L>{} : best);
-    if (p.winners) winners.store(&at.template column<int>(p.winners, 0)[token], p.dim, at.lanes);
+#pragma unroll
+    for (Real& x : best.element) x = first_slot < 0 ? 0 : fma(sign, x, Real{0});
+    at.rows(p.query, p.dim, 0).store(token, best);
+    if (kHasWinners && p.winners)
+      winners.store(&at.template column<int>(p.winners, 0)[token], p.dim, at.lanes);
   }
 };
 
@@ -121,10 +127,11 @@ struct Pool : OneBuild {
         gather<L>(link.token, at.lanes, rows);
 #pragma unroll
         for (int i = 0; i < L::kInFlight; ++i) {
-          maxima.take(std::true_type(), rows.fragment[i], rows.token[i] >= 0,
-                      shuffle_within<L::kInFlight>(link.slot, i));
+          const int slot = shuffle_within<L::kInFlight>(link.slot, i);
+          if (rows.token[i] >= 0) maxima.take(rows.fragment[i], slot);
         }
       });
+      maxima.finish();
       if (!job.active) return;
       if (!job.record) return maxima.store(at, token);
       Sum<L> slots;

@@ -26,14 +26,17 @@ struct RowSums {
   JAXKNN_PORTABLE int record_size() const { return kNumbers + columns() * (has_means ? 2 : 1); }
 };
 
+template <class Real>
+using BitsOf = std::conditional_t<sizeof(Real) == 8, int64_t, int>;
+
 // A record holds a slot in the bits of a number.
 template <class Real>
 JAXKNN_DEVICE Real slot_as(int slot) {
-  return bit_cast<Real>(std::conditional_t<sizeof(Real) == 8, int64_t, int>{slot});
+  return bit_cast<Real>(BitsOf<Real>{slot});
 }
 template <class Real>
 JAXKNN_DEVICE int slot_in(Real number) {
-  return static_cast<int>(bit_cast<std::conditional_t<sizeof(Real) == 8, int64_t, int>>(number));
+  return static_cast<int>(bit_cast<BitsOf<Real>>(number));
 }
 
 // For a row's first split, the row and how many splits it has. For other splits, no splits.

@@ -12,7 +12,7 @@ namespace jaxknn::gpu {
 
 // A block takes some columns of consecutive tokens, so that L1 serves the rows that they share.
 struct RowTiles {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = 256, kMostChunks = 32;
 
   int chunks;  // of a token
   Divisor head_chunks, tile_chunks, column_tiles, token_tiles;
@@ -46,7 +46,7 @@ template <class L, bool kIsPlain>
 struct TableSums {
   using T = typename L::Element;
   static constexpr bool kPlain = kIsPlain;
-  static constexpr int kTokens = 1, kBlocks = 6, kMostChunks = 32;
+  static constexpr int kTokens = 1, kBlocks = 6;
 
   JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, const Table& table,
                                 const int (&tokens)[1]) {
@@ -81,7 +81,7 @@ struct TableSums {
 template <class L>
 struct TableCopies {
   static constexpr bool kPlain = false;
-  static constexpr int kTokens = 4, kBlocks = 4, kMostChunks = 32;
+  static constexpr int kTokens = 4, kBlocks = 4;
 
   JAXKNN_DEVICE static void run(const Place<L, false>& at, const Table& table,
                                 const int (&tokens)[kTokens]) {
@@ -108,34 +108,50 @@ struct TableCopies {
   }
 };
 
-template <class L, bool kIsPlain>
+template <class L, bool kIsPlain, bool kHasWinners>
 struct TableMaxima {
   static constexpr bool kPlain = kIsPlain;
-  static constexpr int kTokens = 1, kBlocks = 4, kMostChunks = 16;
+  static constexpr int kTokens = 2, kBlocks = kHasWinners ? 4 : 5;
 
   JAXKNN_DEVICE static void run(const Place<L, kPlain>& at, const Table& table,
-                                const int (&tokens)[1]) {
+                                const int (&tokens)[2]) {
+    const auto values = at.rows(at.p.key, at.p.dim, 0).hot();
+#pragma unroll 1
+    for (int i = 0, token = tokens[0]; i < 2 && token >= 0; ++i, token = tokens[1]) {
+      if (kHasWinners) {
+        reduce(at, table, values, token, at.p.sign);
+      } else {  // a constant sign costs no instruction
+        at.p.sign > 0 ? reduce(at, table, values, token, 1) : reduce(at, table, values, token, -1);
+      }
+    }
+  }
+
+  JAXKNN_DEVICE static void reduce(const Place<L, kPlain>& at, const Table& table,
+                                   const Rows<L>& values, int token, float sign) {
     const Problem& p = at.p;
-    const auto values = at.rows(p.key, p.dim, 0).hot();
-    const TableSlots<kPlain> slots = {table.keys_of(p.batch, at.entry)(tokens[0]).indices,
+    const TableSlots<kPlain> slots = {table.keys_of(p.batch, at.entry)(token).indices,
                                       table.slots.value()};
-    Maxima<L> maxima(p.sign);
-    const auto take_all = [&](auto wants_winners) {
-      slots.in_runs([&](int first, int count) {
-        bool counts[8];
+    Maxima<L, kHasWinners> maxima(sign);
+    slots.in_runs([&](int first, int count) {
+      int keys[8];
+      bool are_filled = true;
+#pragma unroll
+      for (int i = 0; i < count; ++i) are_filled &= in_range(keys[i] = slots.key(first, i), p.keys);
+      if (are_filled) {
         Fragment<L> rows[8];
 #pragma unroll
-        for (int i = 0; i < count; ++i) {
-          const int key = slots.key(first, i);
-          counts[i] = in_range(key, p.keys);
-          rows[i] = values.load_unguarded(counts[i] ? key : 0);
-        }
+        for (int i = 0; i < count; ++i) rows[i] = values.load_unguarded(keys[i]);
 #pragma unroll
-        for (int i = 0; i < count; ++i) maxima.take(wants_winners, rows[i], counts[i], first + i);
-      });
-    };
-    if (p.keys > 0) p.winners ? take_all(std::true_type()) : take_all(std::false_type());
-    maxima.store(at, tokens[0]);
+        for (int i = 0; i < count; ++i) maxima.take(rows[i], first + i);
+        return;
+      }
+#pragma unroll 1
+      for (int slot = first; slot < first + count; ++slot) {
+        const int key = slots.keys[slot];
+        if (in_range(key, p.keys)) maxima.take(values.load_unguarded(key), slot);
+      }
+    });
+    maxima.finish(), maxima.store(at, token);
   }
 };
 
@@ -166,7 +182,7 @@ void launch_table(const Problem& p, const Table& table, Stream stream) {
   RowTiles tiles;
   tiles.head_chunks = Divisor(p.dim / L::kChunkSize);
   tiles.chunks = p.heads * tiles.head_chunks.value();
-  const int even = ceil_div(tiles.chunks, ceil_div(tiles.chunks, Kernel::kMostChunks));
+  const int even = ceil_div(tiles.chunks, ceil_div(tiles.chunks, RowTiles::kMostChunks));
   tiles.tile_chunks = Divisor(smaller(even + even % 2, tiles.chunks));  // whole sectors
   tiles.column_tiles = Divisor(ceil_div(tiles.chunks, tiles.tile_chunks.value()));
   tiles.round_tokens = RowTiles::kThreads / tiles.tile_chunks.value();
@@ -177,18 +193,27 @@ void launch_table(const Problem& p, const Table& table, Stream stream) {
   launch(table_kernel<Kernel, L>, Grid(blocks, 1, RowTiles::kThreads), stream, p, table, tiles);
 }
 
-template <template <class, bool> class KernelOf, class L>
-void launch_table_build(const Problem& p, const Table& table, Stream stream) {
+// Calls `body` with whether the plain builds serve.
+template <class Body>
+void with_table_build(const Problem& p, const Table& table, Body body) {
   const bool plain = p.options == Options::kNone && table.slots.value() % 4 == 0 &&
                      reinterpret_cast<uintptr_t>(table.indices.data) % 16 == 0;
-  (plain ? launch_table<KernelOf<L, true>, L> : launch_table<KernelOf<L, false>, L>)(p, table,
-                                                                                     stream);
+  plain ? body(std::true_type()) : body(std::false_type());
 }
 
 template <class L>
 void launch_table_sums(const Problem& p, const Table& table, Stream stream) {
   if (table.slots.value() == 1) return launch_table<TableCopies<L>, L>(p, table, stream);
-  launch_table_build<TableSums, L>(p, table, stream);
+  with_table_build(p, table,
+                   [&](auto plain) { launch_table<TableSums<L, plain>, L>(p, table, stream); });
+}
+
+template <class L>
+void launch_table_pool(const Problem& p, const Table& table, Stream stream) {
+  with_table_build(p, table, [&](auto plain) {
+    if (p.winners) return launch_table<TableMaxima<L, plain, true>, L>(p, table, stream);
+    launch_table<TableMaxima<L, plain, false>, L>(p, table, stream);
+  });
 }
 
 }  // namespace jaxknn::gpu

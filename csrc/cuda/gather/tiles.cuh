@@ -179,7 +179,15 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   const int row_bytes = larger(p.dim, p.value_dim) * size_of(p.dtype);
   const int threads = L::kIsWide ? 128 : Tiles::kMaxThreads;  // so that several blocks fit
   if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), threads, 4};
-  if (std::is_same_v<G, Edges>)
+  if constexpr (L::kTerms != TermKind::kNone) {
+    // These take so many registers that large blocks wait for their last warp. Rounds pay for short
+    // rows, and spread long ones over more of L2.
+    const int64_t rounds = int64_t{32} * tokens / larger(geometry.pairs, 1);
+    wishes = {clamp(128 / lanes.count, 1, heads), 128,
+              static_cast<int>(clamp<int64_t>(rounds, 1, 16))};
+  }
+  // Arrays with a row for each pair are best read whole.
+  if (std::is_same_v<G, Edges> && !p.pair_key && !p.pair_value && !p.has_columns())
     wishes.heads = smaller(wishes.heads, heads_at_once(p, Kernel::kSide));
   const auto run = [&](auto kernel, int count, bool on_splits) {
     Tiles tiles(p, count, heads, lanes, wishes, on_splits);

@@ -133,6 +133,8 @@ class TileBackwardByQuery : public Shape {
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
   // If not, a forward pass with the keys as values has left P K in d_query.
   static constexpr bool kSumsMeanKey = Shape::kDim <= kSm90MaxDimForTwoSums;
+  // A third consumer would wait too long for the tensor cores.
+  static constexpr bool kSumsRowsByMma = Shape::kConsumers == 2;
 
   // In place of delta comes the log-sum-exp's cotangent.
   JAXKNN_DEVICE static void send_own_terms(const Problem& p, const WorkTileParams& params,
@@ -199,7 +201,7 @@ class TileBackwardByQuery : public Shape {
     }
     if constexpr (kSumsMeanKey) weights_.take(score_);
     d_logits_.take(d_logit_);
-    d_logits_.add_rows(rounded_sums_);
+    d_logits_.template add_rows<kSumsRowsByMma>(rounded_sums_);
   }
 
   JAXKNN_DEVICE void start_sums(Shared keys, Shared) {
@@ -215,7 +217,8 @@ class TileBackwardByQuery : public Shape {
     const Problem& p = task.p;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float rounded = rounded_sums_[2 * h], logsumexp = terms_[h].logsumexp;
+      const float own = rounded_sums_[2 * h], rounded = kSumsRowsByMma ? own : sum_in_quad(own);
+      const float logsumexp = terms_[h].logsumexp;
       LogitSums<float> sums = {rounded};
       if (p.d_scale) sums = sum_in_quad(row_sums_[h]);
       if (task.token[h] < 0) continue;

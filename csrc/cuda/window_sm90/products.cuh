@@ -84,9 +84,16 @@ struct PairWeights {
     for (int step = 0; step < kWidth / 16; ++step) take(numbers, step);
   }
 
+  // Adds the sum of this lane's row h to sums[2h], or without tensor cores this lane's part of it.
+  template <bool kOnTensorCores>
   JAXKNN_DEVICE void add_rows(float (&sums)[4]) const {
 #pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) add_row_sums<T>(words[step], sums);
+    for (const auto& step : words) {
+      if (kOnTensorCores) add_row_sums<T>(step, sums);
+#pragma unroll
+      for (int i = 0; !kOnTensorCores && i < 4; ++i)
+        sums[i % 2 * 2] += unpack(T{}, step[i], 0) + unpack(T{}, step[i], 1);
+    }
   }
 
   template <int kDim>

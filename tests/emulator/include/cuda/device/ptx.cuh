@@ -200,7 +200,12 @@ Real product(Real a, Real b) {
   return a * b;
 }
 
-inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+template <class Real>
+Real max_or_nan(Real a, Real b) {
+  return a != a || b != b ? NAN : std::fmax(a, b);
+}
+
+inline void prefetch(const void*) {}
 
 template <class Real>
 Real logarithm(Real x) {
