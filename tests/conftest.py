@@ -56,6 +56,9 @@ def pytest_collection_modifyitems(config, items):
     emulates = emulator.allowed = config.getoption("--emulator")
 
     def is_wanted(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("either_method") == "tree" and given.get("backend") is backends.REFERENCE:
+            return False  # the reference has one method, and would run the same code twice
         if backends.ON_GPU:
             return not item.get_closest_marker("emulator")
         needs_emulator = _runs_cuda(item) or bool(item.get_closest_marker("emulator"))
@@ -63,6 +66,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[x for x in items if not is_wanted(x)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or Python spends seconds at exit on collecting JAX's caches
 
 
 def _choices(*options):

@@ -42,6 +42,23 @@ def test_a_row_with_a_sink_and_no_keys(fused_backend):
     assert not any(x.any() for x in gradients.values())
 
 
+def test_no_sink_gets_no_gradient_from_a_row_of_nan():
+    inputs, indices = table_problem()
+    inputs["sinks"], inputs["key"][3] = np.full(2, -np.inf, np.float32), np.nan
+    (output, _), gradients = CPU.run(with_gradients(attend), inputs, indices)
+    assert np.isnan(output).any() and not gradients["sinks"].any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 32), ("float16", 56)])
+@pytest.mark.parametrize("option", ["bias", "dropout"])
+def test_the_builds_for_one_option(option, dtype, dim):
+    inputs, indices = table_problem(dtype, 70, 13, 37, dim=dim, bias=option == "bias")
+    del inputs["scale"]
+    function = with_options(attend, **({} if option == "bias" else dropout()))
+    assert_close(CUDA.run(function, inputs, indices), oracle(function, inputs, indices), dtype)
+
+
 def test_a_slot_stays_empty_under_a_soft_cap(fused_backend):
     inputs, indices = table_problem(bias=True)
     hidden = indices == 3

@@ -90,6 +90,14 @@ def test_values_with_a_mean_cost_the_pair_keys_gradient_only_its_own_rounding(ke
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_projected_in_a_batch_that_shares_its_keys(kernels, kind):
+    function, inputs, structure = problem(kind, PROJECTED, key_heads=1)
+    inputs["query"] = normal(0, (2, *inputs["query"].shape))
+    both = with_gradients(function)
+    assert_close(kernels.run(both, inputs, structure), oracle(both, inputs, structure))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_one_array_as_both_in_a_batch_that_shares_its_keys(kernels, kind):
     function, inputs, structure = problem(kind, "pair_key vector")
     inputs["query"] = normal(0, (2, *inputs["query"].shape))
@@ -178,10 +186,20 @@ def test_no_array_of_pairs_by_dim_is_formed(option):
     assert memory.temp_size_in_bytes < given[-1].size  # a quarter of its bytes
 
 
-def test_explain_says_why_the_steps_run():
-    function, *arguments = problem("table", "pair_key", key_heads=1)
-    (reason,) = (x.reason for x in jaxknn.explain(function, *arguments) if x.kernel == "steps")
-    assert "no shared heads" in reason
+@pytest.mark.parametrize(
+    ("names", "sizes", "words"),
+    [
+        ("pair_key", {"key_heads": 1}, "no shared heads"),
+        ("key_features key_kernel pair_value", {}, "no Projected beside"),
+        (PROJECTED, {"f": 65}, "up to 64 features"),
+        (PROJECTED, {"value_dim": 129}, "dim up to 128"),
+    ],
+)
+def test_explain_says_why_the_steps_run(names, sizes, words):
+    function, *arguments = problem("table", names, **sizes)
+    calls = jaxknn.explain(jax.jit(function).lower, *arguments)
+    (reason,) = (x.reason for x in calls if x.kernel == "steps")
+    assert words in reason
 
 
 def test_both_are_pytrees_that_can_be_stored():

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CUDA, oracle
+from backends import CPU, CUDA, oracle
 from helpers import DTYPES, assert_close, assert_same_bits, launches, normal, with_gradients
 from jax.test_util import check_grads
 from lists import LISTS, edges, table
@@ -42,6 +42,28 @@ def test_pools_with_ties(backend, kind):
 def test_hubs_in_each_dtype(kernels, dtype, dim):
     with jax.enable_x64(dtype == "float64"):
         check_pools(kernels, edges(count=700), normal(0, (7, 1, dim), dtype), ["min"])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "slots"), [("float32", 20), ("bfloat16", 13), ("float16", 1)])
+def test_a_table_with_aligned_rows(dtype, slots):
+    """Rounding makes ties, and zeros of both signs."""
+    listed, value = table(70, 30, slots), (normal(0, (30, 3, 48)) / 3).round().astype(dtype)
+    listed.keys[40:] %= 30
+    value[::2, 0, 0], value[::3, 0, 1] = np.inf, -np.inf
+    value[:, 0, 2], value[::4, 0, 3] = -np.inf, np.nan
+    ours = pools(listed, ["max", "min"])
+    for function in (
+        ours,
+        with_gradients(ours),
+        lambda x, **k: jaxknn.gather(x, listed.build(), **k),
+    ):
+        got, want = CUDA.run(function, value), CPU.run(function, value)
+        for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+            np.testing.assert_allclose(
+                np.float32(x), np.float32(y), 2 * float(jnp.finfo(dtype).eps), 1e-5
+            )
+    CUDA.run_on(["table_rows"], ours, value)
 
 
 def test_nan_and_infinity_count_only_where_they_are_seen(backend):

@@ -26,6 +26,12 @@ _WINDOW = jaxknn.Window((3,))
 _MIXES = {
     "table-fused": {"pair_key": (4, 3, 4, 2), "vector": (4, 2)},
     "edges-fused": {"pair_key": (9, 4, 2), "pair_value": (9, 4, 3), "vector": (4, 2)},
+    "table-columns": {
+        "key_features": (4, 3, 2),
+        "key_kernel": (2, 2, 2),
+        "value_features": (4, 3, 1),
+        "value_kernel": (1, 2, 3),
+    },
     "window": {},
     "table-steps": {"key_features": (4, 3, 2), "key_kernel": (2, 2, 2), "pair_value": (4, 3, 1, 3)},
     "edges-steps": {
