@@ -1,13 +1,14 @@
 # Chooses the CUDA sources, for the build and for the emulator.
 #
 # JAXKNN_KERNELS: unset builds all. Else a list such as "window_sm80/bfloat16;search", of families
-# (gather, window_sm80, window_sm90, match and search) with or without a dtype.
+# (gather, table_sm80, window_sm80, window_sm90, match and search) with or without a dtype.
 
 get_filename_component(CUDA_FOLDER "${CMAKE_CURRENT_LIST_DIR}/../csrc/cuda" ABSOLUTE)
 
 # Each of these is a source file of its own, so that they compile in parallel, the slowest first.
 set(KERNEL_UNITS gather/float16 gather/bfloat16 gather/float32 search/search match/float16
     match/bfloat16 match/float32 window_sm80/float16 window_sm80/bfloat16 window_sm80/float32
+    table_sm80/float16 table_sm80/bfloat16 table_sm80/float32
     window_sm90/float16 window_sm90/bfloat16 gather/float64 match/float64)
 set(float16_type Float16)
 set(bfloat16_type BFloat16)
@@ -36,8 +37,9 @@ function(choose_kernels sources definition)
   file(GLOB_RECURSE others CONFIGURE_DEPENDS "${CUDA_FOLDER}/*.cu" "${CUDA_FOLDER}/*.cc")
   list(APPEND chosen ${others})
   if(unknown)
-    message(FATAL_ERROR "JAXKNN_KERNELS has '${unknown}'; expected gather, window_sm80, window_sm90, "
-                        "match or search, perhaps with a dtype that it has, as in 'match/float32'.")
+    message(FATAL_ERROR "JAXKNN_KERNELS has '${unknown}'; expected gather, table_sm80, window_sm80, "
+                        "window_sm90, match or search, perhaps with a dtype that it has, as in "
+                        "'match/float32'.")
   endif()
   set(${sources} "${chosen}" PARENT_SCOPE)
   set(${definition} "JAXKNN_KERNEL_FILES=${names}" PARENT_SCOPE)

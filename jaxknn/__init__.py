@@ -5,6 +5,7 @@ from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jaxknn import _migration, compat
+from jaxknn._api.block_attention import block_attention
 from jaxknn._api.edge_attention import edge_attention
 from jaxknn._api.explain import explain
 from jaxknn._api.knn_attention import knn_attention
@@ -40,6 +41,7 @@ __all__ = [
     "Window",
     "aggregate",
     "backend",
+    "block_attention",
     "compat",
     "edge_attention",
     "explain",

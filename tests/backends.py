@@ -62,6 +62,7 @@ HOPPER = CUDA if ON_GPU else dataclasses.replace(CUDA, context=emulator.as_hoppe
 # What that backend runs on a large window in 16 bits.
 _HAS_SM90 = not ON_GPU or jax.devices()[0].compute_capability == "9.0"
 LARGE_WINDOW_KERNEL = "window_sm90" if _HAS_SM90 else "window_sm80"
+LARGE_BLOCK_KERNEL = "window_sm90" if _HAS_SM90 else "table_sm80"
 KERNELS = [CPU, NARROW_CPU, CUDA]
 
 

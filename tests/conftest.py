@@ -113,8 +113,8 @@ def workspaces_are_within_their_bounds(monkeypatch):
 
     def checked(operation, geometry, buffers, on_gpu):
         found = exact(operation, geometry, buffers, on_gpu)
-        if isinstance(words := found["workspace"].shape[0], int):
-            assert words <= schema.workspace_bound(operation, buffers)
+        if isinstance(found["workspace"].shape[0], int):  # it raises if the bound is too little
+            exact(operation, geometry, buffers, on_gpu, schema.workspace_bound(operation, buffers))
         return found
 
     monkeypatch.setattr(schema, "workspace", checked)

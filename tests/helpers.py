@@ -67,6 +67,25 @@ def attend(inputs, indices, implementation=None):
     )
 
 
+def attend_tiled(inputs, indices, implementation=None):
+    return attend(inputs, jaxknn.Table(indices, inputs["key"].shape[-3]).tiled(), implementation)
+
+
+def block_problem(size, dtype="float32", queries=19, keys=13, slots=3, lists=None, **sizes):
+    """The float inputs of `block_attention` by name, and indices with `lists` for each block."""
+    inputs, _ = table_problem(dtype, queries, keys, slots, **sizes)
+    shape = -(-queries // size[0]), lists or inputs["key"].shape[-2], slots
+    return inputs, random_indices(shape, -(-keys // size[1]))
+
+
+def attend_blocks(size, **options):
+    def attend(inputs, indices, implementation=None):
+        given = options | {"return_logsumexp": True, "implementation": implementation}
+        return jaxknn.block_attention(**inputs, indices=indices, block_size=size, **given)
+
+    return attend
+
+
 def grid_problem(
     window,
     grid,

@@ -22,6 +22,11 @@ class Arena {
     return {all_.data + first, count};
   }
 
+  // For memory that only makes a call faster. An export with symbolic shapes has none to spare.
+  Workspace bytes_if_free(int64_t count) {
+    return ceil_div<int64_t>(count, 256) * 256 <= all_.bytes - used_ ? bytes(count) : Workspace{};
+  }
+
   template <class T>
   T* take(int64_t count) {
     return reinterpret_cast<T*>(bytes(count * sizeof(T)).data);

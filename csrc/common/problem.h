@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "common/feature_columns.h"
 #include "common/hooks.h"
@@ -92,6 +93,22 @@ struct Problem {
   JAXKNN_PORTABLE bool has_pair_terms() const { return pair_key || pair_value || vector; }
   // Then it has no other pair terms.
   JAXKNN_PORTABLE bool has_columns() const { return key_columns.count + value_columns.count > 0; }
+
+  // The arrays with a row or a number for each (query, head), pair terms aside.
+  template <class Body>
+  void for_each_query_array(Body body) {
+    for (Operand* array : {&query, &d_query, &output, &d_output, &logsumexp, &d_logsumexp, &lse_lo,
+                           &d_scale, &prior_excess, &excess, &row_terms, &dropout_seeds})
+      body(*array);
+  }
+
+  // Reads each token as `parts` tokens, which share its heads out.
+  void split_tokens(int parts) {
+    const auto split = [&](Operand& array) { array.token_bytes /= parts; };
+    for_each_query_array(split);
+    for (Operand* array : {&key, &d_key, &value, &d_value}) split(*array);
+    queries *= parts, keys *= parts, heads /= parts, key_heads /= parts;
+  }
 
   // Calls `body` with the function that gives a column's ScoreTerm.
   template <class Real, class Body>

@@ -31,7 +31,7 @@ void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
 
 Choice Backend::attend(const AttentionTask& task) const {
   const Pass pass = task.pass;
-  const Problem& problem = task.problem;
+  const Problem problem = task.for_gathers().problem;
   const Geometry& geometry = task.geometry;
   const Window* window = std::get_if<Window>(&geometry);
   const Choice choice = {window && is_fused(pass) ? Family::kWindowPatches : Family::kGather};
@@ -45,11 +45,13 @@ Choice Backend::attend(const AttentionTask& task) const {
   }
   with_target([&](auto target) {
     with_float_type(problem.dtype, [&](auto element) {
-      if (is_rare(pass, problem))
-        return run_rare_pass<decltype(target), decltype(element)>(pass, problem,
-                                                                  AnyGeometry(geometry), workers);
+      using Target = decltype(target);
+      using T = decltype(element);
+      if (is_rare(pass, problem) || std::holds_alternative<Blocks>(geometry))
+        return run_rare_pass<Target, T>(pass, problem, AnyGeometry(geometry), workers);
       const auto run = [&](const auto& kind) {
-        run_pass<decltype(target), decltype(element)>(pass, problem, kind, workers);
+        if constexpr (!std::is_same_v<decltype(kind), const Blocks&>)
+          run_pass<Target, T>(pass, problem, kind, workers);
       };
       std::visit(run, geometry);
     });

@@ -8,14 +8,11 @@ namespace jaxknn::gpu {
 namespace {
 
 template <class T>
-void run(Family family, const AttentionTask& task, Stream stream) {
+void run_on_tensor_cores(Family family, const AttentionTask& task, Stream stream) {
   const Problem& p = task.problem;
   const Window* window = std::get_if<Window>(&task.geometry);
-  const Edges* edges = std::get_if<Edges>(&task.geometry);
-  // It reads the caller's own list and no sorted order, so it needs no seal.
-  if (family == Family::kShortScores) return run_short_scores(p, *edges, stream);
   if constexpr (is_built<T>("window_sm90")) {
-    if (family == Family::kWindowSm90) Sm90<T>::run(task.pass, p, *window, stream);
+    if (family == Family::kWindowSm90) Sm90<T>::run(task, stream);
   }
   if (family == Family::kWindowSm80) {
     if constexpr (is_built<T>("window_sm80")) {
@@ -24,11 +21,29 @@ void run(Family family, const AttentionTask& task, Stream stream) {
       throw left_out<T>("window_sm80");
     }
   }
-  if (family == Family::kWindowSm80 || family == Family::kWindowSm90)
-    return redo_leaks(task.pass, p, *window, stream);
+  if (family == Family::kTableSm80) {
+    if constexpr (is_built<T>("table_sm80")) {
+      run_lists<T>(task, stream);
+    } else {
+      throw left_out<T>("table_sm80");
+    }
+  }
+  if (window) return redo_leaks(task.pass, p, *window, stream);
+  redo_leaks(task.pass, task.for_gathers().problem, Listing(task).blocks, stream);
+  check_seal(task.seal, stream);
+}
+
+template <class T>
+void run(Family family, const AttentionTask& task, Stream stream) {
+  const Problem& p = task.problem;
+  const Edges* edges = std::get_if<Edges>(&task.geometry);
+  // It reads the caller's own list and no sorted order, so it needs no seal.
+  if (family == Family::kShortScores) return run_short_scores(p, *edges, stream);
+  if (family != Family::kGather && family != Family::kTableRows)
+    return run_on_tensor_cores<T>(family, task, stream);
   if constexpr (is_built<T>("gather")) {
     if (edges) clear_empty_edges(task.pass, p, *edges, stream);
-    run_gather<T>(family, task, stream);
+    run_gather<T>(family, task.for_gathers(), stream);
     write_feature_gradients(p, task.geometry, stream);
     return check_seal(task.seal, stream);
   }
@@ -42,8 +57,7 @@ Choice Backend::attend(const AttentionTask& task) const {
   with_float_type(task.problem.dtype, [&](auto element) {
     using T = decltype(element);
     choice = choose(task, [&]() -> std::optional<double> {
-      if constexpr (is_built<T>("window_sm90"))
-        return Sm90<T>::cost(task.problem, std::get<Window>(task.geometry));
+      if constexpr (is_built<T>("window_sm90")) return Sm90<T>::cost(task);
       return std::nullopt;
     });
     if (task.problem.batch.size > 0) run<T>(choice.family, task, stream_);

@@ -35,10 +35,13 @@ void run_match(const MatchTask& task, Stream stream);
 template <class T>
 void run_patches(Pass pass, const Problem& problem, const Window& window, Stream stream);
 template <class T>
+void run_lists(const AttentionTask& task, Stream stream);
+template <class T>
 struct Sm90 {
-  // That of the forward pass's best Tiling; none if this device cannot run the kernels.
-  static std::optional<double> cost(const Problem& problem, const Window& window);
-  static void run(Pass pass, const Problem& problem, const Window& window, Stream stream);
+  // That of the forward pass's best Tiling, or 0 for blocks; none if this device cannot run the
+  // kernels.
+  static std::optional<double> cost(const AttentionTask& task);
+  static void run(const AttentionTask& task, Stream stream);
 };
 Choice launch_search(const Search& search, const Arena& arena, Stream stream);
 

@@ -6,6 +6,8 @@
 namespace jaxknn::gpu {
 namespace {
 
+constexpr char kNoSm90[] = "this device or build has no sm_90a kernels";
+
 // Both sides are microseconds of one multiprocessor, fitted on an H100. The batch does not enter,
 // so that `vmap` does not change the kernel.
 bool sm90_is_faster(double cost, const Problem& p, const Window& window) {
@@ -47,6 +49,21 @@ const char* against_sm90(const Problem& p, const Window& window) {
   return rows < 1 << 30 ? nullptr : "window_sm90 takes under 2^30 rows";
 }
 
+const char* against_sm90(const AttentionTask& task, const Blocks& b) {
+  const Problem& p = task.problem;
+  if (b.query_block.value() % kSm90Block != 0 || b.key_block.value() % kSm90Block != 0 ||
+      b.table.pairs == 0 || p.keys == 0)
+    return "window_sm90 takes blocks of a multiple of 128 tokens";
+  if (size_of(p.dtype) != 2) return "window_sm90 takes only 16-bit features";
+  if (larger(p.dim, p.value_dim) > kSm90MaxDimForTwoSums)
+    return "window_sm90 takes blocks with dim up to 128";
+  if (p.mods.apply()) return "window_sm90 takes no soft cap or dropout";
+  if (b.run_queries.value() != p.queries) return "window_sm90 takes no keys that a batch shares";
+  if (Partials(Listing(task), p, Pass::kForward, INT64_MAX).splits > 1)
+    return "window_sm90 needs more queries to fill the device";
+  return nullptr;
+}
+
 }  // namespace
 
 Choice choose(const AttentionTask& task, const std::function<std::optional<double>()>& sm90_cost) {
@@ -55,9 +72,16 @@ Choice choose(const AttentionTask& task, const std::function<std::optional<doubl
     if (const char* reason = against_sm80(p)) return {Family::kGather, reason};
     if (const char* reason = against_sm90(p, *window)) return {Family::kWindowSm80, reason};
     const std::optional<double> cost = sm90_cost();
-    if (!cost) return {Family::kWindowSm80, "this device or build has no sm_90a kernels"};
+    if (!cost) return {Family::kWindowSm80, kNoSm90};
     if (sm90_is_faster(*cost, p, *window)) return {Family::kWindowSm90};
     return {Family::kWindowSm80, "window_sm90's tiles would be mostly empty in so small a window"};
+  }
+  if (shares_keys(task)) {
+    if (const char* reason = against_table_sm80(task)) return {Family::kGather, reason};
+    const Blocks* blocks = std::get_if<Blocks>(&task.geometry);
+    if (!blocks) return {Family::kTableSm80};
+    if (const char* reason = against_sm90(task, *blocks)) return {Family::kTableSm80, reason};
+    return sm90_cost() ? Choice{Family::kWindowSm90} : Choice{Family::kTableSm80, kNoSm90};
   }
   const bool is_double = p.dtype == DType::kFloat64;
   const bool sums = task.pass == Pass::kAggregate;

@@ -22,11 +22,11 @@ XLA_FFI_DEFINE_HANDLER(kRecorder, (handle<PooledBackend, ffi::ThreadPool, true>)
 // Each buffer is its dtype's name and its shape.
 int64_t size_workspace(const std::string& operation, const std::string& geometry, int batch_rank,
                        const std::map<std::string, std::tuple<std::string, Shape>>& buffers,
-                       bool on_gpu) {
+                       bool on_gpu, int64_t most_bytes) {
   Call call{operation, geometry, batch_rank, {}};
   for (const auto& [name, type] : buffers)
     call.buffers[name] = {dtype_named(std::get<0>(type)), std::get<1>(type), nullptr};
-  return workspace_bytes(call, on_gpu);
+  return workspace_bytes(call, on_gpu, most_bytes);
 }
 
 }  // namespace

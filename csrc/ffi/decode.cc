@@ -2,63 +2,13 @@
 
 #include <sstream>
 
-#include "cuda/choice.h"
 #include "cuda/device/sort.h"
-#include "cuda/gather/reordering.h"
 
 namespace jaxknn {
 namespace {
 
 // As in jaxknn/_base/checks.py.
-constexpr int64_t kMaxFeatures = 1 << 22, kMaxAxis = 1 << 30, kMaxSlots = 1 << 24;
-
-Table decode_table(const Reader& in, const Problem& p, bool by_key) {
-  const int slots = in.count("slots"), pairs = to_int(int64_t{p.queries} * slots, "the table");
-  in.expect("pairs", pairs);
-  Table table = {in.needed("indices"), {}, {}, Divisor(slots), p.keys, pairs};
-  if (by_key)
-    table.key_offsets = in.needed("key_offsets"), table.key_order = in.needed("key_order");
-  return table;
-}
-
-Edges decode_edges(const Reader& in, const Problem& p, bool by_key) {
-  const auto sorted = [&](const std::string& side, const char* others, int tokens) {
-    return Edges::Sorted{in.needed(side + "_offsets"), in.needed(side + "_order"),
-                         in.needed(others), tokens};
-  };
-  return {{sorted("query", "sorted_senders", p.queries),
-           by_key ? sorted("key", "sorted_receivers", p.keys) : Edges::Sorted{{}, {}, {}, p.keys}},
-          in.needed("senders"),
-          in.needed("receivers"),
-          in.count("pairs")};
-}
-
-// From "window" and, for each axis, its queries, keys, size, dilation, stride, causal and periodic.
-Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
-  Window window{};
-  int64_t queries = 1, keys = 1, slots = 1;
-  for (WindowAxis& axis : window.axes) {
-    int length = 0, key_length = 0, size = 0, dilation = 0, stride = 0, causal = 0, periodic = 0;
-    words >> length >> key_length >> size >> dilation >> stride >> causal >> periodic;
-    const bool is_dense =
-        size == key_length && dilation == 1 && stride == 1 && !causal && !periodic;
-    const bool fits =
-        0 < stride && stride <= size && 0 < dilation && int64_t{size} * dilation <= key_length;
-    require(words && fits && 0 < length && length <= kMaxAxis &&
-                (length == key_length || is_dense) &&
-                !(periodic && (causal || length % (stride * dilation) != 0)) &&
-                (slots *= size) <= kMaxSlots,
-            "the window", "does not fit its grid");
-    queries = to_int(queries * length, "the grid"), keys = to_int(keys * key_length, "the grid");
-    axis = WindowAxis(length, key_length, size, dilation, stride, causal, periodic);
-  }
-  require(queries == p.queries && keys == p.keys, "the grid", "differs from the arrays'");
-  window.key_mask = in["key_mask"];
-  window.relative = in.has("position_bias");
-  window.complete();
-  in.expect("offsets", window.offsets);
-  return window;
-}
+constexpr int64_t kMaxFeatures = 1 << 22;
 
 // From what follows the geometry: pairs of a name and a number, as in jaxknn/reference/hooks.py.
 void decode_settings(std::istream& words, Problem& p) {
@@ -108,51 +58,6 @@ FeatureColumns decode_columns(const Reader& in, const Problem& p, const std::str
           in["d_" + own]};
 }
 
-// The arrays under each seal, in the order of its rows: as in jaxknn/_neighborhoods/.
-using Sealed = std::map<std::string, std::vector<std::string>>;
-const Sealed kSealedInTable = {{"key_seal", {"indices", "key_offsets", "key_order"}}};
-const Sealed kSealedInEdges = {
-    {"query_seal", {"senders", "receivers", "query_offsets", "query_order", "sorted_senders"}},
-    {"key_seal", {"key_offsets", "key_order", "sorted_receivers"}}};
-
-// For a pass that reads no order by query.
-const Sealed kSealedInEdgesByKey = {{"query_seal", {"senders", "receivers"}},
-                                    {"key_seal", kSealedInEdges.at("key_seal")}};
-
-Seal decode_seal(const Reader& in, const Sealed& sealed) {
-  Seal seal{};
-  seal.batch = in.batch, seal.chunks = in.count("chunks");
-  for (const auto& [name, rows] : sealed) {
-    for (int row = 0; in.has(name) && row < static_cast<int>(rows.size()); ++row) {
-      uint32_t words = 1;
-      const Operand array = in.needed(rows[row]);
-      for (int64_t length : in.core_shape(rows[row])) words *= length;
-      seal.arrays[seal.array_count++] = {array, in[name], words, row};
-    }
-  }
-  for (const std::string& name : in.results) {
-    if (const Operand result = in[name]) seal.results[seal.result_count++] = result;
-  }
-  return seal;
-}
-
-// Room for partial sums of a position bias's gradient: no more than the query takes, but one at
-// least.
-int64_t bias_parts_bytes(const Problem& p, int64_t offsets) {
-  const int64_t part = offsets * size_of(real_of(p.dtype)), row = p.dim * size_of(p.dtype);
-  return int64_t{p.batch.size} * p.heads * part *
-         larger<int64_t>(p.queries * row / larger(part, 8 * row), 1);
-}
-
-// Room for the CUDA gathers to reorder the tokens, and to sum long rows in splits.
-void take_gather_scratch(Problem& p, int64_t pairs, bool has_long_rows, Arena& arena) {
-  // With fewer pairs than that, reordering never pays.
-  p.reordering_words =
-      static_cast<int>(smaller(gpu::Reordering::words_for(larger(p.queries, p.keys)), pairs));
-  p.reordering = arena.array(p.batch, p.reordering_words, sizeof(int));
-  if (has_long_rows) p.workspace = arena.bytes(smaller<int64_t>(p.batch.size * pairs, 1 << 19) * 8);
-}
-
 }  // namespace
 
 Problem decode_features(const Reader& in) {
@@ -196,27 +101,22 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
     p.dim = p.value_dim = p.heads * p.dim, p.heads = p.key_heads = 1;
     p.winners = in["winners"], p.sign = in.call.operation == "pool_min" ? -1 : 1;
   }
-  in.expect("query_bounds", p.queries + int64_t{1}), in.expect("key_bounds", p.keys + int64_t{1});
   std::istringstream words(in.call.geometry);
   std::string kind;
   words >> kind;
   require(kind == "window" ? !in.has("bias") : !in.has("position_bias") && !in.has("key_mask"),
           kind, "does not go with that bias or mask");
 
-  Geometry geometry;
-  int rows = p.queries, slots;
-  if (kind == "edges") {
-    rows = 1, slots = geometry.emplace<Edges>(decode_edges(in, p, by_key)).pairs;
-  } else if (kind == "table") {
-    slots = geometry.emplace<Table>(decode_table(in, p, by_key)).slots.value();
-  } else {
-    require(kind == "window", kind, "is not a geometry");
-    slots = geometry.emplace<Window>(decode_window(in, p, words)).slots;
-  }
+  const Geometry geometry = decode_geometry(in, p, kind, by_key, words);
+  const Edges* const edges = std::get_if<Edges>(&geometry);
+  const Window* const window = std::get_if<Window>(&geometry);
+  const int rows = edges ? 1 : p.queries;
+  const int slots = edges ? edges->pairs : window ? window->slots : in.count("slots");
   if (is_fused(pass)) decode_settings(words, p), decode_pair_terms(in, rows, slots, p);
   p.key_columns = decode_columns(in, p, "key", "query_columns", rows, slots);
   p.value_columns = decode_columns(in, p, "value", "output_columns", rows, slots);
-  require(kind != "window" || !(p.has_pair_terms() || p.has_columns()), kind,
+  const bool is_listed = kind == "table" || kind == "edges";
+  require(is_listed || !(p.has_pair_terms() || p.has_columns()), kind,
           "takes no pair features or additive score");
   p.dropout_seeds = in["dropout_seeds"];
   require(p.mods.weight.applies == in.has("dropout_seeds"), "dropout_seeds", "go with a rate");
@@ -227,21 +127,10 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   if (in.has("position_bias")) p.bias = {in["position_bias"], 0, 1, in.count("offsets")};
   p.d_position_bias = in["d_position_bias"];
 
-  const bool may_tile = on_gpu && kind == "window" && is_fused(pass);
-  if (may_tile) p.leak_flag = arena.take<int>(1);
-  if (pass == Pass::kBackward) {
-    const int bytes = may_tile ? sizeof(TileTerms) : 2 * size_of(real_of(p.dtype));
-    p.row_terms = arena.array(p.batch, p.queries, p.heads * bytes);
-    if (p.has_columns())
-      p.pair_dots = arena.array(p.batch, rows * slots, p.heads * sizeof(PairDots));
-    if (may_tile && larger(p.dim, p.value_dim) > gpu::kSm90MaxDimForTwoSums)
-      p.own_logsumexp = arena.array(p.batch, p.queries, p.heads * sizeof(float));
-  }
-  if (p.d_position_bias) p.workspace = arena.bytes(bias_parts_bytes(p, in.extent("offsets")));
-  if (on_gpu && kind != "window")
-    take_gather_scratch(p, int64_t{rows} * slots, by_key || kind == "edges", arena);
-  const Sealed& in_edges = is_to_keys(pass) ? kSealedInEdgesByKey : kSealedInEdges;
-  return {pass, p, geometry, decode_seal(in, kind == "edges" ? in_edges : kSealedInTable)};
+  AttentionTask task = {pass, p, geometry, {}, {}, {}, 0};
+  decode_seals(in, task);
+  take_workspace(in, task, int64_t{rows} * slots, arena, on_gpu);
+  return task;
 }
 
 Transposition decode_transposition(const Reader& in, Arena& arena, bool on_gpu) {

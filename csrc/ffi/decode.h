@@ -4,6 +4,8 @@
 // A decoder takes all scratch memory from the arena, so the same code also sizes the workspace.
 #pragma once
 
+#include <iosfwd>
+
 #include "common/arena.h"
 #include "ffi/reader.h"
 #include "geometry/geometry.h"
@@ -16,6 +18,13 @@ namespace jaxknn {
 Problem decode_features(const Reader& in);
 
 AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu);
+// Its parts. `words` follow the geometry's kind in the call's attribute.
+Geometry decode_geometry(const Reader& in, const Problem& p, const std::string& kind, bool by_key,
+                         std::istream& words);
+void decode_seals(const Reader& in, AttentionTask& task);
+void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena& arena,
+                    bool on_gpu);
+
 MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu);
 Transposition decode_transposition(const Reader& in, Arena& arena, bool on_gpu);
 Search decode_search(const Reader& in);
@@ -43,7 +52,7 @@ Choice dispatch(const Call& call, const Backend& backend) {
   return dispatch(call, Arena({static_cast<char*>(words.data), 4 * words.shape[0]}), backend);
 }
 
-// From the call's shapes and dtypes alone.
-int64_t workspace_bytes(Call call, bool on_gpu);
+// From the call's shapes and dtypes alone. Throws if it cannot do with `most_bytes`.
+int64_t workspace_bytes(Call call, bool on_gpu, int64_t most_bytes);
 
 }  // namespace jaxknn

@@ -10,7 +10,7 @@ namespace jaxknn {
 
 // An exported function holds calls, with their workspaces' sizes. Raise this with any change to
 // what a call means, so that the handler refuses the old ones.
-inline constexpr int kCallFormat = 5;
+inline constexpr int kCallFormat = 6;
 
 // A buffer's dtype, the option that it belongs to, and its axes after the batch.
 //
@@ -62,6 +62,9 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"key_order", {"int32", "", "pairs"}},
     {"sorted_receivers", {"int32", "", "pairs"}},
     {"key_seal", {"int32", "", "3 chunks"}},
+    {"unions", {"int32", "", "union_words"}},
+    {"block_indices", {"int32", "", "query_blocks key_heads slots"}},
+    {"last_keys", {"int32", "", "query_blocks"}},
     // Search.
     {"points", {"feature", "", "points axes"}},
     {"queries", {"feature", "", "queries axes"}},
@@ -94,7 +97,7 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
   const std::string by_key = by_query + " key_offsets? key_order? sorted_receivers? key_seal?";
   const std::string fused =
       "query key value scale bias? position_bias? dropout_seeds? pair_key? pair_value? pair_both? "
-      "vector? key_features? query_columns? value_features?";
+      "vector? key_features? query_columns? value_features? unions? block_indices? last_keys?";
   const std::string pair_dots =
       " + 8 queries slots heads indices key_features + 8 pairs heads senders key_features"
       " + 8 queries slots heads indices value_features + 8 pairs heads senders value_features";

@@ -25,11 +25,11 @@ struct DryRun {
 
 }  // namespace
 
-int64_t workspace_bytes(Call call, bool on_gpu) {
+int64_t workspace_bytes(Call call, bool on_gpu, int64_t most_bytes) {
   char* const nowhere = reinterpret_cast<char*>(256);  // never read, but null would mean absent
   for (auto& [name, buffer] : call.buffers) buffer.data = nowhere;
   int64_t peak = 0;
-  dispatch(call, Arena({nowhere, INT64_MAX}, &peak), DryRun(), on_gpu);
+  dispatch(call, Arena({nowhere, most_bytes}, &peak), DryRun(), on_gpu);
   return peak;
 }
 

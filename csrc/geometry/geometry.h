@@ -10,19 +10,31 @@
 
 #include "common/problem.h"
 #include "common/seal.h"
+#include "geometry/blocks.h"
 #include "geometry/edges.h"
 #include "geometry/table.h"
+#include "geometry/unions.h"
 #include "geometry/window.h"
 
 namespace jaxknn {
 
-using Geometry = std::variant<Table, Window, Edges>;
+using Geometry = std::variant<Table, Window, Edges, Blocks>;
 
 struct AttentionTask {
   Pass pass;
   Problem problem;
   Geometry geometry;
   Seal seal;
+  Unions unions;
+  Workspace partials;     // see cuda/table_sm80/plan.h
+  int64_t most_partials;  // the bytes that they were planned with
+
+  // As the gather kernels take it: see blocks.h.
+  AttentionTask for_gathers() const {
+    AttentionTask task = *this;
+    if (std::holds_alternative<Blocks>(geometry)) task.problem.split_tokens(problem.key_heads);
+    return task;
+  }
 };
 
 // The token that comes `index`th in the order that suits a GPU's caches.

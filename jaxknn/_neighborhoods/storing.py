@@ -20,7 +20,7 @@ def _state(neighborhood: Any) -> dict[str, Any]:
 
 def _restore(target: Any, state: dict[str, Any]) -> Any:
     static = {name for name, x in target._arguments().items() if isinstance(x, int | tuple)}
-    return type(target)(
+    return getattr(target, "_rebuilt_like", type(target))(
         **{k: np.asarray(x).tolist() if k in static else x for k, x in state.items()}
     )
 

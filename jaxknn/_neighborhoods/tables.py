@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ from jax.typing import ArrayLike
 from jaxknn import reference
 from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Named, Shape
-from jaxknn._neighborhoods import seals, storing
+from jaxknn._neighborhoods import seals, storing, unions
 from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 from jaxknn._runtime.primitive import Operation
 
 # In the order of the seal's rows, which csrc/ffi/decode.cc knows too.
 _ARRAYS = ("indices", "key_offsets", "key_order", "key_seal")
+_LEAVES = (*_ARRAYS, "unions")  # a tiled table's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,12 @@ class _TableGeometry(Neighborhood):
             return arrays
         own = {"indices": arrays["indices"]}
         return own | _TRANSPOSE(Pattern(own, self, strict), {})
+
+    def for_kernel(self, arrays: Arrays, strict: bool, by_key: bool) -> Arrays:
+        # The unions are of no use to a device that has only some of the queries.
+        own = unions.length(self.pair_shape(arrays), self.num_keys)
+        arrays = {k: x for k, x in arrays.items() if k != "unions" or x.shape[-1] == own}
+        return super().for_kernel(arrays, strict, by_key)
 
     def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays]:
         return self, {"indices": join(arrays["indices"], -2)}
@@ -104,6 +112,12 @@ def _sort(indices: jax.Array, geometry: _TableGeometry) -> Arrays:
     return arrays | {"key_seal": seals.of(whole, arrays["key_order"].shape[-1])}
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _tile(arrays: Arrays, num_keys: int) -> Arrays:
+    build = functools.partial(unions.build, num_keys=num_keys, sort=sort_by_key)
+    return sharding.automatic(build, arrays, by_query=False)
+
+
 def _checked_indices(name: str, value: Any) -> jax.Array:
     indices = checks.indices(name, value)
     if indices.ndim < 2:
@@ -137,10 +151,30 @@ class Table:
         self._arrays = _sort(_checked_indices("indices", indices), self._geometry)
         storing.tell_flax(Table)
 
+    def tiled(self) -> "Table":
+        """The same table, on which `knn_attention` uses a GPU's tensor cores.
+
+        It also holds the keys that each tile of 32 or 64 consecutive queries sees, and the reverse,
+        in up to 24 bytes a slot. That pays where such queries share keys, as those of a cloud in
+        Morton order do, and the table is used many times. It is right for any indices, and may be
+        built inside or outside `jit`.
+        """
+        if "unions" in self._arrays:
+            return self
+        arrays = _unpack("This", self, None, strict=False).arrays
+        own = _tile({name: arrays[name] for name in ("indices", "key_order")}, self.num_keys)
+        return Table.tree_unflatten(self._geometry, [(arrays | own)[name] for name in _LEAVES])
+
     def _arguments(self) -> dict[str, Any]:
         return {"indices": self.indices, "num_keys": self.num_keys}
 
+    def _rebuilt_like(self, **arguments: Any) -> "Table":
+        return Table(**arguments).tiled() if "unions" in self._arrays else Table(**arguments)
+
     def __reduce__(self) -> tuple[Any, ...]:
+        plain = Table.tree_unflatten(self._geometry, [self._arrays[name] for name in _ARRAYS])
+        if "unions" in self._arrays:
+            return operator.methodcaller("tiled"), (plain,)
         return Table, tuple(self._arguments().values())
 
     @property
@@ -154,17 +188,19 @@ class Table:
 
     def __repr__(self) -> str:
         shape = getattr(self.indices, "shape", self.indices)
-        return f"Table(indices of shape {shape}, num_keys={self.num_keys})"
+        tiled = ".tiled()" * ("unions" in self._arrays)
+        return f"Table(indices of shape {shape}, num_keys={self.num_keys}){tiled}"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _TableGeometry]:
-        children = [(jax.tree_util.GetAttrKey(name), self._arrays[name]) for name in _ARRAYS]
+        names = [name for name in _LEAVES if name in self._arrays]
+        children = [(jax.tree_util.GetAttrKey(name), self._arrays[name]) for name in names]
         return children, self._geometry
 
     @classmethod
     def tree_unflatten(cls, geometry: _TableGeometry, children: Any) -> "Table":
         table = object.__new__(cls)
         table._geometry = geometry
-        table._arrays = dict(zip(_ARRAYS, children, strict=True))
+        table._arrays = dict(zip(_LEAVES, children, strict=False))
         return table
 
 
@@ -182,10 +218,12 @@ def _unpack(name: str, table: Any, keys: Named | None, strict: bool) -> Pattern:
             )
         return Pattern(arrays, _TableGeometry(keys[1].shape[-3]), strict)
 
-    leaves = {key: table._arrays[key] for key in _ARRAYS}
+    leaves = {key: table._arrays[key] for key in _LEAVES if key in table._arrays}
     shape = jnp.shape(table.indices)
     pairs = math.prod(shape[-2:])
     orders = [(table.num_keys + 1,), (pairs,), seals.shape_of(3, pairs)]
+    if "unions" in leaves and len(shape) > 1:
+        orders.append((unions.length(shape, table.num_keys),))
     seals.check_leaves(f"{name} is a Table", leaves, orders, "build it again from its indices")
     if keys is not None and keys[1].shape[-3] != table.num_keys:
         raise ValueError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxknn import reference
 from jaxknn._base.types import Arrays
-from jaxknn._ops import bilinear, pair_features, vjp
+from jaxknn._ops import bilinear, head_tables, pair_features, vjp
 from jaxknn._runtime import native, sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Operation
@@ -72,11 +72,19 @@ def _in_steps(pattern: Pattern, x: Arrays, scale: jax.Array, may_fuse: bool = Fa
     return _results(pair_features.aggregate(pattern, weights, x), found)
 
 
+@head_tables.where_needed
 def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
     output, found = pattern.reference().attention(pattern.hooks, **_with_pair_bias(pattern, x))
     return _results({"output": output}, found)
 
 
+@head_tables.where_needed
+def _by_steps(pattern: Pattern, x: Arrays) -> Arrays:
+    found = _in_steps(pattern, pair_features.as_columns(x), x["scale"][..., None, None, None], True)
+    return pair_features.without_columns(found, x)
+
+
+@head_tables.where_needed
 def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
     return _in_steps(pattern, x, x["scale"][..., None, None, None])
 
@@ -94,13 +102,14 @@ def _backward_of_part(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Ar
     share = jnp.where(own["logsumexp"] == -jnp.inf, 0, jnp.exp(exponent))
     d_logits = share * ((x["d_output"] * (own["output"] - x["output"])).sum(-1) + d_logsumexp)
     x |= {"d_output": share[..., None] * x["d_output"], "d_logsumexp": d_logits}
-    found = _backward_definition(pattern, x, wanted)
+    found = _backward_definition(pattern, x, wanted=wanted)
     found["excess"] = d_logits + x.get("prior_excess", -d_logsumexp)
     if "d_scale" in wanted:
         found["d_scale"] -= found["excess"] * share * slopes["logsumexp"]
     return found
 
 
+@head_tables.where_needed
 def _backward_definition(
     pattern: Pattern, x: Arrays, wanted: frozenset[str], is_part: bool = False
 ) -> Arrays:
@@ -186,8 +195,8 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
     elif (reason := pair_features.needs_steps(inputs)) or implementation == "steps":
         if native.explanation.value and reason:
             native.records.append(("attention_forward", "steps", reason))
-        scale, given = inputs["scale"][..., None, None, None], pair_features.as_columns(inputs)
-        found = pair_features.without_columns(_in_steps(pattern, given, scale, True), inputs)
+        indexes = pattern.geometry.varies_by_head  # which JAX cannot type on an explicit mesh
+        found = pattern.plainly(_by_steps, inputs) if indexes else _by_steps(pattern, inputs)
     else:
         found = _fused(pattern, pair_features.as_columns(inputs))
         found = pair_features.without_columns(found, inputs)

@@ -23,6 +23,8 @@ class Geometry(abc.ABC):
     has_separate_queries: ClassVar[bool] = False
     # The axis of a per-pair array that grows with the queries.
     pair_axis: ClassVar[int] = -3
+    # Whether each key head sees keys of its own. Then its reference has them as a last batch axis.
+    varies_by_head: ClassVar[bool] = False
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -38,6 +40,14 @@ class Geometry(abc.ABC):
         `join(array, axis)` puts the entries end to end along an axis, counted from the last.
         """
         return None
+
+    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
+        """The arrays, with whatever a gather by key needs beside them."""
+        return arrays
+
+    def for_kernel(self, arrays: Arrays, strict: bool, by_key: bool) -> Arrays:
+        """What one device's kernel gets, from its shard of the arrays."""
+        return self.transposed(arrays, strict) if by_key else arrays
 
 
 class Neighborhood(Geometry):
@@ -64,10 +74,6 @@ class Neighborhood(Geometry):
     def with_pairs_as_keys(self, arrays: Arrays) -> "tuple[Neighborhood, Arrays]":
         """The same slots, but each pair has a key of its own: its place among the flat pairs."""
         raise NotImplementedError
-
-    def transposed(self, arrays: Arrays, strict: bool) -> Arrays:
-        """The arrays, with whatever a gather by key needs beside them."""
-        return arrays
 
     def lengths(self, operands: Arrays) -> dict[str, Any]:
         (rows, slots), keys = self.pair_shape(operands), self.num_keys

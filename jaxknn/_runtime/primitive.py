@@ -229,7 +229,7 @@ class Operation:
         pattern, known = call.pattern(shard), schema.operands_of(name)
         # XLA drops the sort that made an order by key, if no pass by key takes it.
         by_key = "key_order" in known and any(schema.KEY_HEADS in schema.axes(k) for k in types)
-        arrays = pattern.transposed().arrays if by_key else pattern.arrays
+        arrays = call.geometry.for_kernel(pattern.arrays, call.strict, by_key)
         read = {k: x for k, x in shard.items() if k not in pattern.arrays and k != "key_sample"}
         read |= {
             k: x for k, x in arrays.items() if k in known and (by_key or k not in schema.BY_KEY)

@@ -125,14 +125,18 @@ def workspace_bound(operation: str, buffers: Mapping[str, Any]) -> Any:
     return cpu.fixed_workspace // 4 + math.prod(batch_shape(buffers)) * each
 
 
-def workspace(operation: str, geometry: str, buffers: Mapping[str, Any], on_gpu: bool) -> Buffers:
+def workspace(
+    operation: str, geometry: str, buffers: Mapping[str, Any], on_gpu: bool, most_words: int = 2**60
+) -> Buffers:
     """The one scratch buffer of a call with these operands and results."""
     if any(jax.export.is_symbolic_dim(n) for x in buffers.values() for n in x.shape):
         words = workspace_bound(operation, buffers)
     else:
         types = {name: (x.dtype.name, x.shape) for name, x in buffers.items()}
         rank = len(batch_shape(buffers))
-        words = -(-cpu.workspace_bytes(operation, geometry, rank, types, on_gpu) // 4)
+        words = -(
+            -cpu.workspace_bytes(operation, geometry, rank, types, on_gpu, 4 * most_words) // 4
+        )
     return {"workspace": jax.ShapeDtypeStruct((words,), jnp.int32)}
 
 
@@ -143,8 +147,11 @@ def with_aligned_rows(operation: str, geometry: str, buffers: Mapping[str, Any])
     if not rows or any(map(jax.export.is_symbolic_dim, widths)):
         return {}
     size = next(iter(rows.values())).dtype.itemsize
-    is_fused_window = operation.startswith("attention") and geometry.startswith("window")
-    multiple = cpu.gpu_row_multiple(is_fused_window, size, max(widths)) // size
+    has_tiles = geometry.startswith(("window", "blocks")) or "unions" in buffers
+    multiple = (
+        cpu.gpu_row_multiple(has_tiles and operation.startswith("attention"), size, max(widths))
+        // size
+    )
     if any(name.endswith("_features") for name in buffers):  # no other build has their columns
         multiple = 16 // size
     return {

@@ -4,7 +4,7 @@ It is the tests' oracle and the path for platforms without kernels. It is not pu
 with `implementation="reference"`.
 """
 
-from jaxknn.reference import pooling
+from jaxknn.reference import blocks, pooling
 from jaxknn.reference.edges import EdgeNeighbors
 from jaxknn.reference.hooks import Hooks, advanced, scramble
 from jaxknn.reference.match import Match
@@ -21,6 +21,7 @@ __all__ = [
     "TableNeighbors",
     "WindowNeighbors",
     "advanced",
+    "blocks",
     "pooling",
     "scramble",
     "softmax",

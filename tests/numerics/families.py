@@ -6,7 +6,16 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from backends import CPU, CUDA, HOPPER, LARGE_WINDOW_KERNEL, REFERENCE, STEPS, Backend
+from backends import (
+    CPU,
+    CUDA,
+    HOPPER,
+    LARGE_BLOCK_KERNEL,
+    LARGE_WINDOW_KERNEL,
+    REFERENCE,
+    STEPS,
+    Backend,
+)
 
 import jaxknn
 from jaxknn import Window
@@ -54,13 +63,27 @@ def _square(grid, size):
     return np.kron(*((x <= 0) & (x > -size) for x in lines))
 
 
-def table(tokens, size):
+def table(tokens, size, tiled=False):
     indices = np.arange(tokens)[:, None] - np.arange(size)
 
     def attend(x, implementation):
-        return jaxknn.knn_attention(**x, indices=indices, implementation=implementation)
+        given = jaxknn.Table(indices, tokens).tiled() if tiled else indices
+        return jaxknn.knn_attention(**x, indices=given, implementation=implementation)
 
     return Family(attend, _band(tokens, size))
+
+
+def blocks(tokens, size, count):
+    """Causal. A block of queries lists the key block of its first query, and those before."""
+    indices = (np.arange(0, tokens, size[0]) // size[1])[:, None, None] - np.arange(count)
+
+    def attend(x, implementation):
+        options = {"causal": True, "implementation": implementation}
+        return jaxknn.block_attention(**x, indices=indices, block_size=size, **options)
+
+    places = np.arange(tokens)
+    listed = (indices[places // size[0]] == (places // size[1])[:, None]).any(-1)
+    return Family(attend, listed & _band(tokens, tokens))
 
 
 def edges(tokens, size):
@@ -137,6 +160,7 @@ ROUTES = {
     "steps": Route(line(90, 20, extras=3), STEPS, None, 16),
     "cpu-table": Route(table(90, 20), CPU, "gather", 32),
     "cpu-edges": Route(edges(190, 150), CPU, "gather", 24),
+    "cpu-blocks": Route(blocks(90, (4, 8), 3), CPU, "gather", 32),
     "cpu-line": Route(line(190, 70), CPU, "window", 64),
     "cpu-image": Route(image((11, 13), 5), CPU, "window", 16),
     "cpu-extra_keys": Route(line(90, 20, extras=3), CPU, None, 32),
@@ -144,12 +168,17 @@ ROUTES = {
     "cuda-table": Route(table(90, 20), CUDA, "gather", 32),
     "cuda-wide_table": Route(table(30, 9), CUDA, "gather", 528),
     "cuda-edges": Route(edges(190, 150), CUDA, "gather", 24),
+    "cuda-tiled": Route(table(90, 20, tiled=True), CUDA, "table_sm80", 32),
+    "cuda-blocks": Route(blocks(90, (20, 40), 2), CUDA, "table_sm80", 64),
+    "cuda-split_blocks": Route(blocks(50, (8, 16), 17), CUDA, "table_sm80", 16),
+    "cuda-narrow_blocks": Route(blocks(30, (1, 2), 9), CUDA, "table_sm80", 136),
     "cuda-line": Route(line(90, 20), CUDA, "window_sm80", 32),
     "cuda-wide_line": Route(line(50, 9), CUDA, "window_sm80", 264),
     "cuda-image": Route(image((11, 13), 5), CUDA, "window_sm80", 16),
     "cuda-extra_keys": Route(line(90, 20, extras=3), CUDA, "window_sm80", 32),
     "cuda-match": Route(match((7, 9), 1), CUDA, "match", 32),
     "hopper-line": Route(line(500, 128), HOPPER, LARGE_WINDOW_KERNEL, 64),
+    "hopper-blocks": Route(blocks(300, (128, 128), 2), HOPPER, LARGE_BLOCK_KERNEL, 64),
     "hopper-image": Route(image((23, 24), 13), HOPPER, LARGE_WINDOW_KERNEL, 128),
     "hopper-wide_line": Route(line(250, 128), HOPPER, LARGE_WINDOW_KERNEL, 192),
     "hopper-extra_keys": Route(line(250, 128, extras=70), HOPPER, LARGE_WINDOW_KERNEL, 80),

@@ -32,6 +32,12 @@ def _edges(x, ends, **options):
     return jaxknn.edge_attention(**x, edges=edges, **options)
 
 
+def _blocks(x, ends, **options):
+    indices = ends[..., ::3, None, :] // 2
+    features = (x[name] for name in ("query", "key", "value"))
+    return jaxknn.block_attention(*features, indices, (3, 2), causal=True, **options)
+
+
 def _match(x, ends, **options):
     shape = (1,) * (ends.ndim - 2) + (-1, 4, *x["key"].shape[-2:])
     images = x["key"].reshape(shape), x["value"].reshape(shape)
@@ -43,7 +49,7 @@ def _extra_keys(x, ends, **options):
     return jaxknn.neighborhood_attention(*[x["query"]] * 3, (2,), **extras, **options)
 
 
-KINDS = {f.__name__[1:]: f for f in (_table, _steps, _edges, _match, _extra_keys)}
+KINDS = {f.__name__[1:]: f for f in (_table, _steps, _edges, _blocks, _match, _extra_keys)}
 kinds = pytest.mark.parametrize("kind", KINDS)
 ways = pytest.mark.parametrize("way", ["broadcast", "vmap"])
 

@@ -13,13 +13,14 @@ from helpers import TOLERANCE
 class Case:
     """The float inputs, and the oracle's results as it fills them in, one head at a time."""
 
-    def __init__(self, random, device, queries, keys, keeps_batch_axes=False):
+    def __init__(self, random, device, queries, keys, keeps_batch_axes=False, group=None):
         self.random, self.device = random, device
         self.dtype = random.choice(["float32", "bfloat16", "bfloat16", "float16", "float64"])
         self.real = "float64" if self.dtype == "float64" else "float32"
         self.batch = [(), (), (2,), (2, 3)][random.integers(4)]
         self.keeps_batch_axes = keeps_batch_axes
         self.key_heads, self.group = random.choice([1, 1, 2, 3], 2)
+        self.group = group or self.group
         self.heads = self.key_heads * self.group
         dims = [1, 3, 8, 16, 20, 32, 40, 64, 64, 72, 128] + [136, 256, 300] * ON_GPU
         self.dim = random.choice(dims)

@@ -16,7 +16,7 @@ import jaxknn
 def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0):
     """Fills in the oracle's results, and gives the cotangents.
 
-    `pairs_of(entry)` is the queries, the keys, the places and the numbers of the filled slots.
+    `pairs_of(entry, head)` is the queries, keys, places and numbers of the filled slots.
     Those of extra keys start at `slots`. `bias_of(arrays, entry, head, prefix, places)` is a flat
     view of the bias or its gradient and an index, or None.
     """
@@ -37,7 +37,7 @@ def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0):
             extra = name.replace("key", "extra_key").replace("value", "extra_value")
             return [rows(arrays[name]), *([rows(arrays[extra], 1)] if extra in arrays else [])]
 
-        i, j, places, numbers = pairs_of(entry)
+        i, j, places, numbers = pairs_of(entry, head)
         bias = bias_of(case.wide, entry, head, "", places)
         logits = np.zeros(len(i)) if bias is None else bias[0][bias[1]]
         kept = np.flatnonzero(logits > -np.inf)
@@ -159,24 +159,82 @@ def check_listed(case, fused, neighborhood_of, structure, pairs_of, pairs):
     )
 
 
-def test_tables(random, device):
-    queries, keys, slots = random_count(random), random_count(random), random.choice([1, 3, 16, 37])
-    case = Case(random, device, (queries,), (keys,))
-    indices = random_indices(random, (*case.shared_batch(), queries, slots), keys)
-
-    def pairs_of(entry):
+def table_pairs(case, indices, keys):
+    def pairs_of(entry, head):
         table = case.entry_of(indices, entry, 2)
         places = np.nonzero((table >= 0) & (table < keys))
         return places[0], table[places], places, places[1]
 
+    return pairs_of
+
+
+def test_tables(random, device):
+    queries, keys, slots = random_count(random), random_count(random), random.choice([1, 3, 16, 37])
+    case = Case(random, device, (queries,), (keys,))
+    indices = random_indices(random, (*case.shared_batch(), queries, slots), keys)
     check_listed(
         case,
         jaxknn.knn_attention,
         lambda x: jaxknn.Table(x, keys),
         indices,
-        pairs_of,
+        table_pairs(case, indices, keys),
         (queries, slots),
     )
+
+
+def check_options(case, attend, structure, pairs_of):
+    """`attend(inputs and options, structure)`, with the options that every neighborhood has."""
+
+    def function(x, structure, implementation):
+        options = case.options | {"return_logsumexp": True, "implementation": implementation}
+        return dict(zip(("output", "logsumexp"), attend(x | options, structure), strict=True))
+
+    case.add_options()
+    cotangents = expect_softmax(case, 1, pairs_of, lambda *_: None)
+    case.check(function, cotangents, structure, ["kernel"] * 8 + ["steps", "reference"])
+
+
+def test_tiled_tables_and_grouped_heads(random, device):
+    is_tiled = random.random() < 0.5
+    group = None if is_tiled else random.choice([4, 5, 8] + [16, 17, 40] * ON_GPU)
+    queries = random_count(random) if is_tiled else random.choice([1, 2, 7] + [33] * ON_GPU)
+    keys, slots = random_count(random), random.choice([1, 16, 130] if is_tiled else [32, 45, 270])
+    slots = min(slots, 16) if queries > 300 else slots  # the oracle's time
+    case = Case(random, device, (queries,), (keys,), group=group)
+    indices = random_indices(random, (*case.shared_batch(), queries, slots), keys)
+
+    def attend(x, indices):
+        return jaxknn.knn_attention(
+            **x, indices=jaxknn.Table(indices, keys).tiled() if is_tiled else indices
+        )
+
+    check_options(case, attend, indices, table_pairs(case, indices, keys))
+
+
+def test_blocks(random, device):
+    queries, keys = (min(random_count(random), 300) for _ in "qk")
+    size = tuple(int(random.choice([1, 1, 2, 5, 16, 48, 100])) for _ in "qk")
+    if ON_GPU and random.random() < 0.3:  # as the Hopper kernels need
+        size, queries = (128, 128), queries + 127
+    case = Case(random, device, (queries,), (keys,), group=random.choice([1, 2, 3, 5]))
+    shape = -(-queries // size[0]), random.choice([1, case.key_heads]), random.choice([1, 3, 7])
+    indices = random_indices(random, (*case.shared_batch(), *shape), -(-keys // size[1]))
+    causal, offsets = bool(random.random() < 0.6), None
+    if causal and random.random() < 0.6:
+        offsets = random.integers(-queries, keys + 1, case.shared_batch()).astype(np.int32)
+
+    def pairs_of(entry, head):
+        listed = case.rows(indices, entry, head, 1)[np.arange(queries) // size[0]]
+        table = (listed[..., None] * size[1] + np.arange(size[1])).reshape(queries, -1)
+        offset = keys - queries if offsets is None else case.entry_of(offsets, entry, 0)
+        last = np.arange(queries)[:, None] + offset if causal else keys
+        places = np.nonzero((table >= 0) & (table < keys) & (table <= last))
+        return places[0], table[places], places, places[1]
+
+    def attend(x, structure):
+        return jaxknn.block_attention(**x, **structure, block_size=size, causal=causal)
+
+    check_options(case, attend, {"indices": indices, "query_offset": offsets}, pairs_of)
 
 
 def test_edges(random, device):
@@ -184,7 +242,7 @@ def test_edges(random, device):
     case = Case(random, device, (queries,), (keys,))
     ends = [random_indices(random, (*case.shared_batch(), count), n) for n in (keys, queries)]
 
-    def pairs_of(entry):
+    def pairs_of(entry, head):
         j, i = (case.entry_of(x, entry, 1) for x in ends)
         places = np.nonzero((i >= 0) & (i < queries) & (j >= 0) & (j < keys))
         return i[places], j[places], places, places[0]
@@ -231,7 +289,7 @@ def test_windows(random, device):
     mask = random.random((*case.shared_batch(), *grid)) < 0.7 if has_mask else None
     pairs = numpy_oracle.window_pairs(axes)
 
-    def pairs_of(entry):
+    def pairs_of(entry, head):
         return (
             pairs if mask is None else pairs[:, case.entry_of(mask, entry, rank).ravel()[pairs[1]]]
         )

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import pytest
-from backends import ON_GPU
 from helpers import (
     attend,
+    attend_blocks,
     attend_edges,
     attend_in,
     attend_match,
+    attend_tiled,
     edge_problem,
     grid_problem,
     match_problem,
@@ -41,6 +42,18 @@ def _table(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
     indices = random_indices(batch + indices.shape, 4, seed)
     indices[..., 0] %= 4  # finite differences need a finite log-sum-exp
     return inputs, indices
+
+
+def _blocks(dtype="float32", batch=(), seed=0, heads=2, key_heads=1):
+    inputs, _ = _table(dtype, batch, seed, heads, key_heads)
+    indices = random_indices((*batch, 3, 1, 2), 2, seed)
+    indices[..., 0] = 0  # every query sees the first key
+    return {name: x for name, x in inputs.items() if name != "bias"}, indices
+
+
+def _tiled(*arguments, **options):
+    inputs, indices = _table(*arguments, **options)
+    return {name: x for name, x in inputs.items() if name != "bias"}, indices
 
 
 _WINDOW = Window((2, 2), causal=(True, False))
@@ -77,9 +90,11 @@ def _attend_match(inputs, shifts, implementation=None):
 
 
 KINDS = {
+    "blocks": Kind(attend_blocks((2, 3), causal=True, query_offset=0), _blocks),
     "edges": Kind(attend_edges, _edges),
     "match": Kind(_attend_match, _match, "match", "reference"),
     "table": Kind(attend, _table),
+    "tiled": Kind(attend_tiled, _tiled),
     "window": Kind(attend_in(_WINDOW), _window),
 }
 
@@ -102,11 +117,16 @@ def _given(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    def applies(item):  # a match has no steps
-        return (_given(item).get("kind"), _given(item).get("implementation")) != ("match", "steps")
+    def applies(item):
+        given = _given(item)
+        lacks = {"match": ("implementation", "steps")} | dict.fromkeys(
+            ("blocks", "tiled"), ("mapped", "bias")
+        )
+        name, value = lacks.get(given.get("kind"), (None, ""))
+        return given.get(name) != value
 
     items[:] = filter(applies, items)
-    if not (config.getoption("--exhaustive") or ON_GPU):
+    if not config.getoption("--exhaustive"):
         groups = (list(x) for _, x in itertools.groupby(items, lambda item: item.function))
         items[:] = [y for x in groups for y in (_all_pairs(x) if "kind" in _given(x[0]) else x)]
 

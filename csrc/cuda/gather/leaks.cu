@@ -20,9 +20,8 @@ JAXKNN_DEVICE bool is_finite(const Operand& array, int entry, int64_t row, int d
 }
 
 // `has_leak(entry, row)` looks at what a tensor-core kernel has stored.
-template <template <class> class KernelOf, class T, class HasLeak>
-JAXKNN_DEVICE void redo_rows(const Problem& p, const Window& window, Lanes lanes,
-                             HasLeak has_leak) {
+template <template <class> class KernelOf, class T, class G, class HasLeak>
+JAXKNN_DEVICE void redo_rows(const Problem& p, const G& geometry, Lanes lanes, HasLeak has_leak) {
   using L = WarpRow<T>;
   constexpr Side kSide = KernelOf<L>::kSide;
   const int heads = kSide == Side::kQueries ? p.heads : p.key_heads;
@@ -33,7 +32,7 @@ JAXKNN_DEVICE void redo_rows(const Problem& p, const Window& window, Lanes lanes
        at += gridDim.x * (kThreads / kWarpSize)) {
     const int entry = at / rows, token = at % rows / heads, head = at % heads;
     if (!has_leak(entry, at % rows)) continue;
-    const auto row = rows_by<kSide>(window, p.batch, entry)(token);
+    const auto row = rows_by<kSide>(geometry, p.batch, entry)(token);
 #pragma unroll 1
     for (lanes.dim_split = 0; lanes.dim_split < lanes.dim_splits; ++lanes.dim_split) {
       KernelOf<L>::run(Place<L, false>{p, entry, head, lanes, true}, [&](auto work) {
@@ -43,9 +42,9 @@ JAXKNN_DEVICE void redo_rows(const Problem& p, const Window& window, Lanes lanes
   }
 }
 
-template <class T>
+template <class T, class G>
 __global__ void __launch_bounds__(kThreads)
-    leak_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
+    leak_kernel(const __grid_constant__ Problem p, const __grid_constant__ G geometry,
                 const Lanes lanes, const Pass pass) {
   const bool leads = threadIdx.x % kWarpSize == 0;
   if (!warp_any(leads && (*p.leak_flag & ~0xffff) == kLeakFlag)) return;
@@ -53,15 +52,15 @@ __global__ void __launch_bounds__(kThreads)
   if (leads && atomic_add(p.leak_flag, 1) == kLeakFlag + warps - 1) *p.leak_flag = 0;
 
   if (pass == Pass::kForward) {
-    return redo_rows<Forward, T>(p, window, lanes, [&](int entry, int64_t row) {
+    return redo_rows<Forward, T>(p, geometry, lanes, [&](int entry, int64_t row) {
       return !is_finite<T>(p.output, entry, row, p.value_dim);
     });
   }
-  redo_rows<BackwardByQuery, T>(p, window, lanes, [&](int entry, int64_t row) {
+  redo_rows<BackwardByQuery, T>(p, geometry, lanes, [&](int entry, int64_t row) {
     return !is_finite<T>(p.d_query, entry, row, p.dim);
   });
   if (!p.d_key) return;
-  redo_rows<BackwardByKey, T>(p, window, lanes, [&](int entry, int64_t row) {
+  redo_rows<BackwardByKey, T>(p, geometry, lanes, [&](int entry, int64_t row) {
     return !is_finite<T>(p.d_key, entry, row, p.dim) ||
            !is_finite<T>(p.d_value, entry, row, p.value_dim);
   });
@@ -69,14 +68,18 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void redo_leaks(Pass pass, const Problem& p, const Window& window, Stream stream) {
+template <class G>
+void redo_leaks(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   with_float_type(p.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) <= 4) {
-      launch(leak_kernel<T>, Grid(this_device().multiprocessors, 1, kThreads), stream, p, window,
-             WarpRow<T>::lanes(larger(p.dim, p.value_dim)), pass);
+      launch(leak_kernel<T, G>, Grid(this_device().multiprocessors, 1, kThreads), stream, p,
+             geometry, WarpRow<T>::lanes(larger(p.dim, p.value_dim)), pass);
     }
   });
 }
+
+template void redo_leaks(Pass, const Problem&, const Window&, Stream);
+template void redo_leaks(Pass, const Problem&, const Blocks&, Stream);
 
 }  // namespace jaxknn::gpu

@@ -61,19 +61,22 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
     }
   }
   const auto run = [&](const auto& kind) {
-    if (is_pooling(pass))
-      return with_general_layout<T>(
-          p, [&](auto layout) { launch_pooling<decltype(layout)>(pass, p, kind, stream); });
-    if (!is_fused(pass))
-      return with_layout<T>(
-          p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
-    if constexpr (!std::is_same_v<decltype(kind), const Window&>) {
+    using G = std::decay_t<decltype(kind)>;
+    if constexpr (!std::is_same_v<G, Blocks>) {
+      if (is_pooling(pass))
+        return with_general_layout<T>(
+            p, [&](auto layout) { launch_pooling<decltype(layout)>(pass, p, kind, stream); });
+      if (!is_fused(pass))
+        return with_layout<T>(
+            p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
+    }
+    // The tensor cores take most fused passes of the others.
+    constexpr bool kAnyLength = std::is_same_v<G, Window> || std::is_same_v<G, Blocks>;
+    if constexpr (!kAnyLength) {
       if (p.has_pair_terms() || p.has_columns())
         return with_terms_layout<T>(
             p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
     }
-    // window_sm80 takes a window's fused passes on all but the longest rows.
-    constexpr bool kAnyLength = std::is_same_v<decltype(kind), const Window&>;
     with_layout<T, kAnyLength>(
         p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
   };

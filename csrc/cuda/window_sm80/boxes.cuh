@@ -1,7 +1,8 @@
 // Where a block, its warps and a KV tile lie on the grid. All of it counts in places.
 #pragma once
 
-#include "cuda/window_sm80/dim_splits.cuh"
+#include "cuda/mma/dim_splits.cuh"
+#include "cuda/window_sm80/plan.h"
 
 namespace jaxknn::gpu {
 

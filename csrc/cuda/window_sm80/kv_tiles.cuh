@@ -1,19 +1,10 @@
 // Brings a block's halo through shared memory, and hands each warp its part in steps.
 #pragma once
 
+#include "cuda/mma/assignment.cuh"
 #include "cuda/window_sm80/shared_tiles.cuh"
 
 namespace jaxknn::gpu {
-
-// A token's row in a KV tile: its row of two arrays, then these 16 bytes, which also keep
-// consecutive rows in different banks. A log-sum-exp of -inf hides the token.
-using RowTail = TileTerms;
-
-template <class T, int kDim>
-struct KvRow {
-  static constexpr int kSecond = kDim * sizeof(T), kTail = 2 * kSecond;
-  static constexpr int kBytes = kTail + sizeof(RowTail);
-};
 
 // What the KV tiles are filled from.
 template <class T, class FillTail>

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cuda/device/launch.cuh"
-#include "cuda/window_sm80/attention.cuh"
+#include "cuda/mma/attention.cuh"
+#include "cuda/window_sm80/assignment.cuh"
 
 namespace jaxknn::gpu {
 
 // The bound on threads is what limits the registers.
-template <class Kernel, class T, Build kBuild>
+template <class Kernel, class T, int kDim, Build kBuild>
 __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     patch_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
                  const __grid_constant__ PatchPlan plan) {
@@ -22,12 +23,13 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
 #pragma unroll 1
   do {
     const Site<kSide> site(window, plan, dim_split, static_cast<int>(box));
-    typename Kernel::Halo halo(window, plan, site);
+    KvTiles<T, kDim, kSide> halo(window, plan, site);
 #pragma unroll 1
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
       const int head = plan.heads.divide(entry);
-      const Assignment<T, kBuild> at = {p, window, plan, dim_split, entry, head, part};
+      const WindowAssignment<T, kBuild> at = {
+          {p, plan, dim_split, entry, head}, window, plan, part};
       if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
@@ -44,7 +46,7 @@ void launch_patches(const Problem& p, const Window& window, Stream stream) {
                                       {Kernel::kSide, KvRow<T, kDim>::kBytes, Kernel::kRegisters,
                                        dim_splits, sums_bias, this_device()});
   const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
-  launch(patch_kernel<Kernel, T, kBuild>,
+  launch(patch_kernel<Kernel, T, kDim, kBuild>,
          Grid(blocks, 1, dim_splits * plan.warps * kWarpSize, dim_splits * plan.split_bytes),
          stream, p, window, plan);
   if (sums_bias) sum_bias_parts(p, plan.bias_parts, stream);

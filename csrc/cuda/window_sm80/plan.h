@@ -3,18 +3,15 @@
 
 #include "cuda/backend.h"
 #include "cuda/device/grid.h"
+#include "cuda/mma/warps.h"
 
 namespace jaxknn::gpu {
 
-inline constexpr int kPatchTokens = 16;
-inline constexpr int kStepTokens = 16;
 inline constexpr int kMaxPatchWarps = 8;
 // A bias's gradient is summed in a copy for each lane of a quad, whose keys differ.
 inline constexpr int kBiasCopies = 4;
 
 inline constexpr int kMaxDimSplits = 8;
-inline constexpr int kExchangeBytes =
-    2048 + 16;  // for each warp: two tiles of dot products, and a barrier
 
 // The most columns in a head-dim split.
 constexpr int split_dim(int element_bytes) { return element_bytes == 2 ? 96 : 64; }
@@ -29,7 +26,7 @@ struct PatchNeeds {
   DeviceInfo device;
 };
 
-struct PatchPlan {
+struct PatchPlan : WarpPlan {
   struct Axis {
     int patch_bits;   // log2 of a patch's extent
     int inner_bits;   // the same for the later axes together
@@ -44,8 +41,6 @@ struct PatchPlan {
   };
 
   Axis axes[kAxes];
-  int warps, warp_bits;  // of a head-dim split
-  int dim_splits, split_columns;
   int boxes;
   Divisor parts;  // blocks that share the boxes
   int problems;
@@ -58,8 +53,6 @@ struct PatchPlan {
   int shared_tiles, shared_tile_bytes;
   int rows_start, warp_start, warp_bytes, cells_start, row_cells_start;
   int bias_start, bias_sums_start, bias_cells;
-  int exchange_start;
-  int split_bytes;  // all of the above
 };
 
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs);

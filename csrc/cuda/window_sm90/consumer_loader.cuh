@@ -1,13 +1,13 @@
 // The warps that tell the consumers of each work tile, and bring their own rows.
 #pragma once
 
-#include "cuda/window_sm90/work_tile.cuh"
+#include "cuda/window_sm90/tile_list.cuh"
 
 namespace jaxknn::gpu {
 
-template <class Kernel>
+template <class Kernel, class B>
 JAXKNN_DEVICE void load_for_consumers(const Problem& p, const Window& window, const TilePlan& plan,
-                                      int first_consumer, int consumers) {
+                                      const B& blocks, int first_consumer, int consumers) {
   using M = Memory<Kernel>;
   constexpr Side kSide = Kernel::kSide;
   const M memory;
@@ -38,6 +38,10 @@ JAXKNN_DEVICE void load_for_consumers(const Problem& p, const Window& window, co
         }
         params.after = work.tiles[a] - params.before - params.tiles;
       }
+      if constexpr (std::is_same_v<B, Blocks>) {
+        params.before = params.after = 0, params.tiled_axes = 1 << (kAxes - 1);
+        params.tiles = TileList<Kernel>(p, blocks, work).count();
+      }
       params.before *= layer, params.tiles *= layer, params.after *= layer;
 
       const auto for_each_box = [&](auto body) {
@@ -65,6 +69,8 @@ JAXKNN_DEVICE void load_for_consumers(const Problem& p, const Window& window, co
           place[a] = smaller(wanted, work.places(window, a) - 1), inside &= place[a] == wanted;
           own.reach[a] = window.axes[a].reach(kSide, place[a], work.in.count[a]);
         }
+        if constexpr (std::is_same_v<B, Blocks>)
+          own.reach[kAxes - 1] = TileList<Kernel>(p, blocks, work).reach(place[kAxes - 1]);
         const int token = window.token_at(kSide, work.in, place);
         own.token = inside ? token : -1;
         storage.tokens[parity][consumer][row] = own;

@@ -1,4 +1,5 @@
-// Fused attention over windows on sm_90a, with TMA and `wgmma`. With P = softmax(scale Q K^T):
+// Fused attention over windows and large blocks on sm_90a, with TMA and `wgmma`. With P =
+// softmax(scale Q K^T):
 //
 //   forward    O = P V
 //   by query   dS = P (dO V^T - delta),  dQ = scale dS K,  delta = dO . O - d_logsumexp
@@ -28,20 +29,21 @@
 
 namespace jaxknn::gpu {
 
-template <class Kernel>
+// `B` is Blocks or NoBlocks.
+template <class Kernel, class B>
 __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kWarpgroupThreads, 1)
     tile_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
-                const __grid_constant__ TilePlan plan) {
+                const __grid_constant__ TilePlan plan, const __grid_constant__ B blocks) {
   constexpr int kLoaderRegisters = Kernel::kConsumers == 2 ? 40 : 32;
   Memory<Kernel>().prepare(plan);
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
   if (warp < 4) {
     give_up_registers<kLoaderRegisters>();
     if (warp == 0) {
-      PipelineLoader<Kernel>(p, window, plan).run();
+      PipelineLoader<Kernel>(p, window, plan).run(blocks);
     } else if (warp <= Kernel::kConsumers) {
       // There are only three such warps.
-      load_for_consumers<Kernel>(p, window, plan, warp - 1,
+      load_for_consumers<Kernel>(p, window, plan, blocks, warp - 1,
                                  Kernel::kConsumers == 4 && warp == 3 ? 2 : 1);
     }
   } else {
@@ -55,14 +57,14 @@ constexpr TileNeeds needs_of() {
   return {Kernel::kSide, Kernel::kConsumers, Kernel::kWidth, Memory<Kernel>::kStages / 2};
 }
 
-template <class Kernel>
-void launch_tiles(const Problem& p, const Window& window, Stream stream) {
+template <class Kernel, class B = NoBlocks>
+void launch_tiles(const Problem& p, const Window& window, Stream stream, const B& blocks = {}) {
   using M = Memory<Kernel>;
-  const TilePlan plan =
-      plan_tiles(p, window, needs_of<Kernel>(), Kernel::kOwnArrays, this_device());
-  launch(tile_kernel<Kernel>,
+  const auto make_plan = std::is_same_v<B, Blocks> ? plan_listed_tiles : plan_tiles;
+  const TilePlan plan = make_plan(p, window, needs_of<Kernel>(), Kernel::kOwnArrays, this_device());
+  launch(tile_kernel<Kernel, B>,
          Grid(plan.blocks, 1, (Kernel::kConsumers + 1) * kWarpgroupThreads, M::kBytes), stream, p,
-         window, plan);
+         window, plan, blocks);
 }
 
 }  // namespace jaxknn::gpu

@@ -22,13 +22,13 @@ struct Builds {
   }
 
   static bool run_here() {
-    return runs_here(tile_kernel<std::tuple_element_t<0, std::tuple<Kernels...>>>);
+    return runs_here(tile_kernel<std::tuple_element_t<0, std::tuple<Kernels...>>, NoBlocks>);
   }
 
   static void run(const Problem& p, const Window& window, Stream stream) {
     const auto all = costs(window);
     const std::array launchers = {launch_tiles<Kernels>...};
-    launchers[std::min_element(all.begin(), all.end()) - all.begin()](p, window, stream);
+    launchers[std::min_element(all.begin(), all.end()) - all.begin()](p, window, stream, {});
   }
 };
 
@@ -77,6 +77,15 @@ struct BuildsFor {
     ByQuery::run(p, window, stream);
     if (p.d_key) ByKey::run(p, window, stream);
   }
+
+  static void run(Pass pass, const Problem& p, const Blocks& blocks, Stream stream) {
+    if constexpr (kDim <= kSm90MaxDimForTwoSums) {
+      const Window window = whole_window(p);
+      if (pass == Pass::kForward) return launch_tiles<F<128, 2>>(p, window, stream, blocks);
+      launch_tiles<Q<64, 2>>(p, window, stream, blocks);
+      if (p.d_key) launch_tiles<K<64, 2>>(p, window, stream, blocks);
+    }
+  }
 };
 
 // Calls `body` with a value of the builds for a problem's width.
@@ -89,17 +98,22 @@ auto with_builds(const Problem& p, Body body) {
 }
 
 template <class T>
-std::optional<double> Sm90<T>::cost(const Problem& p, const Window& window) {
-  return with_builds<T>(p, [&](auto builds) -> std::optional<double> {
+std::optional<double> Sm90<T>::cost(const AttentionTask& task) {
+  const Window* const window = std::get_if<Window>(&task.geometry);
+  return with_builds<T>(task.problem, [&](auto builds) -> std::optional<double> {
     using Forward = typename decltype(builds)::Forward;
     if (!Forward::run_here()) return std::nullopt;
-    return Forward::cost(window);
+    return window ? Forward::cost(*window) : 0;
   });
 }
 
 template <class T>
-void Sm90<T>::run(Pass pass, const Problem& p, const Window& window, Stream stream) {
-  with_builds<T>(p, [&](auto builds) { builds.run(pass, p, window, stream); });
+void Sm90<T>::run(const AttentionTask& task, Stream stream) {
+  with_builds<T>(task.problem, [&](auto builds) {
+    if (const Window* window = std::get_if<Window>(&task.geometry))
+      return builds.run(task.pass, task.problem, *window, stream);
+    builds.run(task.pass, task.problem, std::get<Blocks>(task.geometry), stream);
+  });
 }
 
 template struct Sm90<JAXKNN_ELEMENT>;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/column.cuh"
-#include "cuda/window_sm90/work_tile.cuh"
+#include "cuda/window_sm90/tile_list.cuh"
 
 namespace jaxknn::gpu {
 
@@ -23,18 +23,14 @@ class PipelineLoader {
     }
   }
 
-  JAXKNN_DEVICE void run() {
+  template <class B>
+  JAXKNN_DEVICE void run(const B& blocks) {
 #pragma unroll 1
     for (int number = blockIdx.x; number < plan_.work_tiles; number += gridDim.x) {
       const WorkTile<kSide> work(window_, plan_, number);
       const int planes[2] = {first_plane_of(p_, window_, kOther, plan_.other[0], work.entry),
                              first_plane_of(p_, window_, kOther, plan_.other[1], work.entry)};
-      const int last_plane =
-          window_.axes[0].count_on(kOther, work.in.count[0]) - plan_.axes[0].tile.value();
-      int at[kAxes] = {work.halo[0].begin, work.halo[1].begin, work.halo[2].begin};
-#pragma unroll 1
-      for (int left = work.tiles[0] * work.tiles[1] * work.tiles[2]; left > 0; --left) {
-        const Corner corner = {{smaller(at[0], last_plane), at[1], at[2]}, at[0]};
+      const auto send_heads = [&](const Corner& corner) {
         if constexpr (M::kByKey) {
 #pragma unroll 1
           for (int member = 0; member < p_.group.value(); ++member)
@@ -42,7 +38,20 @@ class PipelineLoader {
         } else {
           send(work, planes, p_.group.quotient(work.head), corner);
         }
-        move_on(work, at);
+      };
+      if constexpr (std::is_same_v<B, Blocks>) {
+        TileList<Kernel>(p_, blocks, work).for_each([&](int first) {
+          send_heads({{0, 0, first}, 0});
+        });
+      } else {
+        const int last_plane =
+            window_.axes[0].count_on(kOther, work.in.count[0]) - plan_.axes[0].tile.value();
+        int at[kAxes] = {work.halo[0].begin, work.halo[1].begin, work.halo[2].begin};
+#pragma unroll 1
+        for (int left = work.tiles[0] * work.tiles[1] * work.tiles[2]; left > 0; --left) {
+          send_heads({{smaller(at[0], last_plane), at[1], at[2]}, at[0]});
+          move_on(work, at);
+        }
       }
     }
     wait_for_copies();

@@ -27,12 +27,10 @@ Mapped map(const Problem& p, const Window& window, Side side, const Features& fe
   return {make_tensor_map(shape), array};
 }
 
-}  // namespace
-
-TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
-                    const DeviceInfo& device) {
+TilePlan plan_of(const Tiling& tiling, const Problem& p, const Window& window,
+                 const TileNeeds& needs, int own_arrays) {
   TilePlan plan = {};
-  static_cast<Tiling&>(plan) = find_tiling(window, needs);
+  static_cast<Tiling&>(plan) = tiling;
   const Features of_queries[] = {{p.query, p.heads, p.dim},
                                  {p.d_output, p.heads, p.value_dim},
                                  {p.output, p.heads, p.value_dim}};
@@ -52,6 +50,14 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
     plan.real_axes |= (a == kAxes - 1 || window.axes[a].length + window.axes[a].surplus > 1) << a;
   plan.heads = Divisor(own->heads), plan.boxes = Divisor(boxes);
   plan.work_tiles = p.batch.size * own->heads * boxes;
+  return plan;
+}
+
+}  // namespace
+
+TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
+                    const DeviceInfo& device) {
+  TilePlan plan = plan_of(find_tiling(window, needs), p, window, needs, own_arrays);
   // Short work tiles need a block that stays, so that their loads overlap, and heads that share
   // lines of memory. Long ones need the device to share them out, and one head's keys to stay in
   // L2.
@@ -59,6 +65,32 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
   plan.heads_first = plan.tiles_per_work_tile * needs.tile_tokens < kLongWorkTile;
   plan.blocks =
       plan.heads_first ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;
+  return plan;
+}
+
+Window whole_window(const Problem& p) {
+  Window window{};
+  for (WindowAxis& axis : window.axes) axis = WindowAxis(1, 1, 1, 1, 1, false, false);
+  window.axes[kAxes - 1] = WindowAxis(p.queries, p.keys, p.keys, 1, 1, false, false);
+  window.complete();
+  return window;
+}
+
+TilePlan plan_listed_tiles(const Problem& p, const Window& window, const TileNeeds& needs,
+                           int own_arrays, const DeviceInfo& device) {
+  const int width = needs.tile_tokens;
+  const Divisor boxes(ceil_div(needs.side == Side::kQueries ? p.queries : p.keys, kSm90Block));
+  const Tiling line = {{{0, kConsumerBits, 1, {}, {}, width + 3},
+                        {0, kConsumerBits, 1, {}, {}, width + 1},
+                        {kConsumerBits, 0, kSm90Block, boxes, Divisor(width), 0}},
+                       kAxes - 1,
+                       width,
+                       0,
+                       0};
+  TilePlan plan = plan_of(line, p, window, needs, own_arrays);
+  // Lists by key differ in length, and a backward pass staggers its consumers only once.
+  const bool stays = own_arrays == 1;
+  plan.blocks = stays ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;
   return plan;
 }
 

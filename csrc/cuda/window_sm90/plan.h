@@ -9,6 +9,7 @@
 namespace jaxknn::gpu {
 
 inline constexpr int kConsumerBits = 6, kConsumerTokens = 1 << kConsumerBits;
+inline constexpr int kSm90Block = 2 * kConsumerTokens;
 inline constexpr int kWarpgroupThreads = 128;
 
 // What a kernel needs from its plan.
@@ -56,5 +57,10 @@ struct TilePlan : Tiling {
 // `own_arrays` counts from the front of query, d_output and output, or of key and value.
 TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
                     const DeviceInfo& device);
+
+// Blocks are a window in which every query sees every key, with a list of the tiles that count.
+Window whole_window(const Problem& p);
+TilePlan plan_listed_tiles(const Problem& p, const Window& window, const TileNeeds& needs,
+                           int own_arrays, const DeviceInfo& device);
 
 }  // namespace jaxknn::gpu

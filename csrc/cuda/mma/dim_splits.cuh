@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/mma/fragments.cuh"
-#include "cuda/window_sm80/plan.h"
+#include "cuda/mma/warps.h"
 
 namespace jaxknn::gpu {
 
@@ -17,7 +17,7 @@ struct DimSplit {
 
   JAXKNN_DEVICE static DimSplit whole() { return {0, threadIdx.x, blockDim.x, shared_start()}; }
 
-  JAXKNN_DEVICE static DimSplit one_of(const PatchPlan& plan) {
+  JAXKNN_DEVICE static DimSplit one_of(const WarpPlan& plan) {
     const uint32_t threads = plan.warps * kWarpSize;
     const int index = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0) >> plan.warp_bits;
     const DimSplit dim_split = {index, threadIdx.x & (threads - 1), threads,
@@ -32,13 +32,13 @@ struct DimSplit {
 
   // Of the warps that share a patch. Racecheck loses track of numbered barriers among block-wide
   // ones.
-  JAXKNN_DEVICE Shared barrier(const PatchPlan& plan) const {
+  JAXKNN_DEVICE Shared barrier(const WarpPlan& plan) const {
     return shared_start() + plan.exchange_start + warp() * kExchangeBytes + kExchangeBytes - 16;
   }
 
   // Replaces each tile with its sum over the head-dim splits, which all get the same bits.
   template <class... Tiles>
-  JAXKNN_DEVICE void add_up(const PatchPlan& plan, Tiles&... tiles) const {
+  JAXKNN_DEVICE void add_up(const WarpPlan& plan, Tiles&... tiles) const {
     constexpr int kHalfBytes = kWarpSize * sizeof(Words);
     static_assert(sizeof...(Tiles) * 2 * kHalfBytes < kExchangeBytes);
     const int own =

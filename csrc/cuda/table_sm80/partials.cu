@@ -1,0 +1,193 @@
+// Adds up the partial results of plan.h, in a fixed order. A thread takes 16 bytes of a result's
+// row, and there is no barrier. A row's splits count times exp(their log-sum-exp - the row's).
+#include "cuda/device/element.cuh"
+#include "cuda/device/launch.cuh"
+#include "cuda/gather/leaks.h"
+#include "cuda/table_sm80/launches.h"
+
+namespace jaxknn::gpu {
+namespace {
+
+constexpr int kThreads = 256, kInFlight = 8;
+
+template <class T>
+struct alignas(16) ChunkSum {
+  static constexpr int kSize = 16 / sizeof(T);
+  struct Elements {
+    T at[kSize];
+  };
+  float at[kSize] = {};
+
+  JAXKNN_DEVICE void add(float weight, const Words& words) {
+    const auto elements = bit_cast<Elements>(words);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) at[i] += weight * widen(elements.at[i]);
+  }
+
+  // A partial result may overflow float16 where the sum does not. That too counts as a leak.
+  JAXKNN_DEVICE void store(char* address, int* leak_flag) const {
+    Elements elements;
+    float probe = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i)
+      elements.at[i] = narrow<T>(at[i]), probe = fma(at[i], 0.0f, probe);
+    if (probe != 0) *leak_flag = kLeakFlag;
+    store_words(address, bit_cast<Words>(elements));
+  }
+};
+
+// One or two arrays of results, side by side, and a thread's chunk of them.
+struct Chunks {
+  Operand whole[2], partial[2];
+  int rows, entries;
+  int* leak_flag;
+
+  Chunks(Pass pass, const Problem& p, const Problem& parts, int entries)
+      : whole{p.d_key, p.d_value},
+        partial{parts.d_key, parts.d_value},
+        rows(p.keys),
+        entries(entries),
+        leak_flag(p.leak_flag) {
+    if (pass == Pass::kForward) whole[0] = p.output, partial[0] = parts.output, rows = p.queries;
+  }
+
+  JAXKNN_PORTABLE int per_row() const { return (whole[0].token_bytes + whole[1].token_bytes) / 16; }
+  JAXKNN_PORTABLE int64_t count() const { return int64_t{entries} * rows * per_row(); }
+  Grid grid() const { return Grid(ceil_div<int64_t>(count(), kThreads), 1, kThreads); }
+
+  struct Own {
+    int entry, row, array, byte;
+  };
+
+  JAXKNN_DEVICE static int64_t index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+  JAXKNN_DEVICE Own own() const {
+    const int64_t row = index() / per_row();
+    const int byte = (index() - row * per_row()) * 16, entry = row / rows;
+    const bool second = byte >= whole[0].token_bytes;
+    return {entry, static_cast<int>(row - int64_t{entry} * rows), second,
+            byte - second * whole[0].token_bytes};
+  }
+  JAXKNN_DEVICE static char* in(const Operand& array, int entry, int row, int byte) {
+    return advance(array.at<char>(entry), row, array.token_bytes) + byte;
+  }
+};
+
+struct Statistics {
+  Operand logsumexp, lse_lo;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    splits_kernel(const __grid_constant__ Chunks chunks, const Statistics whole,
+                  const Statistics partial, const int splits) {
+  if (chunks.index() >= chunks.count()) return;
+  const auto [entry, row, array, byte] = chunks.own();
+  const bool is_softmax = static_cast<bool>(partial.logsumexp);
+  RowSoftmax<Math, float> softmax = {kLowest<float>, 0};
+  const int first = entry * splits;
+  for (int split = first; is_softmax && split < first + splits; ++split)
+    softmax.row_max = fmax(softmax.row_max, partial.logsumexp.at<float>(split)[row]);
+  ChunkSum<T> sum;
+#pragma unroll 4
+  for (int split = first; split < first + splits; ++split) {
+    const float weight = is_softmax
+                             ? Math::exp(partial.logsumexp.at<float>(split)[row] - softmax.row_max,
+                                         -partial.lse_lo.at<float>(split)[row])
+                             : 1;
+    softmax.row_sum += weight;
+    sum.add(weight, load_words(chunks.in(chunks.partial[array], split, row, byte)));
+  }
+  if (is_softmax) {
+    for (float& x : sum.at) x *= softmax.normalizer();
+    if (byte == 0) whole.logsumexp.at<float>(entry)[row] = softmax.logsumexp();
+    if (byte == 0 && whole.lse_lo) whole.lse_lo.at<float>(entry)[row] = softmax.lse_lo();
+  }
+  sum.store(chunks.in(chunks.whole[array], entry, row, byte), chunks.leak_flag);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    pairs_kernel(const __grid_constant__ Chunks chunks, const __grid_constant__ ListPlan plan,
+                 const __grid_constant__ Batch batch, ChunkSum<T>* const sums) {
+  if (chunks.index() >= chunks.count()) return;
+  const Chunks::Own own = chunks.own();
+  const Listing& l = plan.listing;
+  const Blocks& b = l.blocks;
+  const int entry = plan.first_entry + own.entry, head = own.row % l.key_heads;
+  int block = own.row / l.key_heads;
+  const int offset = b.key_block.divide(block);
+  const Range range =
+      b.table.ranges(Side::kKeys, batch, entry).of(block * b.lists.value() + l.list_of(head));
+  const int* const order = b.table.key_order.at<const int>(batch, entry) + range.begin;
+
+  // The order is stable, so a key's pairs in this chunk are consecutive.
+  const int set_pairs = b.lists.value() * b.table.slots.value();
+  const int first_pair = plan.first_set * set_pairs, pairs = plan.sets.value() * set_pairs;
+  const bool is_first = plan.first_set == 0, is_last = first_pair + pairs == b.table.pairs;
+  const auto position_of = [&](int low, int pair) {
+    return first_where(low, range.size, [&](int at) { return order[at] >= pair; });
+  };
+  const int begin = is_first ? 0 : position_of(0, first_pair);
+  const int end = is_last ? range.size : position_of(begin, first_pair + pairs);
+  if (begin == end && !is_first && !is_last) return;
+
+  ChunkSum<T> sum;
+  if (!is_first) sum = sums[chunks.index()];
+#pragma unroll 1
+  for (int left = end - begin; left > 0; left -= kInFlight) {
+    int listed[kInFlight];
+    Words rows[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) listed[i] = i < left ? order[end - left + i] : -1;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      int pair = static_cast<uint32_t>(listed[i]) - first_pair;
+      if (!in_range(pair, pairs)) continue;
+      const int slot = b.table.slots.divide(pair);
+      const int set = own.entry * plan.sets.value() + b.lists.quotient(pair);
+      const int row =
+          (set * plan.set_rows + slot * b.key_block.value() + offset) * l.key_heads + head;
+      rows[i] = load_words(chunks.in(chunks.partial[own.array], 0, row, own.byte));
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) sum.add(1, rows[i]);
+  }
+  if (is_last) {
+    sum.store(chunks.in(chunks.whole[own.array], entry, own.row, own.byte), chunks.leak_flag);
+  } else {
+    sums[chunks.index()] = sum;
+  }
+}
+
+template <class Body>
+void with_element(const Problem& p, Body body) {
+  with_float_type(p.dtype, [&](auto element) {
+    if constexpr (sizeof(element) <= 4) body(element);
+  });
+}
+
+}  // namespace
+
+void add_up_splits(Pass pass, const Problem& whole, const Problem& partial, int splits,
+                   Stream stream) {
+  const Chunks chunks(pass, whole, partial, whole.batch.size);
+  const auto statistics = [&](const Problem& p) {
+    return pass == Pass::kForward ? Statistics{p.logsumexp, p.lse_lo} : Statistics{};
+  };
+  with_element(whole, [&](auto element) {
+    launch(splits_kernel<decltype(element)>, chunks.grid(), stream, chunks, statistics(whole),
+           statistics(partial), splits);
+  });
+}
+
+void add_up_pairs(const Problem& whole, const Problem& partial, const ListPlan& plan, int entries,
+                  float* sums, Stream stream) {
+  const Chunks chunks(Pass::kBackward, whole, partial, entries);
+  with_element(whole, [&](auto element) {
+    using T = decltype(element);
+    launch(pairs_kernel<T>, chunks.grid(), stream, chunks, plan, whole.batch,
+           reinterpret_cast<ChunkSum<T>*>(sums));
+  });
+}
+
+}  // namespace jaxknn::gpu

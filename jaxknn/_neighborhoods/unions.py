@@ -1,0 +1,83 @@
+"""Builds what a tiled table adds to its indices. csrc/geometry/unions.h has the layout."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxknn._base.types import Arrays, Shape
+from jaxknn._neighborhoods import seals
+
+_WORD_BITS = 32
+# (a table's indices, its number of keys) -> each key's range in the stable order, and that order
+Sort = Callable[[jax.Array, int], tuple[jax.Array, jax.Array]]
+
+
+def _mask_words(slots: Any) -> int:
+    """Long rows overlap enough for tiles of 64."""
+    return 1 if jax.export.is_symbolic_dim(slots) or slots < 128 else 2
+
+
+def _tiles(tokens: Any, slots: Any) -> Any:
+    return -(-tokens // (_WORD_BITS * _mask_words(slots)))
+
+
+def length(table: Shape, keys: Any) -> Any:
+    queries, slots = table[-2:]
+    pairs = queries * slots
+    offsets = _tiles(queries, slots) + _tiles(keys, slots) + 2
+    return seals.shape_of(1, pairs)[1] + offsets + 2 * pairs * (1 + _mask_words(slots))
+
+
+def _take(x: jax.Array, order: jax.Array) -> jax.Array:
+    return x.at[order].get(mode="promise_in_bounds")
+
+
+def _of_side(
+    own: jax.Array, other: jax.Array, tokens: int, slots: int, sort: Sort
+) -> list[jax.Array]:
+    """From the pairs in the order of `other` and then `own`, which is -1 in an empty slot."""
+    words = _mask_words(slots)
+    size = _WORD_BITS * words
+    bounds, order = sort(own[:, None] // size, _tiles(tokens, slots))
+    own, other = _take(own, order), _take(other, order)
+    last_own, last_other = (jnp.pad(x, (1, 0), constant_values=-1)[:-1] for x in (own, other))
+    # A repeated pair needs a second bit, and so lists its token again.
+    is_new = (other != last_other) | (own // size != last_own // size) | (own == last_own)
+    listed = jnp.cumsum(jnp.pad(is_new & (own >= 0), (1, 0)), dtype=jnp.int32)
+
+    def summed(x: jax.Array) -> jax.Array:
+        """Integers, so the order of the sums does not matter. Empty slots are dropped."""
+        places = jnp.where(own >= 0, listed[1:] - 1, own.size)
+        return jnp.zeros_like(x).at[places].add(x, indices_are_sorted=True, mode="drop")
+
+    bits = jnp.int32(1) << own % _WORD_BITS
+    masks = (jnp.where(own // _WORD_BITS % words == word, bits, 0) for word in range(words))
+    return [_take(listed, bounds), *map(summed, (jnp.where(is_new, other, 0), *masks))]
+
+
+def build(arrays: Arrays, num_keys: int, sort: Sort) -> Arrays:
+    """`unions`, from a table's `indices` and `key_order`."""
+    *batch, queries, slots = arrays["indices"].shape
+    shape = *batch, length((queries, slots), num_keys)
+
+    def of_one(indices: jax.Array, order: jax.Array) -> jax.Array:
+        keys = _take(indices.ravel(), order)
+        filled = (keys >= 0) & (keys < num_keys)
+        keys, rows = (jnp.where(filled, x, -1) for x in (keys, order // slots))
+        by_query = sort(rows[:, None], queries)[1]
+        return jnp.concatenate(
+            [
+                seals.of({"indices": indices}, order.size)[0],
+                *_of_side(rows, keys, queries, slots, sort),
+                *_of_side(_take(keys, by_query), _take(rows, by_query), num_keys, slots, sort),
+            ]
+        )
+
+    if math.prod(arrays["indices"].shape) == 0:
+        return {"unions": jnp.zeros(shape, jnp.int32)}
+    for _ in batch:
+        of_one = jax.vmap(of_one)
+    return {"unions": of_one(arrays["indices"], arrays["key_order"])}

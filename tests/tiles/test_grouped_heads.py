@@ -1,0 +1,99 @@
+"""Many heads on one key head, which `knn_attention` takes to a GPU's tensor cores."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from backends import CUDA, oracle
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    attend,
+    normal,
+    random_indices,
+    table_problem,
+    with_gradients,
+)
+
+import jaxknn
+from jaxknn._runtime import schema
+
+pytestmark = pytest.mark.cuda
+
+
+def check(problem, dtype, function=attend):
+    got = CUDA.run_on(["table_sm80"], with_gradients(function), *problem)
+    assert_close(got, oracle(with_gradients(function), *problem), dtype)
+    return got
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "slots", "heads", "key_heads", "dim", "value_dim"),
+    [
+        ("bfloat16", 5, 32, 8, 2, 32, 32),
+        ("float16", 3, 70, 34, 2, 64, 24),
+        ("bfloat16", 2, 33, 128, 1, 128, 128),
+        ("bfloat16", 2, 33, 33, 1, 576, 512),
+        ("bfloat16", 1, 2100, 16, 1, 16, 16),
+        ("float32", 2, 300, 10, 2, 32, 32),
+        ("float32", 2, 33, 5, 1, 320, 8),
+    ],
+)
+def test_shapes(dtype, queries, slots, heads, key_heads, dim, value_dim):
+    check(table_problem(dtype, queries, 50, slots, heads, key_heads, dim, value_dim), dtype)
+
+
+@pytest.mark.parametrize("dim", [32, 136])
+def test_a_soft_cap_and_sinks(dim):
+    inputs, indices = table_problem("bfloat16", 3, 50, 260, 4, 1, dim)
+    indices[1] = -1
+
+    def capped(inputs, indices, implementation):
+        options = {"soft_cap": 1.5, "return_logsumexp": True, "implementation": implementation}
+        return jaxknn.knn_attention(**inputs, indices=indices, **options)
+
+    check((inputs | {"sinks": normal(5, (4,))}, indices), "bfloat16", capped)
+
+
+@pytest.mark.parametrize("words", [2_000, 12_000, 60_000, 150_000])
+def test_chunks_of_any_size(monkeypatch, words):
+    """They hold no query, a part of a batch entry, one entry, and two of the three."""
+    monkeypatch.setattr(schema, "workspace", functools.partial(_at_most, schema.workspace, words))
+    inputs, _ = table_problem("float32", 11, 20, 40, 8, 2, 16)
+    inputs = {k: normal(len(k), (3, *x.shape)) if x.ndim else x for k, x in inputs.items()}
+    check((inputs, random_indices((3, 11, 40), 20)), "float32")
+
+
+def _at_most(workspace, words, operation, *rest):
+    found = workspace(operation, *rest)["workspace"]
+    most = words + 4_000 if operation == "attention_backward" else found.shape[0]
+    return {"workspace": jax.ShapeDtypeStruct((min(found.shape[0], most),), found.dtype)}
+
+
+def test_splits_of_huge_logits_and_of_empty_slots():
+    inputs, _ = table_problem("float32", 2, 2, 512, 4, 1, 4)
+    inputs |= {name: np.full_like(inputs[name], 1e4) for name in ("query", "key")}
+    indices = np.int32([[0, 1] * 256, [-1] * 511 + [1]])
+    (output, _), gradients = CUDA.run_on(["table_sm80"], with_gradients(attend), inputs, indices)
+    (want, _), expected = oracle(with_gradients(attend), inputs, indices)
+    assert_close((output, gradients["value"]), (want, expected["value"]))
+
+
+def test_partial_gradients_may_overflow_float16():
+    """The two queries' shares of the value's gradient are each past 65,504, and cancel."""
+    query, key = np.zeros((2, 4, 16), "float16"), np.zeros((1, 1, 16), "float16")
+    indices = np.int32([[0] + [-1] * 31] * 2)
+
+    def d_value(cotangent, implementation):
+        function = functools.partial(jaxknn.knn_attention, implementation=implementation)
+        return jax.vjp(lambda value: function(query, key, value, indices), key)[1](cotangent)[0]
+
+    cotangent = query + np.float16([30_000, -29_984])[:, None, None]
+    assert (CUDA.run_on(["table_sm80"], d_value, cotangent) == 64).all()
+
+
+@pytest.mark.gpu
+def test_a_large_problem_gives_the_same_bits_each_time():
+    problem = table_problem("bfloat16", 300, 400, 256, 16, 1, 64)
+    assert_same_bits(check(problem, "bfloat16"), CUDA.run(with_gradients(attend), *problem))
