@@ -3,7 +3,19 @@
 import argparse
 from fnmatch import fnmatch
 
-from benchmarks import chart, edges, grids, layers, matches, measure, pairs, report, search, tables
+from benchmarks import (
+    chart,
+    edges,
+    grids,
+    layers,
+    matches,
+    measure,
+    pairs,
+    report,
+    search,
+    tables,
+    tiles,
+)
 
 CASES = [
     *tables.CASES,
@@ -13,6 +25,7 @@ CASES = [
     *search.CASES,
     *layers.CASES,
     *pairs.CASES,
+    *tiles.CASES,
 ]
 
 

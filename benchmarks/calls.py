@@ -93,6 +93,13 @@ def _shared_keys(n: int) -> Problem:
     return attend, (_normal(n, 2, 16), _normal(n // 16, 16, 2, 16), indices)
 
 
+def _blocks(n: int) -> Problem:
+    def attend(x: jax.Array, indices: jax.Array) -> jax.Array:
+        return jaxknn.block_attention(x, x, x, indices, (4, 4), causal=True)
+
+    return attend, (_normal(n, 2, 16), _near(n // 4, 2, 3))
+
+
 def _match(n: int) -> Problem:
     centers = jnp.moveaxis(jnp.indices((n // 16, 16)), 0, -1)[:, :, None] + 0.3
     image = _normal(n // 16, 16, 2, 16)
@@ -156,9 +163,11 @@ CALLS = {
     "attention, options": Call(_with_options, 20_000),
     "attention, extra keys": Call(_extra_keys, 80_000),
     "attention, shared keys": Call(_shared_keys, 80_000, is_one_call=False),
+    "block_attention": Call(_blocks, 80_000),
     "match_attention": Call(_match, 80_000),
     "merge_attention": Call(_merge, 400_000),
     "Table": _search(lambda n: (lambda x: jaxknn.Table(x, n), (_near(n, 8),)), 200_000),
+    "Table.tiled": _search(lambda n: (jaxknn.Table.tiled, (jaxknn.Table(_near(n, 8), n),))),
     "Edges": _search(lambda n: (lambda i, j: jaxknn.Edges(i, j, n), _ends(n)), 200_000),
     "knn": _search(_on_points(lambda x: jaxknn.knn(x, 8))),
     "knn, packed, 3 axes": _search(functools.partial(_packed_knn, 4, 50, 3)),

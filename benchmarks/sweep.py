@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import edges, grids, matches, measure, points, search, steps, tables
+from benchmarks import edges, grids, matches, measure, points, search, steps, tables, tiles
 from benchmarks.case import Case, Workload
 from jaxknn import Window
 
@@ -25,6 +25,23 @@ def _nearest(k: int) -> np.ndarray:
 
 def _table(dim: int = 32, heads: int = 4, k: int = 16, dtype: str = "bfloat16") -> Workload:
     return tables.table_workload(_nearest(k), heads, dim, dtype)
+
+
+def _tiled(dim: int = 32, heads: int = 4, k: int = 33) -> Workload:
+    return tiles.tiled_workload(_nearest(k), heads, dim, "bfloat16")
+
+
+def _grouped(dim: int = 128, group: int = 16, k: int = 257, queries: int = 4099) -> Workload:
+    indices = tiles.causal_picks(queries, 8191, k)
+    return tiles.picked_workload(indices, 8191, (2 * group, 2), (dim, dim), "bfloat16")
+
+
+def _blocks(dim: int = 128, query_block: int = 64, key_block: int = 64) -> Workload:
+    """Each of 12,288 tokens sees 1,536."""
+    shape = 12_288 // query_block, 2, 12_288 // key_block
+    indices = np.argsort(np.random.default_rng(0).random(shape))[..., : 1536 // key_block]
+    size = query_block, key_block
+    return tiles.picked_workload(indices, 12_288, (8, 2), (dim, dim), "bfloat16", size)
 
 
 def _edges(dim: int = 32, heads: int = 4, degree: int = 20, dtype: str = "bfloat16") -> Workload:
@@ -100,6 +117,13 @@ CASES = [
         for case in _line(build, "dim", DIMS, step=step)
     ),
     *_line(_table, "k", (3, 7, 16, 33, 64)),
+    *(case for build in (_tiled, _grouped, _blocks) for case in _line(build, "dim", DIMS[3::2])),
+    *_line(_tiled, "k", (16, 33, 64, 129)),
+    *_line(_grouped, "group", (4, 7, 16, 48, 128)),
+    *_line(_grouped, "k", (33, 257, 2049)),
+    *_line(_grouped, "queries", (1, 65, 4099), k=2049),
+    *_line(_blocks, "query_block", (1, 16, 64, 128), key_block=128),
+    *_line(_blocks, "key_block", (4, 16, 64, 512)),
     *_line(_edges, "degree", (2, 7, 20, 65)),
     *_line(_window, "size", (3, 5, 8, 13, 21, 31)),
     *_line(_window, "size", (15, 64, 257, 1024), rank=1),
