@@ -35,6 +35,11 @@ def _take(x: jax.Array, order: jax.Array) -> jax.Array:
     return x.at[order].get(mode="promise_in_bounds")
 
 
+def _sums_before(x: jax.Array) -> jax.Array:
+    """One more than there are terms."""
+    return jnp.cumsum(jnp.pad(x, (1, 0)), dtype=jnp.int32)
+
+
 def _of_side(
     own: jax.Array, other: jax.Array, tokens: int, slots: int, sort: Sort
 ) -> list[jax.Array]:
@@ -46,16 +51,15 @@ def _of_side(
     last_own, last_other = (jnp.pad(x, (1, 0), constant_values=-1)[:-1] for x in (own, other))
     # A repeated pair needs a second bit, and so lists its token again.
     is_new = (other != last_other) | (own // size != last_own // size) | (own == last_own)
-    listed = jnp.cumsum(jnp.pad(is_new & (own >= 0), (1, 0)), dtype=jnp.int32)
-
-    def summed(x: jax.Array) -> jax.Array:
-        """Integers, so the order of the sums does not matter. Empty slots are dropped."""
-        places = jnp.where(own >= 0, listed[1:] - 1, own.size)
-        return jnp.zeros_like(x).at[places].add(x, indices_are_sorted=True, mode="drop")
-
+    is_new &= own >= 0
+    listed, past = _sums_before(is_new), own.size + 1
+    starts = jnp.full(past, bounds[-1]).at[jnp.where(is_new, listed[:-1], past)]
+    starts = starts.set(jnp.arange(own.size, dtype=jnp.int32), mode="drop")
+    # Differences of running sums, which may wrap. A scatter's additions would wait for each other.
     bits = jnp.int32(1) << own % _WORD_BITS
     masks = (jnp.where(own // _WORD_BITS % words == word, bits, 0) for word in range(words))
-    return [_take(listed, bounds), *map(summed, (jnp.where(is_new, other, 0), *masks))]
+    masks = (jnp.diff(_take(_sums_before(x), starts)) for x in masks)
+    return [_take(listed, bounds), other.take(starts[:-1], mode="clip"), *masks]
 
 
 def build(arrays: Arrays, num_keys: int, sort: Sort) -> Arrays:

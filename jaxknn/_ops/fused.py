@@ -84,6 +84,10 @@ def _by_steps(pattern: Pattern, x: Arrays) -> Arrays:
     return pair_features.without_columns(found, x)
 
 
+def _by_head_steps(pattern: Pattern, x: Arrays) -> Arrays:
+    return _by_steps(pattern, head_tables.with_keys_for_each_head(pattern, x))
+
+
 @head_tables.where_needed
 def _forward_definition(pattern: Pattern, x: Arrays, wanted: frozenset[str]) -> Arrays:
     return _in_steps(pattern, x, x["scale"][..., None, None, None])
@@ -195,8 +199,10 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
     elif (reason := pair_features.needs_steps(inputs)) or implementation == "steps":
         if native.explanation.value and reason:
             native.records.append(("attention_forward", "steps", reason))
-        indexes = pattern.geometry.varies_by_head  # which JAX cannot type on an explicit mesh
-        found = pattern.plainly(_by_steps, inputs) if indexes else _by_steps(pattern, inputs)
+        if pattern.geometry.varies_by_head:
+            found = pattern.plainly(_by_head_steps, inputs)
+        else:
+            found = _by_steps(pattern, inputs)
     else:
         found = _fused(pattern, pair_features.as_columns(inputs))
         found = pair_features.without_columns(found, inputs)

@@ -21,7 +21,7 @@ from jax.experimental.custom_partitioning import (
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxknn._base.types import Arrays, exactly
 from jaxknn._runtime.schema import HEADS, KEY_HEADS
@@ -143,7 +143,8 @@ def partition(
         chosen = plan(arguments[0] | outputs)
 
         def run_shard(shard: Arrays) -> Arrays:
-            with exactly(shard):
+            # In the caller's explicit mesh, JAX would add constraints that XLA no longer removes.
+            with exactly(shard), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return chosen.run_shard(function, shard, options)
 
         return chosen.mesh, run_shard, shardings(chosen, results), (shardings(chosen, operands),)

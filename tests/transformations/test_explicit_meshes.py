@@ -5,7 +5,7 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close, normal
+from helpers import assert_close, attend, normal, table_problem, with_gradients
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -180,3 +180,16 @@ def test_results(name, splits, implementation):
     want = function(*arguments)
     with jax.set_mesh(MESH):
         assert_close(function(*placed(arguments, splits)), want)
+
+
+def test_a_whole_call_inside_a_mesh_may_do_more_than_launch():
+    """This one joins the entries that share their keys."""
+    inputs, indices = table_problem()
+    inputs["query"] = normal(0, (2, *inputs["query"].shape))
+    want = with_gradients(attend)(inputs, indices, "reference")
+    mesh = jax.make_mesh(
+        (8,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    with jax.set_mesh(mesh):
+        placed = jax.device_put((inputs, indices), P())
+        assert_close(jax.jit(with_gradients(attend))(*placed), want)
