@@ -85,8 +85,8 @@ def _table(device: str, results: dict[str, Any], cases: list[Case]) -> str:
     rows = []
     for case in (case for case in cases if case.name in results):
         row = {"case": case.name} | cells(results[case.name])
-        if "H100" in device:
-            row["peer, measured separately"] = case.peer
+        if "NVIDIA" in device:
+            row["peer, on an H100 separately"] = case.peer
             row["peer, in this run"] = rivals(results[case.name])
         rows.append(row)
     versions = ", ".join(sorted({result["jax"] for result in results.values()}))
@@ -100,7 +100,8 @@ def _markdown(rows: list[dict[str, str]]) -> str:
 
 def page(cases: list[Case]) -> str:
     """The performance page, with its tables made afresh."""
-    files = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"), reverse=True)]
+    paths = sorted(RESULTS.glob("*.json"), key=lambda path: (path.name.startswith("cpu"), path))
+    files = [json.loads(path.read_text()) for path in paths]
     tables = [_table(file["device"], file["cases"], cases) for file in files]
     legend = _markdown([{"case": case.name, "work": case.description} for case in cases])
     return _with_results(PAGE, "\n".join([legend, *tables]))

@@ -18,6 +18,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to TF32
+jax.config.update("jax_traceback_in_locations_limit", 0)  # lowering pytest's deep stacks is slow
 
 import backends
 import emulator
