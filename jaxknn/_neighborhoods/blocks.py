@@ -13,7 +13,8 @@ from jaxknn._base.types import Arrays, Shape
 from jaxknn._neighborhoods import tables
 from jaxknn._runtime.geometry import Geometry, Join, Neighborhood
 
-# Of tokens times key heads, and of queries or a key block times slots: as in csrc/ffi/decode.cc.
+# Of tokens times key heads, and of queries or a key block times slots: as in
+# csrc/ffi/decode_geometry.cc.
 MOST = checks.MAX_AXIS - 1
 
 

@@ -19,7 +19,7 @@ from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 from jaxknn._runtime.schema import axes
 
 # Each side has its own seal, so that a forward pass needs only its own sort. These are in the order
-# of the seals' rows, which csrc/ffi/decode.cc knows too.
+# of the seals' rows, which csrc/ffi/decode_geometry.cc knows too.
 _BY_QUERY = "senders", "receivers", "query_offsets", "query_order", "sorted_senders", "query_seal"
 _BY_KEY = "key_offsets", "key_order", "sorted_receivers", "key_seal"
 _ARRAYS = _BY_QUERY + _BY_KEY

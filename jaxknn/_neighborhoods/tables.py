@@ -18,7 +18,7 @@ from jaxknn._runtime import sharding
 from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 from jaxknn._runtime.primitive import Operation
 
-# In the order of the seal's rows, which csrc/ffi/decode.cc knows too.
+# In the order of the seal's rows, which csrc/ffi/decode_geometry.cc knows too.
 _ARRAYS = ("indices", "key_offsets", "key_order", "key_seal")
 _LEAVES = (*_ARRAYS, "unions")  # a tiled table's
 
@@ -172,10 +172,10 @@ class Table:
         return Table(**arguments).tiled() if "unions" in self._arrays else Table(**arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if "unions" not in self._arrays:
+            return Table, tuple(self._arguments().values())
         plain = Table.tree_unflatten(self._geometry, [self._arrays[name] for name in _ARRAYS])
-        if "unions" in self._arrays:
-            return operator.methodcaller("tiled"), (plain,)
-        return Table, tuple(self._arguments().values())
+        return operator.methodcaller("tiled"), (plain,)
 
     @property
     def indices(self) -> jax.Array:

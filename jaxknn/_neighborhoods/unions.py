@@ -53,8 +53,8 @@ def _of_side(
     is_new = (other != last_other) | (own // size != last_own // size) | (own == last_own)
     is_new &= own >= 0
     listed, past = _sums_before(is_new), own.size + 1
-    starts = jnp.full(past, bounds[-1]).at[jnp.where(is_new, listed[:-1], past)]
-    starts = starts.set(jnp.arange(own.size, dtype=jnp.int32), mode="drop")
+    places, positions = jnp.where(is_new, listed[:-1], past), jnp.arange(own.size, dtype=jnp.int32)
+    starts = jnp.full(past, bounds[-1]).at[places].set(positions, mode="drop")
     # Differences of running sums, which may wrap. A scatter's additions would wait for each other.
     bits = jnp.int32(1) << own % _WORD_BITS
     masks = (jnp.where(own // _WORD_BITS % words == word, bits, 0) for word in range(words))

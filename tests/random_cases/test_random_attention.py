@@ -198,7 +198,7 @@ def test_tiled_tables_and_grouped_heads(random, device):
     is_tiled = random.random() < 0.5
     group = None if is_tiled else random.choice([4, 5, 8] + [16, 17, 40] * ON_GPU)
     queries = random_count(random) if is_tiled else random.choice([1, 2, 7] + [33] * ON_GPU)
-    keys, slots = random_count(random), random.choice([1, 16, 130] if is_tiled else [32, 45, 270])
+    keys, slots = random_count(random), random.choice([1, 16, 130] if is_tiled else [45, 130, 270])
     slots = min(slots, 16) if queries > 300 else slots  # the oracle's time
     case = Case(random, device, (queries,), (keys,), group=group)
     indices = random_indices(random, (*case.shared_batch(), queries, slots), keys)

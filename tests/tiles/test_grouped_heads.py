@@ -20,6 +20,7 @@ import jaxknn
 from jaxknn._runtime import schema
 
 pytestmark = pytest.mark.cuda
+_WORKSPACE = schema.workspace
 
 
 def check(problem, dtype, function=attend):
@@ -31,13 +32,13 @@ def check(problem, dtype, function=attend):
 @pytest.mark.parametrize(
     ("dtype", "queries", "slots", "heads", "key_heads", "dim", "value_dim"),
     [
-        ("bfloat16", 5, 32, 8, 2, 32, 32),
+        ("bfloat16", 3, 128, 8, 2, 32, 32),
         ("float16", 3, 70, 34, 2, 64, 24),
         ("bfloat16", 2, 33, 128, 1, 128, 128),
         ("bfloat16", 2, 33, 33, 1, 576, 512),
         ("bfloat16", 1, 2100, 16, 1, 16, 16),
         ("float32", 2, 300, 10, 2, 32, 32),
-        ("float32", 2, 33, 5, 1, 320, 8),
+        ("float32", 1, 103, 5, 1, 320, 8),
     ],
 )
 def test_shapes(dtype, queries, slots, heads, key_heads, dim, value_dim):
@@ -56,19 +57,29 @@ def test_a_soft_cap_and_sinks(dim):
     check((inputs | {"sinks": normal(5, (4,))}, indices), "bfloat16", capped)
 
 
-@pytest.mark.parametrize("words", [2_000, 12_000, 60_000, 150_000])
-def test_chunks_of_any_size(monkeypatch, words):
-    """They hold no query, a part of a batch entry, one entry, and two of the three."""
-    monkeypatch.setattr(schema, "workspace", functools.partial(_at_most, schema.workspace, words))
-    inputs, _ = table_problem("float32", 11, 20, 40, 8, 2, 16)
-    inputs = {k: normal(len(k), (3, *x.shape)) if x.ndim else x for k, x in inputs.items()}
-    check((inputs, random_indices((3, 11, 40), 20)), "float32")
+@pytest.mark.parametrize(
+    ("words", "queries"), [(11_000, 0), (25_000, 4), (50_000, 11), (100_000, 33)]
+)
+def test_chunks_of_any_size(monkeypatch, words, queries):
+    """They hold no query, a part of a batch entry, one entry, and three of the four."""
+    sizes = []
+
+    def within(*call):
+        found = _WORKSPACE(*call, words if call[0] == "attention_backward" else 2**40)
+        sizes.append(found["workspace"].shape[0])
+        return found
+
+    monkeypatch.setattr(schema, "workspace", within)
+    inputs, _ = table_problem("float32", 11, 20, 40, 26, 2, 16)
+    inputs = {k: normal(len(k), (4, *x.shape)) if x.ndim else x for k, x in inputs.items()}
+    check((inputs, random_indices((4, 11, 40), 20)), "float32")
+    assert max(sizes) - 40 * 2 * 32 * queries in range(8_000, 12_000)  # the rest has one size
 
 
-def _at_most(workspace, words, operation, *rest):
-    found = workspace(operation, *rest)["workspace"]
-    most = words + 4_000 if operation == "attention_backward" else found.shape[0]
-    return {"workspace": jax.ShapeDtypeStruct((min(found.shape[0], most),), found.dtype)}
+def test_few_pairs_stay_on_the_gathers():
+    (call,) = jaxknn.explain(CUDA.run, attend, *table_problem(slots=127, heads=4, key_heads=1))
+    assert call.kernel == "gather"
+    assert "512 or more" in call.reason
 
 
 def test_splits_of_huge_logits_and_of_empty_slots():
@@ -83,7 +94,7 @@ def test_splits_of_huge_logits_and_of_empty_slots():
 def test_partial_gradients_may_overflow_float16():
     """The two queries' shares of the value's gradient are each past 65,504, and cancel."""
     query, key = np.zeros((2, 4, 16), "float16"), np.zeros((1, 1, 16), "float16")
-    indices = np.int32([[0] + [-1] * 31] * 2)
+    indices = np.int32([[0] + [-1] * 127] * 2)
 
     def d_value(cotangent, implementation):
         function = functools.partial(jaxknn.knn_attention, implementation=implementation)
