@@ -11,6 +11,7 @@ enum class Family {
   kWindowSm80,
   kWindowSm90,
   kWindowPatches,
+  kBlockPatches,
   kMatch,
   kCountingSort,
   kRadixSort,
@@ -25,10 +26,10 @@ struct Choice {
   const char* reason = "";  // why no faster family runs, if there is one
 
   const char* name() const {
-    constexpr const char* kNames[] = {"gather",        "table_rows",  "short_scores", "table_sm80",
-                                      "window_sm80",   "window_sm90", "window",       "match",
-                                      "counting_sort", "radix_sort",  "merge_sort",   "brute_force",
-                                      "tree",          "tree_packets"};
+    constexpr const char* kNames[] = {"gather",      "table_rows",    "short_scores", "table_sm80",
+                                      "window_sm80", "window_sm90",   "window",       "blocks",
+                                      "match",       "counting_sort", "radix_sort",   "merge_sort",
+                                      "brute_force", "tree",          "tree_packets"};
     return kNames[static_cast<int>(family)];
   }
 };

@@ -20,7 +20,7 @@ struct Backend {
   Choice search(const Search& search, const Arena& arena) const;
 };
 
-void attend_in_patches(Pass pass, const Problem& problem, const Window& window,
+void attend_in_patches(Pass pass, const Problem& problem, const Geometry& geometry,
                        const Workers& workers);
 
 void check_seal(const Seal& seal, const Workers& workers);

@@ -21,6 +21,21 @@ void write_features(const FeatureGradients& task, const Workers& workers) {
   });
 }
 
+Choice choose(Pass pass, const Problem& p, const Geometry& geometry) {
+  constexpr int kFewestLanes = 8, kMostRows = 1 << 29;
+  if (!is_fused(pass)) return {Family::kGather};
+  if (std::holds_alternative<Window>(geometry)) return {Family::kWindowPatches};
+  const Blocks* blocks = std::get_if<Blocks>(&geometry);
+  if (!blocks) return {Family::kGather};
+  // Both sides must fill a patch, since all passes must round a score alike.
+  if (smaller<int64_t>(int64_t{blocks->query_block.value()} * p.heads, blocks->key_block.value()) <
+      kFewestLanes)
+    return {Family::kGather, "a block has fewer than 8 keys, or 8 queries times grouped heads"};
+  if (int64_t{p.queries} * p.heads > kMostRows)
+    return {Family::kGather, "there are too many queries times heads"};
+  return {Family::kBlockPatches};
+}
+
 }  // namespace
 
 int vector_bytes() {
@@ -33,11 +48,10 @@ Choice Backend::attend(const AttentionTask& task) const {
   const Pass pass = task.pass;
   const Problem problem = task.for_gathers().problem;
   const Geometry& geometry = task.geometry;
-  const Window* window = std::get_if<Window>(&geometry);
-  const Choice choice = {window && is_fused(pass) ? Family::kWindowPatches : Family::kGather};
+  const Choice choice = choose(pass, problem, geometry);
   if (problem.batch.size == 0) return choice;
-  if (choice.family == Family::kWindowPatches)
-    return attend_in_patches(pass, problem, *window, workers), choice;
+  if (choice.family != Family::kGather)
+    return attend_in_patches(pass, problem, geometry, workers), choice;
   if (const Edges* edges = std::get_if<Edges>(&geometry)) {
     ClearEmptyEdges::for_each(pass, problem, *edges, [&](const ClearEmptyEdges& clear) {
       for (int entry = 0; entry < problem.batch.size; ++entry) clear(entry, 0, 1);

@@ -5,11 +5,11 @@
 
 namespace jaxknn::cpu {
 
-void attend_in_patches(Pass pass, const Problem& problem, const Window& window,
+void attend_in_patches(Pass pass, const Problem& problem, const Geometry& geometry,
                        const Workers& workers) {
   with_widest_target([&](auto target) {
     with_float_type(problem.dtype, [&](auto element) {
-      run_patch_pass<decltype(target), decltype(element)>(pass, problem, window, workers);
+      run_patch_pass<decltype(target), decltype(element)>(pass, problem, geometry, workers);
     });
   });
 }

@@ -1,4 +1,5 @@
-// Fused attention over a window, a patch at a time. A kernel is built for one batch entry.
+// Fused attention over a window or blocks, a patch at a time. A kernel is built for one batch
+// entry.
 #pragma once
 
 #include <algorithm>
@@ -18,10 +19,10 @@ struct PatchKernel : Attention<M> {
   static constexpr Side kSide = kOwnSide;
   static constexpr bool kByQuery = kSide == Side::kQueries;
 
-  PatchKernel(const Problem& p, const Window& window, int entry)
+  PatchKernel(const Problem& p, const Window* window, int entry)
       : Attention<M>(p, entry),
-        offsets(window.offsets),
-        mask{window.key_mask.at<const uint8_t>(p.batch, entry)},
+        offsets(window ? window->offsets : 0),
+        mask{window ? window->key_mask.at<const uint8_t>(p.batch, entry) : nullptr},
         first(kByQuery ? this->key : this->query),
         second(kByQuery ? this->value : this->d_output),
         own_first(p.dim * M::kWidth),
@@ -212,27 +213,31 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
 
 // Each task takes a part of one batch entry's patches, and sums its own part of a bias's gradient.
 template <class Target, template <class> class KernelOf, class M>
-void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias,
-                      const Workers& workers) {
+void run_patch_kernel(Problem p, const Geometry& geometry, bool sums_bias, const Workers& workers) {
   using Kernel = KernelOf<M>;
   using Real = typename M::Real;
-  const Patching patching(window, Kernel::kSide, M::kWidth);
+  const Window* window = std::get_if<Window>(&geometry);
+  const Blocks* blocks = std::get_if<Blocks>(&geometry);
+  const Patching patching = window ? Patching(WindowPatching(*window, Kernel::kSide, M::kWidth))
+                                   : BlockPatching(*blocks, p.heads, Kernel::kSide, M::kWidth);
+  if (blocks) p.queries *= std::exchange(p.heads, 1), p.group = Divisor(1);
+  const int patches = std::visit([](const auto& kind) { return kind.count(); }, patching);
+  const int slots =
+      window ? window->slots : blocks->table.slots.value() * blocks->key_block.value();
   const int heads = Kernel::kByQuery ? p.heads : p.key_heads;
-  const double work = 1.0 * p.queries * window.slots * p.heads * p.dim / (1 << 19);
-  int parts = static_cast<int>(clamp<double>(work, 1, patching.count()));
-  if (sums_bias) parts = BiasParts(p, window.offsets, smaller(parts, 256)).count;
-  const int64_t size = int64_t{p.heads} * window.offsets;
+  const double work = 1.0 * p.queries * slots * p.heads * p.dim / (1 << 19);
+  int parts = static_cast<int>(clamp<double>(work, 1, patches));
+  if (sums_bias) parts = BiasParts(p, window->offsets, smaller(parts, 256)).count;
+  const int64_t size = sums_bias ? int64_t{p.heads} * window->offsets : 0;
   Real* const sums = reinterpret_cast<Real*>(p.workspace.data);
 
   workers.run(int64_t{p.batch.size} * parts, [&](int64_t task) {
     Target::run([&] {
       Kernel kernel(p, window, static_cast<int>(task / parts));
       if (sums_bias) std::fill_n(kernel.bias_sums = sums + task * size, size, 0);
-      const auto bound = [&](int64_t part) {
-        return static_cast<int>(part * patching.count() / parts);
-      };
-      for (int box = bound(task % parts), end = bound(task % parts + 1); box < end; ++box) {
-        const Patch<M, Kernel::kSide> patch(window, patching, box);
+      const auto bound = [&](int64_t part) { return static_cast<int>(part * patches / parts); };
+      for (int i = bound(task % parts), end = bound(task % parts + 1); i < end; ++i) {
+        const Patch<M, Kernel::kSide> patch(patching, p.batch, kernel.entry, i);
         for (int head = 0; head < heads; ++head) kernel.run(patch, head);
       }
     });
@@ -248,13 +253,13 @@ void run_patch_kernel(const Problem& p, const Window& window, bool sums_bias,
 }
 
 template <class Target, class T>
-void run_patch_pass(Pass pass, const Problem& p, const Window& window, const Workers& workers) {
+void run_patch_pass(Pass pass, const Problem& p, const Geometry& geometry, const Workers& workers) {
   using M = RowMath<T, Target::kVectorBytes>;
   if (pass == Pass::kForward)
-    return run_patch_kernel<Target, PatchForward, M>(p, window, false, workers);
-  run_patch_kernel<Target, PatchBackwardByQuery, M>(p, window, static_cast<bool>(p.d_position_bias),
-                                                    workers);
-  if (p.d_key) run_patch_kernel<Target, PatchBackwardByKey, M>(p, window, false, workers);
+    return run_patch_kernel<Target, PatchForward, M>(p, geometry, false, workers);
+  run_patch_kernel<Target, PatchBackwardByQuery, M>(p, geometry,
+                                                    static_cast<bool>(p.d_position_bias), workers);
+  if (p.d_key) run_patch_kernel<Target, PatchBackwardByKey, M>(p, geometry, false, workers);
 }
 
 }  // namespace jaxknn::cpu

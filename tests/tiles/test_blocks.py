@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, CUDA, HOPPER, LARGE_BLOCK_KERNEL, oracle
+from backends import CPU, CUDA, HOPPER, LARGE_BLOCK_KERNEL, MIDDLE_CPU, NARROW_CPU, oracle
 from helpers import (
     assert_close,
     assert_same_bits,
@@ -33,6 +33,27 @@ def test_against_dense_attention(fused_backend):
         return attend_blocks((4, 3), causal=True)(x, indices, implementation)[0]
 
     assert_close(fused_backend.run(with_gradients(ours), inputs), with_gradients(dense)(inputs))
+
+
+@pytest.mark.parametrize("backend", [CPU, MIDDLE_CPU, NARROW_CPU], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    ("size", "dtype", "sizes", "options"),
+    [
+        ((1, 64), "bfloat16", {"keys": 150, "heads": 24, "key_heads": 2}, {"causal": True}),
+        ((70, 21), "float32", {"keys": 140, "queries": 150, "slots": 5, "value_dim": 19}, {}),
+        ((500, 500), "float16", {"heads": 1}, {"causal": True, "query_offset": -5}),
+        (
+            (5, 19),
+            "float32",
+            {"keys": 50, "heads": 6, "key_heads": 2},
+            {"causal": True, "soft_cap": 2.0, "dropout_rate": 0.4},
+        ),
+    ],
+)
+def test_shapes_in_the_lanes_of_a_cpu(backend, size, dtype, sizes, options):
+    problem = block_problem(size, dtype, **sizes)
+    function = with_gradients(attend_blocks(size, dropout_rng=jax.random.key(1), **options))
+    assert_close(backend.run_on(["blocks"], function, *problem), oracle(function, *problem), dtype)
 
 
 @pytest.mark.cuda
