@@ -52,6 +52,7 @@ struct Aggregate {
 
   template <class Row>
   void run(const Row& row, int token, int own_head, Real* sums) const {
+    if (kByQuery && row.size == 1 && copy(link_at(row, 0), token, own_head)) return;
     const int members = kByQuery ? 1 : s.p.group.value();
     for (int head = own_head * members; head < (own_head + 1) * members; ++head) {
       for_each_links<M, kSide>(row, token, head, s.pairs, 0, [&](const auto& links) {
@@ -61,6 +62,16 @@ struct Aggregate {
       });
     }
     M::flush((kByQuery ? s.query : s.key).row(token, own_head), 1, sums, s.p.dim);
+  }
+
+  // A `gather` has one slot of weight 1, which needs no sum.
+  bool copy(const Link& link, int query, int head) const {
+    if (link.token < 0 || s.pairs.load(query, link.slot, head) != 1) return false;
+    const T* from = s.key.row(link.token, s.p.group.quotient(head));
+    T* const to = s.query.row(query, head);
+    for_each_columns<M>(
+        s.p.dim, [&](auto count, int at) { std::memcpy(to + at, from + at, count * sizeof(T)); });
+    return true;
   }
 };
 

@@ -83,7 +83,7 @@ def test_gather(backend, kind):
     listed = LISTS[kind]()
     inputs = {
         "key": normal(0, (*listed.key_axes, 2, 4)),
-        "query": normal(1, (*listed.query_axes, 1, 3)),
+        "query": normal(1, (*listed.query_axes, 1, 11)),
     }
 
     def ours(x, **options):
