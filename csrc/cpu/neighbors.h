@@ -80,7 +80,7 @@ class Selection {
   int filled_ = 0;
 };
 
-// If kPlain, space is open and there is no radius.
+// If kPlain, space is open and nothing is counted.
 template <class Real, int kDim, bool kPlain>
 struct Descent {
   const Tree<Real, kDim>& tree;
@@ -147,7 +147,7 @@ void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& locat
   for (int position = begin; position < end; ++position) {
     const Home& home = located.home(s, entry, position);
     selection.start(queries.index(position));
-    if (s.box || s.radius) {
+    if (s.box || s.counts) {
       Descent<Real, kDim, false>{tree, {queries, position, Space<Real>(s, entry)}, home, selection}
           .run();
     } else {
