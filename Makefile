@@ -116,9 +116,9 @@ $(VENV)/build-tools: pyproject.toml constraints.txt $(VENV)/settings
 	$(INSTALL) -q jax scikit-build-core nanobind cmake ninja $(GPU_PACKAGES)
 	touch $@
 
-# Without isolation, a rebuild compiles only what changed.
+# Without isolation, a rebuild compiles only what changed. Ninja would keep to make's two jobs.
 $(VENV)/built: $(VENV)/build-tools $(SOURCES)
-	$(INSTALL) -v --no-deps --no-build-isolation -Cbuild-dir=build/native -e .
+	MAKEFLAGS= $(INSTALL) -v --no-deps --no-build-isolation -Cbuild-dir=build/native -e .
 	touch $@
 
 # By name, so that they install while the kernels compile.
