@@ -46,8 +46,17 @@ def milliseconds(function: Callable[..., Any], *arguments: Any, gpu_runs: int = 
 @functools.cache
 def bytes_per_millisecond() -> float:
     """The device's memory bandwidth, counting reads and writes."""
-    array = normal(0, (2**28 if on_gpu() else 2**22,), "float32")
-    return 2 * array.nbytes / milliseconds(jax.jit(jnp.negative), array)
+    array = normal(0, (2**28 if on_gpu() else 2**24,), "float32")
+    if on_gpu():
+        return 2 * array.nbytes / milliseconds(jax.jit(jnp.negative), array)
+    # In place, or the time would be that of faulting in the result's pages.
+    negate = jax.jit(jnp.negative, donate_argnums=0)
+
+    def step() -> jax.Array:
+        nonlocal array
+        return (array := negate(array))
+
+    return 2 * array.nbytes / milliseconds(step)
 
 
 @functools.cache
