@@ -30,7 +30,7 @@ class BlockPatch {
  public:
   using Real = typename M::Real;
   using V = typename M::V;
-  using Ints = decltype(V{} < V{});
+  using Ints = typename M::Ints;
   static constexpr bool kByQuery = kSide == Side::kQueries;
   static constexpr int kLanes = M::kWidth;
 
@@ -50,11 +50,11 @@ class BlockPatch {
       const int own = first_ + lane;
       if constexpr (kByQuery) {
         const Range queries = blocks_.queries_in(block_);
-        token[lane] = own / group_ < queries.size ? query_at(queries, own) : -1;
+        token[lane] = own / group_ < queries.size ? query_token(queries, own) : -1;
         place_[lane] = own / group_;
       } else {
         const int key = own < blocks_.key_block.value() ? blocks_.key_at(block_, own) : -1;
-        token[lane] = key < 0 ? -1 : key_at(key);
+        token[lane] = key < 0 ? -1 : key_token(key);
         place_[lane] = key;
       }
       absent_[lane] = token[lane] < 0 ? -1 : 0;
@@ -76,7 +76,7 @@ class BlockPatch {
         for (; i < key_block && met.count < kBlock; ++i) {
           const int key = blocks_.key_at(listed_[position], i);
           if (key < 0 || key > last + place_[kLanes - 1]) break;
-          add(key_at(key), position * key_block + i, place_ + (last - key));
+          add(key_token(key), position * key_block + i, place_ + (last - key));
         }
       } else {
         int pair = listed_[position];
@@ -85,7 +85,7 @@ class BlockPatch {
         const Range queries = blocks_.queries_in(block);
         for (; i < queries.size * group_ && met.count < kBlock; ++i) {
           const int last = last_key(block) + i / group_;
-          if (last >= place_[0]) add(query_at(queries, i), slot * key_block, last - place_);
+          if (last >= place_[0]) add(query_token(queries, i), slot * key_block, last - place_);
         }
       }
       if (met.count == kBlock) return;
@@ -100,10 +100,10 @@ class BlockPatch {
   uint32_t slot_part(const Met<M>& met, int i) const { return met.place[i][0]; }
 
  private:
-  int query_at(const Range& queries, int i) const {
+  int query_token(const Range& queries, int i) const {
     return ((queries.begin + i / group_) * blocks_.lists.value() + list_) * group_ + i % group_;
   }
-  int key_at(int key) const { return key * blocks_.lists.value() + list_; }
+  int key_token(int key) const { return key * blocks_.lists.value() + list_; }
   // Clamped, so that no content can overflow a margin.
   int last_key(int block) const {
     return clamp(Blocks::last_key(last_keys_, block), -blocks_.query_block.value(), blocks_.keys);

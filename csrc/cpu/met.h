@@ -15,11 +15,11 @@ struct Met {
   using V = typename M::V;
 
   int count;
-  int next[kAxes];  // where the search for more goes on; all 0 at first
+  int next[kAxes] = {};  // where the search for more goes on
   int token[kBlock];
-  int place[kBlock][kAxes];           // what the geometry needs to tell the slot
-  V bias[kBlock];                     // -inf for the lanes that do not meet the token
-  decltype(V{} < V{}) entry[kBlock];  // in the position bias, if there is one; 0 for those lanes
+  int place[kBlock][kAxes];        // what the geometry needs to tell the slot
+  V bias[kBlock];                  // -inf for the lanes that do not meet the token
+  typename M::Ints entry[kBlock];  // in the position bias, if there is one; 0 for those lanes
 };
 
 // The rows of some met tokens, and their products with a patch's transposed rows.

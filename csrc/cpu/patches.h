@@ -37,7 +37,6 @@ class Patch {
   template <class IsVisible, class Body>
   void for_each_met(const Real* bias, IsVisible is_visible, Body body) const {
     Met<M> met;
-    std::fill_n(met.next, kAxes, 0);
     do {
       met.count = 0;
       window_ ? window_->find_more(met, bias, is_visible)

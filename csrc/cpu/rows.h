@@ -20,6 +20,7 @@ struct RowMath {
   static constexpr int kWidth = kBytes / sizeof(Real);
   using V = Vector<Real, kWidth>;
   using Words = Vector<uint32_t, kWidth>;
+  using Ints = decltype(V{} < V{});  // as wide as V
 
   // result[i] = own . rows[i]. Both `rows` and `result` are padded to whole vectors.
   template <class Term = Product>

@@ -44,7 +44,7 @@ class WindowPatch {
  public:
   using Real = typename M::Real;
   using V = typename M::V;
-  using Ints = decltype(V{} < V{});
+  using Ints = typename M::Ints;
   static constexpr int kLanes = M::kWidth, kSign = kSide == Side::kQueries ? 1 : -1;
 
   WindowPatch(const WindowPatching& patching, int box, int* token) : window_(patching.window) {
