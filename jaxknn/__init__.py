@@ -14,6 +14,7 @@ from jaxknn._api.merge import merge_attention
 from jaxknn._api.neighborhood_attention import neighborhood_attention
 from jaxknn._api.pair_options import Additive, Projected
 from jaxknn._api.pair_reduce import pair_reduce
+from jaxknn._api.periodic_neighbors import PeriodicNeighbors, periodic_neighbors
 from jaxknn._api.pooling import gather, pool
 from jaxknn._api.search import (
     Neighbors,
@@ -35,6 +36,7 @@ __all__ = [
     "Additive",
     "Edges",
     "Neighbors",
+    "PeriodicNeighbors",
     "Projected",
     "RadiusNeighbors",
     "Table",
@@ -55,6 +57,7 @@ __all__ = [
     "morton_order",
     "neighborhood_attention",
     "pair_reduce",
+    "periodic_neighbors",
     "pool",
     "radius_neighbors",
     "scores",

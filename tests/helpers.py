@@ -116,9 +116,16 @@ def grid_problem(
     return inputs, normal((seed, 9), (*batch, *grid)) > -0.7 if mask else None
 
 
+def documents(*lengths):
+    """Segment ids. A negative length is so much padding."""
+    return np.repeat(np.int32([i if n > 0 else -1 for i, n in enumerate(lengths)]), np.abs(lengths))
+
+
 def attend_in(window):
     def attend(inputs, mask, implementation=None):
-        options = {"key_mask": mask, "return_logsumexp": True, "implementation": implementation}
+        """`mask` is the key mask, or any keywords that place the tokens."""
+        options = mask if isinstance(mask, dict) else {"key_mask": mask}
+        options = options | {"return_logsumexp": True, "implementation": implementation}
         return jaxknn.neighborhood_attention(**inputs, window=window, **options)
 
     return attend

@@ -1,8 +1,6 @@
 // The gradient of a position bias, as partial sums that are then added in a fixed order.
 #pragma once
 
-#include <stdexcept>
-
 #include "common/problem.h"
 
 namespace jaxknn {
@@ -16,11 +14,19 @@ struct BiasParts {
 
   BiasParts() = default;
 
+  // They take no more memory than the query, but there is one at least.
+  static int64_t most(const Problem& p, int64_t offsets) {
+    const int64_t part = offsets * size_of(real_of(p.dtype)), row = p.dim * size_of(p.dtype);
+    return larger<int64_t>(p.queries * row / larger(part, 8 * row), 1);
+  }
+  static int64_t bytes(const Problem& p, int64_t offsets) {
+    return most(p, offsets) * p.batch.size * p.heads * offsets * size_of(real_of(p.dtype));
+  }
+
   // Shares `tasks` tasks for each batch entry evenly among as many parts as there is room for.
   BiasParts(const Problem& p, int offsets, int tasks)
       : data(p.workspace.data), heads(p.heads), offsets(offsets) {
-    const int64_t room = p.workspace.bytes / p.batch.size / p.d_position_bias.entry_bytes;
-    if (room == 0) throw std::invalid_argument("the workspace is too small");
+    const int64_t room = most(p, offsets);
     count = static_cast<int>(ceil_div<int64_t>(tasks, ceil_div<int64_t>(tasks, room)));
   }
 

@@ -8,6 +8,7 @@ enum class Family {
   kTableRows,
   kShortScores,
   kTableSm80,
+  kTableGemm,
   kWindowSm80,
   kWindowSm90,
   kWindowPatches,
@@ -17,6 +18,7 @@ enum class Family {
   kRadixSort,
   kMergeSort,
   kBruteForce,
+  kTensorFilter,
   kTree,
   kTreePackets
 };
@@ -26,10 +28,10 @@ struct Choice {
   const char* reason = "";  // why no faster family runs, if there is one
 
   const char* name() const {
-    constexpr const char* kNames[] = {"gather",      "table_rows",    "short_scores", "table_sm80",
-                                      "window_sm80", "window_sm90",   "window",       "blocks",
-                                      "match",       "counting_sort", "radix_sort",   "merge_sort",
-                                      "brute_force", "tree",          "tree_packets"};
+    constexpr const char* kNames[] = {
+        "gather",      "table_rows",  "short_scores",  "table_sm80", "table_gemm",    "window_sm80",
+        "window_sm90", "window",      "blocks",        "match",      "counting_sort", "radix_sort",
+        "merge_sort",  "brute_force", "tensor_filter", "tree",       "tree_packets"};
     return kNames[static_cast<int>(family)];
   }
 };

@@ -54,6 +54,10 @@ struct ScoreMod {
     const X y = Math::tanh(x * inverse.as<Real>());
     return 1 - y * y;
   }
+  // Whether, for any x up to this size, a Math whose `tanh` holds only up to `range` will do.
+  JAXKNN_PORTABLE bool stays_within(float x, float range) const {
+    return x * inverse.as<float>() < range;
+  }
 };
 
 // The factor of each weight after the softmax: dropout. A row has one random seed, which is hashed
@@ -82,11 +86,15 @@ struct Mods {
   JAXKNN_PORTABLE bool apply() const { return score.applies || weight.applies; }
 };
 
-// Which of a neighborhood's keys count in one batch entry, like FlashAttention's `mask_mod`.
+// Which of a window's pairs count in one batch entry, like FlashAttention's `mask_mod`: those whose
+// tokens have equal *labels*. A hidden key has -1 and a padded query -2, so neither meets anything.
 struct MaskMod {
-  const uint8_t* key_mask;  // or null
+  const int *own, *others;  // of a pass's own side and of the other; or both null
 
-  JAXKNN_PORTABLE bool shows(int key) const { return !key_mask || key_mask[key]; }
+  JAXKNN_PORTABLE int label(int token) const { return own ? own[token] : 0; }
+  JAXKNN_PORTABLE bool shows(int label, int other) const {
+    return !others || others[other] == label;
+  }
 };
 
 // One batch entry's hooks. In a bare kernel they compile to one fused multiply-add for each logit.

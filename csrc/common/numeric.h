@@ -11,7 +11,7 @@
 
 namespace jaxknn {
 
-enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32, kBool };
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32 };
 
 struct Float16 {
   uint16_t bits;
@@ -52,7 +52,7 @@ inline DType real_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DT
 
 inline int size_of(DType dtype) {
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
-  return dtype == DType::kFloat64 ? 8 : dtype == DType::kBool ? 1 : 4;
+  return dtype == DType::kFloat64 ? 8 : 4;
 }
 
 // Calls `body` with a value of the C++ type that a floating `dtype` stands for.

@@ -16,6 +16,7 @@ struct Seal {
     Operand checksums;  // [rows, chunks]
     uint32_t count;
     int row;
+    const int* only_if = nullptr;  // on a GPU: whether any kernel has read it
   };
 
   int chunks = 0;

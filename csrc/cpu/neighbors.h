@@ -3,28 +3,28 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
 #include <vector>
 
+#include "cpu/best.h"
 #include "search/steps.h"
 
 namespace jaxknn::cpu {
 
-// The best k candidates of one query, in order.
 template <class Real>
 class Selection {
  public:
-  Candidate<Real> worst;  // only what comes before it can enter
   int within = 0;
+  Sight sight = {};
 
   Selection(const Search& s, int entry)
-      : s_(s), entry_(entry), limit_(squared_limit<Real>(s, entry)), list_(s.width) {}
+      : s_(s), entry_(entry), limit_(squared_limit<Real>(s, entry)), best_(s.width) {}
 
   void start(uint32_t query) {
-    query_ = query, within = filled_ = 0;
-    worst = list_.empty() ? Candidate<Real>{-1, 0} : Candidate<Real>{limit_, kNoIndex};
+    query_ = query, within = 0, sight = answer().sight();
+    best_.start({limit_, kNoIndex});
   }
 
+  const Candidate<Real>& worst() const { return best_.worst; }
   Real limit() const { return limit_; }
   bool counts() const { return static_cast<bool>(s_.counts); }
 
@@ -38,49 +38,33 @@ class Selection {
 
   template <class Wanted>
   void offer(const Cloud<Real>& cloud, int first, const Real (&squared)[kFan], Wanted wanted) {
-    const Real bound = worst.squared;
+    const Real bound = best_.worst.squared;
     uint32_t close = 0;
     for (int i = 0; i < kFan; ++i)
       close |= static_cast<uint32_t>(wanted(i) & (squared[i] <= bound)) << i;
     for (; close != 0; close &= close - 1) {
       const int i = __builtin_ctz(close);
-      const Candidate<Real> point = {squared[i], cloud.index(first + i)};
-      if (point < worst && point.index != answer().excluded()) insert(point);
+      const auto point = Candidate<Real>::of(squared[i], cloud.index(first + i));
+      if (sight.sees(point.index)) best_.offer(point);
     }
   }
 
-  void write() const {
-    for (int rank = 0; rank < s_.width; ++rank)
-      answer().write(rank, rank < filled_ ? list_[rank] : Candidate<Real>{});
+  void write() {
+    best_.write(answer());
     answer().write_count(within);
   }
 
  private:
   Answer<Real> answer() const { return {s_, entry_, query_}; }
 
-  void insert(const Candidate<Real>& point) {
-    constexpr int kShort = 64;
-    Candidate<Real>* const first = list_.data();
-    filled_ = smaller(filled_ + 1, s_.width);
-    Candidate<Real>* place = first + filled_ - 1;
-    if (filled_ > kShort) {
-      Candidate<Real>* const last = std::exchange(place, std::lower_bound(first, place, point));
-      std::copy_backward(place, last, last + 1);
-    }
-    for (; place != first && point < place[-1]; --place) *place = place[-1];
-    *place = point;
-    if (filled_ == s_.width) worst = list_.back();
-  }
-
   const Search& s_;
   int entry_;
   Real limit_;
-  std::vector<Candidate<Real>> list_;
+  Best<Candidate<Real>> best_;
   uint32_t query_ = 0;
-  int filled_ = 0;
 };
 
-// If kPlain, space is open and nothing is counted.
+// If kPlain, space is open, nothing is counted, and the search is not causal.
 template <class Real, int kDim, bool kPlain>
 struct Descent {
   const Tree<Real, kDim>& tree;
@@ -112,16 +96,17 @@ struct Descent {
     const bool exists = kLevel < 2 || kLevel < tree.levels;  // a level above the tree has one node
     const int first = parent * kFan, start = exists ? tree.starts[kLevel] + first : 0;
     const Real *boxes = tree.box(start), limit = selection.limit();
+    const int last = kPlain ? INT32_MAX : selection.sight.last;
     const int counts = selection.counts();  // a mask, since a branch would not vectorize
     for (int i = 0; i < (exists ? kFan : 0); ++i) {
       const auto child = Prospect<Real>::of_node(query, home, kLevel, first + i, boxes + i,
-                                                 tree.lowest[start + i], limit, !kPlain);
+                                                 tree.lowest[start + i], limit, !kPlain, last);
       near[i] = child.best.squared, lowest[i] = child.best.index, turn[i] = child.turn(i);
       must_visit[i] = counts & child.must_visit, within[i] = child.within;
     }
     do {
       uint32_t next = exists ? ~0u : 0;
-      const Candidate<Real> worst = selection.worst;
+      const Candidate<Real> worst = selection.worst();
       for (int i = 0; i < (exists ? kFan : 0); ++i) {
         const uint32_t wanted = must_visit[i] | (Candidate<Real>{near[i], lowest[i]} < worst);
         next = smaller(next, turn[i] | (wanted - 1));
@@ -147,7 +132,7 @@ void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& locat
   for (int position = begin; position < end; ++position) {
     const Home& home = located.home(s, entry, position);
     selection.start(queries.index(position));
-    if (s.box || s.counts) {
+    if (s.box || s.counts || s.last_points) {
       Descent<Real, kDim, false>{tree, {queries, position, Space<Real>(s, entry)}, home, selection}
           .run();
     } else {
@@ -158,13 +143,16 @@ void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& locat
 }
 
 template <class Real>
-void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds,
+void find_neighbors(const Search& s, int entry, const Scanned<Real>& scanned,
                     const Cloud<Real>& queries, int begin, int end) {
-  const Cloud<Real> cloud = clouds[s.cloud_of(entry)];
+  const Cloud<Real> cloud = scanned.clouds[s.cloud_of(entry)];
   const Space<Real> space(s, entry);
   std::vector<Selection<Real>> selections(end - begin, Selection<Real>(s, entry));
-  for (int q = begin; q < end; ++q) selections[q - begin].start(queries.index(q));
-  const Home home = cloud.positions_of(queries.segments[begin], queries.segments[end - 1]);
+  int last = -1;
+  for (int q = begin; q < end; ++q)
+    selections[q - begin].start(queries.index(q)),
+        last = larger(last, selections[q - begin].sight.last);
+  const Home home = cloud.positions_of(queries.segments[begin], queries.segments[end - 1], last);
   // The points of a leaf stay in the cache for all the queries.
   for (int first = home.begin / kFan * kFan; first < home.end; first += kFan) {
     const uint32_t* segments = cloud.segments + first;
@@ -173,21 +161,53 @@ void find_neighbors(const Search& s, int entry, const Cloud<Real>& clouds,
       const uint32_t segment = queries.segments[q];
       if (segment < *low || segment > *high || segment == kNoSegment) continue;
       Real squared[kFan] = {};
-      const auto add_axes = [&](auto periodic) {
+      space.with_ruler([&](auto ruler) {
         const Real *own = queries.point(q), *others = cloud.point(first);
         for (int a = 0; a < cloud.axes; ++a, own += kFan, others += kFan) {
           const Real period = space.period(a);
           for (int i = 0; i < kFan; ++i)
-            squared[i] = add_axis<periodic()>(squared[i], *own, others[i], period);
+            squared[i] = add_axis<ruler.value>(squared[i], *own, others[i], period);
         }
-      };
-      space.box ? add_axes(std::true_type()) : add_axes(std::false_type());
+      });
       const auto wanted = [&](int i) { return segments[i] == segment; };
       selections[q - begin].count(squared, wanted);
       selections[q - begin].offer(cloud, first, squared, wanted);
     }
   }
-  for (const Selection<Real>& selection : selections) selection.write();
+  for (Selection<Real>& selection : selections) selection.write();
+}
+
+// The loops of an ImageQuery.
+struct ImageLanes {
+  Best<Image> best;
+  int64_t count = 0;
+
+  template <class Holds>
+  static uint32_t ballot(Holds holds) {
+    uint32_t bits = 0;
+    for (int i = 0; i < kFan; ++i) bits |= static_cast<uint32_t>(holds(i)) << i;
+    return bits;
+  }
+  static int lowest(uint32_t bits) { return __builtin_ctz(bits); }
+
+  template <class Make>
+  void offer(uint32_t bits, Make make) {
+    for (; bits != 0; bits &= bits - 1) {
+      const Image image = make(lowest(bits));
+      if (image.index != kNoIndex) ++count, best.offer(image);
+    }
+  }
+};
+
+inline void find_images(const Crystals& crystals, const Tree<double, 3>& trees, int entry,
+                        int begin, int end) {
+  ImageLanes lanes = {Best<Image>(crystals.s.width)};
+  for (int position = begin; position < end; ++position) {
+    ImageQuery query(crystals, trees, entry, position);
+    lanes.count = 0, lanes.best.start({});
+    query.find(lanes);
+    lanes.best.write(query), query.write_count(lanes.count);
+  }
 }
 
 }  // namespace jaxknn::cpu

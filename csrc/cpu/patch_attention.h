@@ -22,7 +22,6 @@ struct PatchKernel : Attention<M> {
   PatchKernel(const Problem& p, const Window* window, int entry)
       : Attention<M>(p, entry),
         offsets(window ? window->offsets : 0),
-        mask{window ? window->key_mask.at<const uint8_t>(p.batch, entry) : nullptr},
         first(kByQuery ? this->key : this->query),
         second(kByQuery ? this->value : this->d_output),
         own_first(p.dim * M::kWidth),
@@ -62,7 +61,6 @@ struct PatchKernel : Attention<M> {
   }
 
   const int offsets;
-  const MaskMod mask;
   // The first are as wide as the key, and the second as the value.
   MetRows<M> first, second;
   std::vector<Real> own_first, own_second, first_sums, second_sums;
@@ -80,7 +78,7 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
     patch.read(k.query, head, k.own_first.data());
     V row_max = kLowest<Real> + V{}, row_sum = {};
     patch.for_each_met(
-        k.bias_of(head), [&](int key) { return k.mask.shows(key); },
+        k.bias_of(head), [](int) { return true; },
         [&](const Met<M>& met) {
           V x[kBlock], top = row_max, sum = {};
           k.first.point(met, k.p.group.quotient(head));
@@ -109,7 +107,7 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
   using V = typename M::V;
   using PatchKernel<M, Side::kQueries>::PatchKernel;
 
-  void run(Patch<M, Side::kQueries> patch, int head) {
+  void run(const Patch<M, Side::kQueries>& patch, int head) {
     auto& k = *this;
     const Problem& p = k.p;
     patch.read(k.query, head, k.own_first.data());
@@ -124,7 +122,7 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
       lse_lo[lane] = k.lse_lo[k.row_of(patch.token[lane], head)];
     }
     patch.for_each_met(
-        k.bias_of(head), [&](int key) { return k.mask.shows(key); },
+        k.bias_of(head), [](int) { return true; },
         [&](const Met<M>& met) {
           V score[kBlock], d_score[kBlock], sloped[kBlock];
           k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
@@ -171,13 +169,10 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
   using V = typename M::V;
   using PatchKernel<M, Side::kKeys>::PatchKernel;
 
-  void run(Patch<M, Side::kKeys> patch, int key_head) {
+  void run(const Patch<M, Side::kKeys>& patch, int key_head) {
     auto& k = *this;
     const Problem& p = k.p;
     const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(k.entry);
-    for (int lane = 0; lane < M::kWidth; ++lane) {
-      if (patch.token[lane] >= 0 && !k.mask.shows(patch.token[lane])) patch.hide(lane);
-    }
     patch.read(k.key, key_head, k.own_first.data());
     patch.read(k.value, key_head, k.own_second.data());
     for (int head = key_head * p.group.value(); head < (key_head + 1) * p.group.value(); ++head) {

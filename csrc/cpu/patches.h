@@ -24,14 +24,11 @@ class Patch {
 
   Patch(const Patching& patching, const Batch& batch, int entry, int number) {
     if (const auto* boxes = std::get_if<WindowPatching>(&patching)) {
-      window_.emplace(*boxes, number, token);
+      window_.emplace(*boxes, batch, entry, number, token);
     } else {
       blocks_.emplace(std::get<BlockPatching>(patching), batch, entry, number, token);
     }
   }
-
-  // The lane then meets nothing. Only a window has a key mask.
-  void hide(int lane) { window_->hide(lane); }
 
   // Calls `body` on runs of the tokens for which `is_visible` holds. `bias` may be null.
   template <class IsVisible, class Body>

@@ -20,6 +20,8 @@ class ExactArithmetic {
 };
 
 struct Device {
+  static constexpr bool kHasFilter = false;
+
   const Workers& workers;
 
   // Calls `body(cloud, begin, end)` on runs of up to `length` of each cloud's items.
@@ -80,6 +82,14 @@ struct Device {
                 });
               });
             });
+  }
+
+  void images(const Crystals& crystals, const Tree<double, 3>& trees) const {
+    in_runs(crystals.s.batch.size, crystals.s.point_count, 64, [&](int entry, int begin, int end) {
+      with_target([&](auto target) {
+        target.run([&] { find_images(crystals, trees, entry, begin, end); });
+      });
+    });
   }
 
   template <class Points, class Real>

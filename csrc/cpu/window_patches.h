@@ -20,12 +20,10 @@ struct WindowPatching {
         double patches = 1, met = 1;
         for (int a = 0; a < kAxes; ++a) {
           const WindowAxis& axis = window.axes[a];
-          const int count = axis.count(0), places = axis.count_on(side, count);
-          const int middle = places / 2 / tried[a] * tried[a];
+          const int places = axis.places(side);
           runs[a] = ceil_div(places, tried[a]);
           patches *= runs[a];
-          met *=
-              axis.reach(side, Interval{middle, smaller(middle + tried[a], places)}, count).size();
+          met *= axis.typical_reach(side, places / 2 / tried[a] * tried[a], tried[a]);
         }
         if (patches * (met + 16) >= lowest) continue;
         lowest = patches * (met + 16);
@@ -47,35 +45,35 @@ class WindowPatch {
   using Ints = typename M::Ints;
   static constexpr int kLanes = M::kWidth, kSign = kSide == Side::kQueries ? 1 : -1;
 
-  WindowPatch(const WindowPatching& patching, int box, int* token) : window_(patching.window) {
+  WindowPatch(const WindowPatching& patching, const Batch& batch, int entry, int box, int* token)
+      : window_(patching.window), mask_(window_.mask(kSide, batch, entry)) {
+    const int* const frame = window_.frames.at<const int>(batch, entry);
     for (int lane = 0; lane < kLanes; ++lane) token[lane] = 0;
     for (int a = kAxes - 1, inner = 1, step = 1; a >= 0; --a) {
       const WindowAxis& axis = window_.axes[a];
       int run = box % patching.boxes[a];
       box /= patching.boxes[a];
-      in_.group[a] = axis.dilation.divide(run);
-      in_.count[a] = axis.count(in_.group[a]);
-      const int begin = run * patching.extent[a];
-      const int end = smaller(begin + patching.extent[a], axis.count_on(kSide, in_.count[a]));
-      reach_[a] =
-          begin < end ? axis.reach(kSide, Interval{begin, end}, in_.count[a]) : Interval{0, 0};
+      const Line& line = in_[a] = window_.line(frame, a, axis.dilation.divide(run));
+      const int begin = line.stored(kSide).begin + run * patching.extent[a];
+      reach_[a] = axis.reach(kSide, {begin, begin + patching.extent[a]}, line);
       steps_[a] = kSign * step;
       for (int lane = 0; lane < kLanes; ++lane) {
         const int own = place_[lane][a] = begin + lane / inner % patching.extent[a];
-        const Interval met = own < end ? axis.reach(kSide, own, in_.count[a]) : Interval{0, 0};
+        const Interval met = line.real(kSide).has(own) ? axis.reach(kSide, own, line) : Interval{};
         begins_[a][lane] = met.begin, ends_[a][lane] = met.end;
-        offset_[lane] += (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
-        if (own >= end) token[lane] = -1;
+        if (met.size() > 0)
+          offset_[lane] += (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
+        if (own >= line.stored(kSide).end) token[lane] = -1;
       }
       inner *= patching.extent[a], step *= axis.offsets();
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (token[lane] == 0) token[lane] = window_.token_at(kSide, in_, place_[lane]);
+      if (token[lane] < 0) continue;
+      token[lane] = window_.token_at(kSide, in_, place_[lane]);
+      const int label = labels_[lane] = mask_.label(token[lane]);
+      if (label >= 0) lowest_ = smaller(lowest_, label), highest_ = larger(highest_, label);
     }
   }
-
-  // The lane then meets nothing.
-  void hide(int lane) { ends_[0][lane] = begins_[0][lane]; }
 
   template <class IsVisible>
   void find_more(Met<M>& met, const Real* bias, IsVisible is_visible) const {
@@ -92,8 +90,10 @@ class WindowPatch {
         const int line = part(0, z) + part(1, y), line_offset = shift(0, z) + shift(1, y);
         for (int x = resume(2); x < reach_[2].end; ++x) {
           const int i = met.count, other = line + part(2, x);
-          if (!is_visible(other)) continue;
-          const Ints missed = (in_line | margin(2, x)) >> (8 * sizeof(Real) - 1);
+          const int label = mask_.others ? mask_.others[other] : 0;
+          if (label < lowest_ || label > highest_ || !is_visible(other)) continue;
+          const Ints apart = labels_ ^ label;
+          const Ints missed = (in_line | margin(2, x) | apart | -apart) >> (8 * sizeof(Real) - 1);
           V numbers = {};
           met.token[i] = other, met.place[i][0] = z, met.place[i][1] = y, met.place[i][2] = x;
           if (bias) {
@@ -123,6 +123,9 @@ class WindowPatch {
 
  private:
   const Window& window_;
+  const MaskMod mask_;
+  Ints labels_ = {};
+  int lowest_ = INT32_MAX, highest_ = -1;  // of those that meet anything
   Window::Sublattice in_;
   int place_[kLanes][kAxes];
   Interval reach_[kAxes];

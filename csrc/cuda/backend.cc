@@ -28,9 +28,14 @@ void run_on_tensor_cores(Family family, const AttentionTask& task, Stream stream
       throw left_out<T>("table_sm80");
     }
   }
+  if (family == Family::kTableGemm) run_gemms(task, stream);
   if (window) return redo_leaks(task.pass, p, *window, stream);
   redo_leaks(task.pass, task.for_gathers().problem, Listing(task).blocks, stream);
-  check_seal(task.seal, stream);
+  // With unions, whose checksum comes last, only that pass reads the order by key.
+  Seal seal = task.seal;
+  for (int i = 0; task.unions.words && i < seal.array_count - 1; ++i)
+    seal.arrays[i].only_if = p.leak_flag + 1;
+  check_seal(seal, stream);
 }
 
 template <class T>

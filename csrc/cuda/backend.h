@@ -36,9 +36,10 @@ template <class T>
 void run_patches(Pass pass, const Problem& problem, const Window& window, Stream stream);
 template <class T>
 void run_lists(const AttentionTask& task, Stream stream);
+void run_gemms(const AttentionTask& task, Stream stream);
 template <class T>
 struct Sm90 {
-  // That of the forward pass's best Tiling, or 0 for blocks; none if this device cannot run the
+  // That of the forward pass's best Tiling, or 0 for a list; none if this device cannot run the
   // kernels.
   static std::optional<double> cost(const AttentionTask& task);
   static void run(const AttentionTask& task, Stream stream);

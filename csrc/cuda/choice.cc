@@ -17,7 +17,7 @@ bool sm90_is_faster(double cost, const Problem& p, const Window& window) {
   for (const WindowAxis& axis : window.axes) {
     const double extent = axis.size > 1 ? std::pow(16, 1.0 / rank) : 1;
     reach *= smaller<double>(axis.size + larger(extent - axis.stride.value(), 0.0),
-                             axis.count(0) + axis.surplus);
+                             axis.places(Side::kKeys));
   }
   const int dim = larger(p.dim, p.value_dim);
   const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
@@ -37,11 +37,13 @@ const char* against_sm80(const Problem& p) {
 const char* against_sm90(const Problem& p, const Window& window) {
   if (size_of(p.dtype) != 2) return "window_sm90 takes only 16-bit features";
   if (larger(p.dim, p.value_dim) > kSm90MaxDim) return "window_sm90 takes dim up to 256";
-  if (p.mods.apply()) return "window_sm90 takes no soft cap or dropout";
-  if (p.bias) return "window_sm90 takes no position bias";
-  if (window.key_mask) return "window_sm90 takes no key mask";
+  if (p.mods.weight.applies) return "window_sm90 takes no dropout";
+  if (window.frames) return "window_sm90 takes no query offset, nor lengths that move windows";
+  if ((p.bias || p.mods.score.applies) && larger(p.dim, p.value_dim) > kSm90MaxDimForTwoSums)
+    return "window_sm90 takes a position bias or a soft cap up to dim 128";
+  if (p.bias && BiasParts::most(p, window.offsets) < kSm90BiasParts)
+    return "window_sm90 needs more queries for so large a position bias";
   for (const WindowAxis& axis : window.axes) {
-    if (axis.periodic) return "window_sm90 takes no periodic axis";
     if (axis.dilation.value() > MapShape::kMaxStep) return "window_sm90 takes dilation up to 8";
   }
   // Work tiles are counted in 32 bits, and a map's strides in 40.
@@ -49,15 +51,20 @@ const char* against_sm90(const Problem& p, const Window& window) {
   return rows < 1 << 30 ? nullptr : "window_sm90 takes under 2^30 rows";
 }
 
-const char* against_sm90(const AttentionTask& task, const Blocks& b) {
+const char* against_sm90(const AttentionTask& task) {
   const Problem& p = task.problem;
-  if (b.query_block.value() % kSm90Block != 0 || b.key_block.value() % kSm90Block != 0 ||
-      b.table.pairs == 0 || p.keys == 0)
-    return "window_sm90 takes blocks of a multiple of 128 tokens";
+  const Blocks b = Listing(task).blocks;
+  const bool has_whole_tiles =
+      task.unions.words
+          ? task.unions.mask_words * Unions::kWordBits == kSm90Block
+          : b.query_block.value() % kSm90Block == 0 && b.key_block.value() % kSm90Block == 0;
+  if (!has_whole_tiles || b.table.pairs == 0 || p.keys == 0)
+    return "window_sm90 takes blocks of a multiple of 128 tokens, and tiled tables from 512 slots";
   if (size_of(p.dtype) != 2) return "window_sm90 takes only 16-bit features";
   if (larger(p.dim, p.value_dim) > kSm90MaxDimForTwoSums)
-    return "window_sm90 takes blocks with dim up to 128";
-  if (p.mods.apply()) return "window_sm90 takes no soft cap or dropout";
+    return "window_sm90 takes blocks and tiled tables with dim up to 128";
+  if (p.mods.apply() && task.unions.words)
+    return "window_sm90 takes no tiled table with a soft cap";
   if (b.run_queries.value() != p.queries) return "window_sm90 takes no keys that a batch shares";
   if (Partials(Listing(task), p, Pass::kForward, INT64_MAX).splits > 1)
     return "window_sm90 needs more queries to fill the device";
@@ -78,9 +85,11 @@ Choice choose(const AttentionTask& task, const std::function<std::optional<doubl
   }
   if (shares_keys(task)) {
     if (const char* reason = against_table_sm80(task)) return {Family::kGather, reason};
-    const Blocks* blocks = std::get_if<Blocks>(&task.geometry);
-    if (!blocks) return {Family::kTableSm80};
-    if (const char* reason = against_sm90(task, *blocks)) return {Family::kTableSm80, reason};
+    if (Partials(Listing(task), p, task.pass, task.most_partials).matrices_bytes > 0)
+      return {Family::kTableGemm};
+    if (!task.unions.words && std::holds_alternative<Table>(task.geometry))
+      return {Family::kTableSm80};
+    if (const char* reason = against_sm90(task)) return {Family::kTableSm80, reason};
     return sm90_cost() ? Choice{Family::kWindowSm90} : Choice{Family::kTableSm80, kNoSm90};
   }
   const bool is_double = p.dtype == DType::kFloat64;
@@ -107,11 +116,13 @@ Choice choose(const Transposition& t) {
 }
 
 Choice choose(const Search& s, int multiprocessors) {
+  if (s.filters) return {Family::kTensorFilter};
   if (!s.use_tree() || s.task != Search::Task::kNeighbors) return s.method;
   if (s.dtype != DType::kFloat32 || s.dim > 3)
     return {Family::kTree, "tree_packets takes float32 points with up to 3 axes"};
   if (s.has_queries || s.clouds != s.batch.size)
     return {Family::kTree, "tree_packets needs the queries to be the points"};
+  if (s.last_points) return {Family::kTree, "tree_packets is not causal"};
   if (s.width > 24) return {Family::kTree, "tree_packets takes up to 24 neighbors"};
   // A packet takes half the instructions of 32 descents, but so long that only many hide the last.
   if (int64_t{s.clouds} * s.query_count / 32 < 128 * multiprocessors)

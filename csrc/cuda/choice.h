@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "cuda/table_sm80/plan.h"
+#include "cuda/table_sm80/partials.h"
 #include "geometry/geometry.h"
 #include "search/search.h"
 
@@ -31,8 +31,11 @@ inline int row_multiple(bool on_tensor_cores, int element_bytes, int64_t widest)
 
 // Whether a call's queries share keys, in tiles, blocks or groups of heads.
 inline bool shares_keys(const AttentionTask& task) {
+  // So few rows need their lists split to fill a device, even with no group.
+  constexpr int kDecodedQueries = 8;
   const bool is_grouped =
-      std::holds_alternative<Table>(task.geometry) && task.problem.group.value() >= 4;
+      std::holds_alternative<Table>(task.geometry) &&
+      (task.problem.group.value() >= 4 || task.problem.queries <= kDecodedQueries);
   return is_fused(task.pass) &&
          (is_grouped || task.unions.words || std::holds_alternative<Blocks>(task.geometry));
 }

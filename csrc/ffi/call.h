@@ -26,9 +26,11 @@ struct Call {
 };
 
 inline DType dtype_named(const std::string& name) {
-  static const std::map<std::string, DType> dtypes = {
-      {"float32", DType::kFloat32},   {"float64", DType::kFloat64}, {"float16", DType::kFloat16},
-      {"bfloat16", DType::kBFloat16}, {"int32", DType::kInt32},     {"bool", DType::kBool}};
+  static const std::map<std::string, DType> dtypes = {{"float32", DType::kFloat32},
+                                                      {"float64", DType::kFloat64},
+                                                      {"float16", DType::kFloat16},
+                                                      {"bfloat16", DType::kBFloat16},
+                                                      {"int32", DType::kInt32}};
   return dtypes.at(name);
 }
 

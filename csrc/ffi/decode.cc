@@ -104,7 +104,8 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   std::istringstream words(in.call.geometry);
   std::string kind;
   words >> kind;
-  require(kind == "window" ? !in.has("bias") : !in.has("position_bias") && !in.has("key_mask"),
+  require(kind == "window" ? !in.has("bias")
+                           : !in.has("position_bias") && !in.has("key_labels") && !in.has("frames"),
           kind, "does not go with that bias or mask");
 
   const Geometry geometry = decode_geometry(in, p, kind, by_key, words);

@@ -27,7 +27,7 @@ void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena&
 
 MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu);
 Transposition decode_transposition(const Reader& in, Arena& arena, bool on_gpu);
-Search decode_search(const Reader& in);
+Search decode_search(const Reader& in, bool on_gpu);
 
 // Runs a call on a backend, such as cpu::Backend or gpu::Backend.
 template <class Backend>
@@ -36,7 +36,7 @@ Choice dispatch(const Call& call, Arena arena, const Backend& backend,
   const Reader in(call);
   if (call.operation == "transpose")
     return backend.transpose(decode_transposition(in, arena, on_gpu));
-  if (in.has("points")) return backend.search(decode_search(in), arena);
+  if (in.has("points")) return backend.search(decode_search(in, on_gpu), arena);
   if (in.has("centers")) return backend.match(decode_match(in, arena, on_gpu));
   return backend.attend(decode_attention(in, arena, on_gpu));
 }

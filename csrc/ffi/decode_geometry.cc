@@ -60,27 +60,35 @@ Edges decode_edges(const Reader& in, const Problem& p, bool by_key) {
           in.count("pairs")};
 }
 
-// From "window" and, for each axis, its queries, keys, size, dilation, stride, causal and periodic.
+// From "window" and, for each axis, the arguments of WindowAxis.
 Window decode_window(const Reader& in, const Problem& p, std::istream& words) {
   Window window{};
   int64_t queries = 1, keys = 1, slots = 1;
   for (WindowAxis& axis : window.axes) {
-    int length = 0, key_length = 0, size = 0, dilation = 0, stride = 0, causal = 0, periodic = 0;
-    words >> length >> key_length >> size >> dilation >> stride >> causal >> periodic;
-    const bool is_dense =
-        size == key_length && dilation == 1 && stride == 1 && !causal && !periodic;
-    const bool fits =
-        0 < stride && stride <= size && 0 < dilation && int64_t{size} * dilation <= key_length;
-    require(words && fits && 0 < length && length <= kMaxAxis &&
-                (length == key_length || is_dense) &&
-                !(periodic && (causal || length % (stride * dilation) != 0)) &&
-                (slots *= size) <= kMaxSlots,
+    int length = 0, key_length = 0, size = 0, dilation = 0, stride = 0, before = 0;
+    bool causal = false, periodic = false, clipped = false;
+    words >> length >> key_length >> size >> dilation >> stride >> causal >> periodic >> clipped >>
+        before;
+    require(words && 0 < stride && stride <= size && (slots *= size) <= kMaxSlots && 0 < dilation &&
+                dilation <= key_length && 0 < length && larger(length, key_length) <= kMaxAxis &&
+                causal + periodic + clipped <= 1 &&
+                (before == size / 2 ||
+                 (in_range(before, size) && stride == 1 && (periodic || clipped))),
+            "the window", "is not valid");
+    axis =
+        WindowAxis(length, key_length, size, dilation, stride, causal, periodic, clipped, before);
+    const bool is_dense = size == key_length && stride == 1 && !causal && !clipped;
+    const bool lengths_fit = in.has("frames") ? int64_t{length} + key_length < 2 * kMaxAxis
+                                              : length == key_length || is_dense;
+    require(axis.holds_window(key_length) && lengths_fit && !(periodic && length != key_length) &&
+                !(periodic && length % (stride * dilation) != 0),
             "the window", "does not fit its grid");
     queries = to_int(queries * length, "the grid"), keys = to_int(keys * key_length, "the grid");
-    axis = WindowAxis(length, key_length, size, dilation, stride, causal, periodic);
   }
   require(queries == p.queries && keys == p.keys, "the grid", "differs from the arrays'");
-  window.key_mask = in["key_mask"];
+  require(in.has("query_labels") == in.has("key_labels"), "query_labels", "come with key_labels");
+  window.labels[0] = in["query_labels"], window.labels[1] = in["key_labels"];
+  window.frames = in["frames"];
   window.relative = in.has("position_bias");
   window.complete();
   in.expect("offsets", window.offsets);
@@ -122,8 +130,8 @@ Unions decode_unions(const Reader& in, const Problem& p, const Table& table, Sea
   seal.arrays[seal.array_count++] = {table.indices, in["unions"],
                                      static_cast<uint32_t>(table.pairs), 0};
   Unions found = Unions::of(p.queries, p.keys, table.pairs, seal.chunks, 1);
-  if (found.start[2] != in.extent("union_words"))
-    found = Unions::of(p.queries, p.keys, table.pairs, seal.chunks, 2);
+  while (found.start[2] != in.extent("union_words") && found.mask_words < 4)
+    found = Unions::of(p.queries, p.keys, table.pairs, seal.chunks, 2 * found.mask_words);
   in.expect("union_words", found.start[2]);
   found.words = in["unions"];
   return found;

@@ -1,18 +1,11 @@
 // Gives an attention call its parts of the workspace.
+#include "common/bias_parts.h"
 #include "cuda/choice.h"
 #include "cuda/gather/reordering.h"
 #include "ffi/decode.h"
 
 namespace jaxknn {
 namespace {
-
-// Room for partial sums of a position bias's gradient: no more than the query takes, but one at
-// least.
-int64_t bias_parts_bytes(const Problem& p, int64_t offsets) {
-  const int64_t part = offsets * size_of(real_of(p.dtype)), row = p.dim * size_of(p.dtype);
-  return int64_t{p.batch.size} * p.heads * part *
-         larger<int64_t>(p.queries * row / larger(part, 8 * row), 1);
-}
 
 // Room for the CUDA gathers to reorder the tokens, and to sum long rows in splits.
 void take_gather_scratch(Problem& p, int64_t pairs, bool has_long_rows, Arena& arena) {
@@ -33,7 +26,7 @@ void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena&
   const bool has_edges = std::holds_alternative<Edges>(task.geometry);
   const bool has_lists = on_gpu && gpu::shares_keys(task) && !gpu::against_table_sm80(task);
   const bool may_tile = has_lists || (on_gpu && is_window && is_fused(pass));
-  if (may_tile) p.leak_flag = arena.take<int>(1);
+  if (may_tile) p.leak_flag = arena.take<int>(2);
   if (pass == Pass::kBackward) {
     const int bytes = may_tile ? sizeof(TileTerms) : 2 * size_of(real_of(p.dtype));
     p.row_terms = arena.array(p.batch, p.queries, p.heads * bytes);
@@ -41,7 +34,7 @@ void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena&
     if (may_tile && is_window && larger(p.dim, p.value_dim) > gpu::kSm90MaxDimForTwoSums)
       p.own_logsumexp = arena.array(p.batch, p.queries, p.heads * sizeof(float));
   }
-  if (p.d_position_bias) p.workspace = arena.bytes(bias_parts_bytes(p, in.extent("offsets")));
+  if (p.d_position_bias) p.workspace = arena.bytes(BiasParts::bytes(p, in.count("offsets")));
   if (on_gpu && (has_edges || std::holds_alternative<Table>(task.geometry)))
     take_gather_scratch(p, pairs, in.has("d_key") || is_to_keys(pass) || has_edges, arena);
   if (has_lists) {

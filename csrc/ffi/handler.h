@@ -38,9 +38,11 @@ inline auto take_records() {
 }
 
 inline Buffer to_buffer(const ffi::AnyBuffer& buffer) {
-  static const std::map<ffi::DataType, DType> dtypes = {
-      {ffi::F32, DType::kFloat32},   {ffi::F64, DType::kFloat64}, {ffi::F16, DType::kFloat16},
-      {ffi::BF16, DType::kBFloat16}, {ffi::S32, DType::kInt32},   {ffi::PRED, DType::kBool}};
+  static const std::map<ffi::DataType, DType> dtypes = {{ffi::F32, DType::kFloat32},
+                                                        {ffi::F64, DType::kFloat64},
+                                                        {ffi::F16, DType::kFloat16},
+                                                        {ffi::BF16, DType::kBFloat16},
+                                                        {ffi::S32, DType::kInt32}};
   const auto found = dtypes.find(buffer.element_type());
   if (found == dtypes.end()) throw std::invalid_argument("a buffer has an unsupported dtype");
   const auto shape = buffer.dimensions();

@@ -69,8 +69,7 @@ void Reader::check(const std::string& name) {
     return (type != "real" && buffer.dtype == dtype) ||
            (type != "feature" && buffer.dtype == real_of(dtype));
   };
-  const bool fits =
-      type == "int32" || type == "bool" ? buffer.dtype == dtype_named(type) : is_float();
+  const bool fits = type == "int32" ? buffer.dtype == DType::kInt32 : is_float();
   require(fits, name, "has the wrong dtype");
 
   const std::vector<std::string> names = words_of(axes);

@@ -10,7 +10,7 @@ namespace jaxknn {
 
 // An exported function holds calls, with their workspaces' sizes. Raise this with any change to
 // what a call means, so that the handler refuses the old ones.
-inline constexpr int kCallFormat = 6;
+inline constexpr int kCallFormat = 8;
 
 // A buffer's dtype, the option that it belongs to, and its axes after the batch.
 //
@@ -50,7 +50,9 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"query_columns", {"column", "pair_terms", "heads queries key_f"}},
     {"output_columns", {"column", "pair_terms", "heads queries value_f"}},
     // Neighborhoods.
-    {"key_mask", {"bool", "", "keys"}},
+    {"query_labels", {"int32", "", "queries"}},
+    {"key_labels", {"int32", "", "keys"}},
+    {"frames", {"int32", "", "2 3"}},
     {"indices", {"int32", "", "queries slots"}},
     {"senders", {"int32", "", "pairs"}},
     {"receivers", {"int32", "", "pairs"}},
@@ -72,6 +74,11 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"radius", {"feature", "", ""}},
     {"segment_ids", {"int32", "", "points"}},
     {"query_segment_ids", {"int32", "", "queries"}},
+    {"last_points", {"int32", "", "queries"}},
+    {"cells", {"feature", "", "cells cell_rows axes"}},
+    {"periodic", {"int32", "", "cells axes"}},
+    {"shifts", {"int32", "", "queries slots axes"}},
+    {"vectors", {"feature", "", "queries slots axes"}},
     {"sample_segment_ids", {"int32", "", "samples"}},
     {"run_starts", {"int32", "", "sample_bounds"}},
     {"distances", {"feature", "", "queries slots"}},
@@ -92,7 +99,8 @@ inline constexpr int kFixedWorkspace = (1 << 22) + (1 << 16);
 
 inline const std::map<std::string, OperationSpec> kOperations = [] {
   const std::string by_query =
-      " key_mask? indices? senders? receivers? query_offsets? query_order? sorted_senders? "
+      " query_labels? key_labels? frames? indices? senders? receivers? query_offsets? query_order? "
+      "sorted_senders? "
       "query_seal?";
   const std::string by_key = by_query + " key_offsets? key_order? sorted_receivers? key_seal?";
   const std::string fused =
@@ -128,8 +136,11 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
        {match + " d_output d_weights?", "d_query d_centers d_key? d_value? d_scale?",
         "122 queries heads + 8 queries heads dim + 8 keys key_heads + 8"}},
       {"neighbors",
-       {"points segment_ids? queries? query_segment_ids? box? radius?",
+       {"points segment_ids? queries? query_segment_ids? box? radius? last_points?",
         "distances neighbors counts?", tree + " + 112 queries + 8 queries axes"}},
+      {"images",
+       {"points segment_ids? cells periodic radius", "distances neighbors counts? shifts? vectors?",
+        tree + " + 64 points + 192 cells"}},
       {"sample",
        {"points segment_ids? sample_segment_ids? run_starts?", "samples", tree + " + 32 samples"}},
       {"order", {"points segment_ids?", "order", tree}},

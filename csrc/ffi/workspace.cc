@@ -7,12 +7,16 @@ namespace {
 
 // As a backend, and as a search's device.
 struct DryRun {
+  static constexpr bool kHasFilter = true;
+
   // clang-format off
   template <class... Any> void for_each(const Any&...) const {}
   template <class... Any> void build(const Any&...) const {}
   template <class... Any> void sort(const Any&...) const {}
   template <class... Any> void neighbors(const Any&...) const {}
   template <class... Any> void sample(const Any&...) const {}
+  template <class... Any> void images(const Any&...) const {}
+  template <class... Any> const bool* filter(const Any&...) const { return nullptr; }
   // clang-format on
 
   Choice attend(const AttentionTask&) const { return {}; }

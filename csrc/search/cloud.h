@@ -97,9 +97,10 @@ struct Cloud {
     return first_where(0, count, [&](int at) { return segments[at] >= segment; });
   }
 
-  // The positions among which the points of some segments lie.
-  JAXKNN_PORTABLE Home positions_of(uint32_t first, uint32_t last) const {
-    if (!indices) return {0, count, 0};
+  // The positions among which the points of some segments lie, up to some index.
+  JAXKNN_PORTABLE Home positions_of(uint32_t first, uint32_t last,
+                                    int last_index = INT32_MAX) const {
+    if (!indices) return {0, clamp(last_index, -1, count - 1) + 1, 0};
     return {first_from(first), first_from(smaller(last, kNoSegment - 1) + 1), 0};
   }
 };

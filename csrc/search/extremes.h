@@ -15,12 +15,14 @@ class ResultRow {
  public:
   Candidate<Real> worst;  // only what comes before it can enter
   const Real radius;
+  const Sight sight;
   int within = 0;
 
   JAXKNN_PORTABLE explicit ResultRow(const Answer<Real>& answer)
       : radius(answer.s.radius
                    ? *answer.s.radius.template at<const Real>(answer.s.batch, answer.entry)
                    : kInfinity<Real>),
+        sight(answer.sight()),
         answer_(answer),
         width_(answer.s.width),
         indices_(answer.s.found.template at<uint32_t>(answer.entry) +
@@ -59,7 +61,7 @@ class ResultRow {
   // Its `squared` is the distance itself.
   JAXKNN_PORTABLE void offer(const Candidate<Real>& point) {
     within += point.squared <= radius;
-    if (!(point < worst) || point.index == answer_.excluded()) return;
+    if (!(point < worst) || !sight.sees(point.index)) return;
     filled_ = smaller(filled_ + 1, width_);
     int rank = filled_ - 1;
     for (; rank > 0 && point < at(rank - 1); --rank) put(rank, at(rank - 1));
@@ -143,8 +145,9 @@ struct RedoExtremes {
       const int bits = kFanBits * (level + 1), item = at >> bits;
       if (at != range.begin && at != item << bits) continue;
       const int node = tree.starts[level] + item;
-      const auto found = Prospect<Real>::of_node(query, range, level, item, tree.box(node),
-                                                 tree.lowest[node], row.radius, bool{s.counts});
+      const auto found =
+          Prospect<Real>::of_node(query, range, level, item, tree.box(node), tree.lowest[node],
+                                  row.radius, bool{s.counts}, row.sight.last);
       if (found.must_visit || found.best < row.worst) continue;
       row.within += found.within;
       return (item + 1) << bits;

@@ -14,10 +14,22 @@ inline constexpr uint32_t kNoIndex = ~0u;
 // Finite, so that a product with it is never NaN, and its square is finite too.
 inline constexpr float kEmptyDistance = 0x1p60f;
 
+// Turns a float's bits into an int of the same order, and back.
+JAXKNN_PORTABLE int ordered(int bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
 template <class Real>
 struct alignas(2 * sizeof(Real)) Candidate {
   Real squared = kInfinity<Real>;
   uint32_t index = kNoIndex;
+
+  // For a number that may be negative, as minus an inner product is. Only `value` gives it back.
+  JAXKNN_PORTABLE static Candidate of(Real value, uint32_t index) {
+    return {in_bit_order(value + 0), index};
+  }
+  JAXKNN_PORTABLE Real value() const { return in_bit_order(squared); }
+
+  // Nothing comes before it.
+  JAXKNN_PORTABLE static Candidate least() { return of(-kInfinity<Real>, 0); }
 
   JAXKNN_PORTABLE bool operator<(const Candidate& other) const {
 #ifdef __CUDA_ARCH__
@@ -27,6 +39,13 @@ struct alignas(2 * sizeof(Real)) Candidate {
   }
 
  private:
+  JAXKNN_PORTABLE static Real in_bit_order(Real x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Real) == 4) return bit_cast<float>(ordered(bit_cast<int>(x)));
+#endif
+    return x;
+  }
+
   // As signed integers, the bits of distances and of -1 are in the order of their values.
   JAXKNN_PORTABLE int64_t packed() const {
     return uint64_t{bit_cast<uint32_t>(squared)} << 32 | index;
@@ -78,9 +97,13 @@ JAXKNN_PORTABLE Real side_between(Real a, Real b, Real period) {
   return shorter_way(direct, period - direct);
 }
 
-template <bool kPeriodic, class Real>
+// How brute force sums what it ranks by.
+enum class Ruler { kOpen, kPeriodic, kDot };
+
+template <Ruler kRuler, class Real>
 JAXKNN_PORTABLE Real add_axis(Real sum, Real a, Real b, Real period) {
-  return add_square(sum, side_between<kPeriodic>(a, b, period));
+  if (kRuler == Ruler::kDot) return std::fma(-a, b, sum);
+  return add_square(sum, side_between<kRuler == Ruler::kPeriodic>(a, b, period));
 }
 
 // Where squared distances can be trusted.
@@ -121,19 +144,30 @@ template <class Real>
 struct Space {
   const Real* box = nullptr;
   int dim = 0;
-  bool cosine = false;
+  bool cosine = false, dot = false;
 
   Space() = default;
   JAXKNN_PORTABLE Space(const Search& s, int entry)
-      : box(s.box ? s.box.at<const Real>(s.batch, entry) : nullptr), dim(s.dim), cosine(s.cosine) {}
+      : box(s.box ? s.box.at<const Real>(s.batch, entry) : nullptr),
+        dim(s.dim),
+        cosine(s.cosine),
+        dot(s.dot) {}
+
+  // Calls `body` with a constant whose `value` is the Ruler.
+  template <class Body>
+  JAXKNN_PORTABLE void with_ruler(Body body) const {
+    if (dot) return body(std::integral_constant<Ruler, Ruler::kDot>{});
+    if (box) return body(std::integral_constant<Ruler, Ruler::kPeriodic>{});
+    body(std::integral_constant<Ruler, Ruler::kOpen>{});
+  }
 
   JAXKNN_PORTABLE Real period(int axis) const {
     return box && axis < dim ? box[axis] : kInfinity<Real>;
   }
 
   // Half the squared distance between unit vectors is one minus their cosine.
-  JAXKNN_PORTABLE Real distance(Real squared) const {
-    return cosine ? squared / 2 : std::sqrt(squared);
+  JAXKNN_PORTABLE Real distance(const Candidate<Real>& found) const {
+    return dot ? found.value() : cosine ? found.squared / 2 : std::sqrt(found.squared);
   }
 
   // Gives `write(axis, coordinate)` a point as the kernels hold it: wrapped into the box, or of

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "search/extremes.h"
+#include "search/filter.h"
+#include "search/images.h"
 #include "search/sampling.h"
 
 namespace jaxknn {
@@ -38,6 +40,13 @@ struct SpreadRecords {
   JAXKNN_PORTABLE void operator()(int cloud, int i) const {
     clouds[cloud].spread(records + int64_t{cloud} * clouds.count, i);
   }
+};
+
+// What brute force goes through.
+template <class Real>
+struct Scanned {
+  Cloud<Real> clouds;
+  const bool* is_left = nullptr;  // after a filter: for each entry and position of a query
 };
 
 // The trees, and each query's home in its own.
@@ -110,14 +119,24 @@ template <class Searched, class Points, class Real, class Device>
 void answer_queries(const Search& s, const Searched& searched, const Points& points,
                     const Cloud<Real>& queries, const Device& device) {
   device.neighbors(s, searched, queries);
-  // One minus a cosine is a square itself, so it underflows only where it should.
-  if (s.cosine) return;
+  // One minus a cosine is a square itself, and a product none, so they leave the range only where
+  // they should.
+  if (s.cosine || s.dot) return;
   device.for_each(s.batch.size, s.query_count, RedoExtremes<Real, Points>{s, points, queries});
+}
+
+template <class Device>
+void find_images(const Search& s, Arena& arena, const Device& device) {
+  const Crystals crystals(s, arena);
+  device.for_each(s.batch.size, s.cell_count, MakeLattices{crystals});
+  device.for_each(s.batch.size, s.point_count, WrapPoints{crystals});
+  device.images(crystals, build_trees<double, 3>(crystals.wrapped_search(), arena, device));
 }
 
 template <class Device>
 void run_search(const Search& s, Arena arena, const Device& device) {
   if (s.batch.size == 0) return;
+  if (s.task == Search::Task::kImages) return find_images(s, arena, device);
   with_point_type(s, [&](auto real, auto axes) {
     using Real = decltype(real);
     constexpr int kDim = decltype(axes)::value;
@@ -132,7 +151,13 @@ void run_search(const Search& s, Arena arena, const Device& device) {
     if (!s.use_tree()) {
       const auto clouds = copy_points<Real>(s, false, larger(s.dim, 3), arena, device);
       if (samples) return device.sample(s, clouds, SampleState<Real>(arena, s, clouds.pitch));
-      return answer_queries(s, clouds, clouds, queries_beside(clouds), device);
+      const Cloud<Real> queries = queries_beside(clouds);
+      Scanned<Real> scanned = {clouds};
+      if constexpr (Device::kHasFilter) {
+        if (const auto filter = Filter<Real>::if_wanted(s, clouds, queries, arena))
+          scanned.is_left = device.filter(*filter);
+      }
+      return answer_queries(s, scanned, clouds, queries, device);
     }
     const auto trees = build_trees<Real, kDim>(s, arena, device);
     if (samples) return device.sample(s, trees, SampleState<Real>(arena, s, trees.cloud.pitch));

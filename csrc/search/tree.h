@@ -140,12 +140,13 @@ struct Prospect {
 
   template <class Query>
   JAXKNN_PORTABLE static Prospect of_node(const Query& query, const Home& home, int level, int item,
-                                          const Real* box, uint32_t lowest, Real limit,
-                                          bool counts) {
+                                          const Real* box, uint32_t lowest, Real limit, bool counts,
+                                          int last) {
     const bool overlaps = home.overlaps(level, item);
     const Real near = query.bound(box);
     // The home leaf has been offered already.
-    const bool is_new = overlaps & (level > 0 || item != home.leaf);
+    const bool is_new =
+        overlaps & (level > 0 || item != home.leaf) & (static_cast<int>(lowest) <= last);
     Prospect result = {{is_new ? near : kInfinity<Real>, is_new ? lowest : kNoIndex}};
     if (counts) {
       const bool in_reach = overlaps & (near <= limit),

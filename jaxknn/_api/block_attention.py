@@ -55,19 +55,6 @@ def _indices(value: Any, query: jax.Array, key: jax.Array, size: tuple[int, int]
     return jnp.broadcast_to(indices, (*indices.shape[:-2], key_heads, slots))
 
 
-def _last_keys(offset: Any, queries: int, keys: int, query_block: int) -> jax.Array:
-    """The last key that the first query of each block sees."""
-    given = checks.integers(
-        "query_offset", jnp.asarray(keys - queries) if offset is None else offset
-    )
-    if given.dtype.itemsize >= 4:  # so that it does not wrap into range
-        xp = np if isinstance(given, np.ndarray) else jnp
-        given = xp.clip(given, max(np.iinfo(given.dtype).min, -MOST), MOST)
-    offsets = jnp.clip(jnp.asarray(given.astype(np.int32)), -queries, keys)[..., None]
-    firsts = jnp.arange(-(-queries // query_block), dtype=jnp.int32) * query_block
-    return offsets + jax.lax.expand_dims(firsts, range(offsets.ndim - 1))
-
-
 @checks_only_results
 @as_one_program
 def block_attention(
@@ -125,16 +112,18 @@ def block_attention(
         raise TypeError(f"causal is {checks.kind_of(causal)}; expected a bool.")
     if query_offset is not None and not causal:
         raise ValueError("query_offset is given, but places matter only with causal=True.")
+    geometry = BlockGeometry(rows.shape[-3], keys.shape[-3], size)
     arrays = {"block_indices": _indices(indices, rows, keys, size)}
     shapes = {name: (x.shape, 3) for name, x in inputs.items()}
     shapes["indices"] = np.shape(indices), 3
     if causal:
-        arrays["last_keys"] = _last_keys(query_offset, rows.shape[-3], keys.shape[-3], size[0])
-        shapes["query_offset"] = arrays["last_keys"].shape[:-1], 0
+        aligned = keys.shape[-3] - rows.shape[-3]
+        given = jnp.asarray(aligned) if query_offset is None else query_offset
+        offset = checks.clipped("query_offset", given, MOST)
+        arrays["last_keys"], shapes["query_offset"] = geometry.last_keys(offset), (offset.shape, 0)
     options = Options.checked(rows, soft_cap, sinks, dropout_rate, dropout_rng)
     batch = checks.batch(shapes | options.batch_shapes())
     inputs |= {"scale": checks.scale(scale, rows)} | options.seeds(batch + rows.shape[-3:-1])
-    geometry = BlockGeometry(rows.shape[-3], keys.shape[-3], size)
     pattern = Pattern(arrays, geometry, implementation == "kernel", options.hooks)
     found = options.with_sinks(fused.attention(pattern, inputs, implementation))
     return (found["output"], found["logsumexp"]) if return_logsumexp else found["output"]

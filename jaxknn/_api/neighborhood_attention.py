@@ -1,6 +1,5 @@
 """Fused attention over a sliding window."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,17 +11,22 @@ from jax.typing import ArrayLike
 
 from jaxknn import reference
 from jaxknn._api.options import Options
+from jaxknn._api.placement import Placement
 from jaxknn._base import checks
 from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.eager import as_one_program
 from jaxknn._base.types import Arrays, Shape, real_dtype
 from jaxknn._neighborhoods import grids
-from jaxknn._neighborhoods.windows import Window
-from jaxknn._ops import extra_keys, fused, halos
+from jaxknn._neighborhoods.windows import Window, axes_on
+from jaxknn._ops import halos, windows
 from jaxknn._runtime import sharding
+
+_MARKS = "key_mask", "segment_ids"
 
 
 def _position_bias(value: Any, window: Window, query: jax.Array) -> jax.Array:
+    if window.prefix:
+        raise ValueError("position_bias does not go with a prefix, whose keys lie at any distance.")
     bias = checks.floats("position_bias", value)
     expected = [query.shape[-2], *(2 * size - 1 for size in window.size)]
     if list(bias.shape) != expected:
@@ -36,15 +40,6 @@ def _position_bias(value: Any, window: Window, query: jax.Array) -> jax.Array:
         )
     bias = sharding.unsplit(bias, *range(1, bias.ndim))
     return bias.astype(real_dtype(query.dtype)).reshape(expected[0], -1)
-
-
-def _key_mask(value: Any, rank: int, key: jax.Array) -> jax.Array:
-    mask = checks.booleans("key_mask", value)
-    named = ("key", key.shape), ("key_mask", mask.shape)
-    if mask.ndim < rank:
-        raise checks.mismatch(*named, f"key_mask must be [..., *grid], with a grid of {rank} axes.")
-    grids.same_grid(*named, (key.shape[-2 - rank : -2], mask.shape[-rank:]))
-    return mask
 
 
 def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
@@ -65,26 +60,36 @@ def _extras(key: Any, value: Any, inputs: Arrays) -> Arrays:
     return extras
 
 
+def _check_grids(arrays: Arrays, rank: int, has_offset: bool) -> None:
+    query, key, value = ((name, x.shape) for name, x in arrays.items())
+    own = {name: x.shape[-2 - rank : -2] for name, x in arrays.items()}
+    if not has_offset:
+        remedy = " For fewer queries than keys, pass query_offset."
+        grids.same_grid(query, key, (own["query"], own["key"]), remedy)
+    elif any(jax.export.is_symbolic_dim(n) or not 0 < n < checks.MAX_AXIS for n in own["query"]):
+        raise ValueError(
+            f"query has shape {query[1]}; its grid's lengths must be known while tracing, 1 or "
+            "more, and below 2**30."
+        )
+    grids.same_grid(key, value, (own["key"], own["value"]))
+
+
 def _attend_in_window(
-    others: Arrays,
+    numbers: Arrays,
     hooks: reference.Hooks,
     implementation: checks.FusedImplementation,
     window: Window,
     on_grid: Arrays,
 ) -> Arrays:
-    pattern = grids.as_pattern("window", window, implementation == "kernel", on_grid["query"])
-    pattern = dataclasses.replace(pattern, hooks=hooks)
-    inputs = {name: pattern.flat_tokens(x) for name, x in on_grid.items()} | others
-    if "dropout_seeds" in inputs:
-        inputs["dropout_seeds"] = inputs["dropout_seeds"][..., 0]
-    if "key_mask" in inputs:
-        mask = sharding.unsplit(inputs.pop("key_mask")[..., 0, 0], -1)
-        pattern = dataclasses.replace(pattern, arrays={"key_mask": mask})
-    if "extra_key" in inputs:
-        found = extra_keys.attention(pattern, inputs)
-    else:
-        found = fused.attention(pattern, inputs, implementation)
-    return jax.tree.map(pattern.user_queries, _as_rows(found))
+    rank, key = len(window.size), on_grid["key"]
+    axes = axes_on(window, key.shape[-2 - rank : -2], f" of key {key.shape}")
+    grid = on_grid["query"].shape[-2 - rank : -2]
+    axes = tuple(axis._replace(queries=n) for axis, n in zip(axes, grid, strict=True))
+    inputs = {name: _flat(x.shape[-2 - rank : -2], x) for name, x in on_grid.items()} | numbers
+    inputs |= {k: x[..., 0] for k, x in inputs.items() if k == "dropout_seeds"}
+    inputs |= {k: sharding.unsplit(x[..., 0, 0], -1) for k, x in inputs.items() if k in _MARKS}
+    found = windows.attention(inputs, axes, window.prefix, hooks, implementation)
+    return {name: sharding.reshape(x, -3, -2, grid) for name, x in _as_rows(found).items()}
 
 
 def _as_rows(results: Arrays) -> Arrays:
@@ -115,6 +120,9 @@ def neighborhood_attention(
     *,
     position_bias: ArrayLike | None = None,
     key_mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    lengths: ArrayLike | Sequence[int] | None = None,
+    query_offset: ArrayLike | Sequence[int] | None = None,
     extra_key: ArrayLike | None = None,
     extra_value: ArrayLike | None = None,
     scale: ArrayLike | None = None,
@@ -137,7 +145,18 @@ def neighborhood_attention(
         is the key's position less the query's, in steps of the dilation, plus `size - 1`.
       key_mask: booleans, `[..., *grid]`, True where a key counts. What a hidden key and its value
         hold, even NaN, reaches nothing.
+      segment_ids: integers, `[..., *grid]`, for packed documents. A query sees only the keys with
+        its own id. No axis may shift at its borders. A negative id is padding, which sees nothing,
+        is seen by nothing, and may hold anything.
+      lengths: integers, `[..., axes]`, for grids of different sizes that are padded at their ends.
+        Windows shift or wrap at each entry's own border, and the tokens past it are padding. A
+        length that the window does not fit is refused, or if traced gives its entry NaN.
+      query_offset: for decoding and chunked prefill. Query `i` stands at place `i + query_offset`
+        of the key's grid, where windows, `key_mask` and `segment_ids` are defined, and its own grid
+        may be shorter. A query outside the key's grid is padding. It is an int or `[...]` for one
+        axis, else `[..., axes]`, and may be traced.
       extra_key: `[..., tokens, key_heads, dim]`, which every query sees in the same softmax.
+        For a sequence's own first tokens, use the window's `prefix` instead.
       extra_value: `[..., tokens, key_heads, value_dim]`.
       scale: a scalar, `dim ** -0.5` by default. It may be traced, and has a gradient.
       soft_cap: as for `knn_attention`, like `sinks`, `dropout_rate` and `dropout_rng`. The cap and
@@ -145,6 +164,7 @@ def neighborhood_attention(
       return_logsumexp: whether to return the log of each softmax's sum too.
       axis_name: inside `shard_map`, for each axis of the grid the mesh axis that it is split over,
         or `None`. Neighboring devices then exchange halos, and the result is the whole grid's.
+        It does not go with `lengths`, `query_offset` or a prefix.
       implementation: as for `knn_attention`.
 
     Returns:
@@ -158,49 +178,35 @@ def neighborhood_attention(
     query, key, value = arrays.values()
     checks.query_and_key(query, key)
     grid = query.shape[-2 - rank : -2]
-    grids.same_grid(("query", query.shape), ("key", key.shape), (grid, key.shape[-2 - rank : -2]))
-    grids.same_grid(
-        ("key", key.shape),
-        ("value", value.shape),
-        (key.shape[-2 - rank : -2], value.shape[-2 - rank : -2]),
-    )
+    _check_grids(arrays, rank, query_offset is not None)
     checks.key_and_value(("key", key), ("value", value), rank)
     extras = _extras(extra_key, extra_value, arrays)
     shapes = {
         name: (x.shape, 3 if name in extras else rank + 2) for name, x in (arrays | extras).items()
     }
-    mask = None if key_mask is None else _key_mask(key_mask, rank, key)
+    places = Placement.checked(window, key, key_mask, segment_ids, lengths, query_offset)
     options = Options.checked(query, soft_cap, sinks, dropout_rate, dropout_rng)
-    shapes |= {} if mask is None else {"key_mask": (mask.shape, rank)}
-    batch = checks.batch(shapes | options.batch_shapes())
+    batch = checks.batch(shapes | places.batch_shapes(rank) | options.batch_shapes())
+    frame = {name: x for name, x in places.arrays.items() if name not in _MARKS}
+    if axis_name is not None and (frame or window.prefix):
+        raise ValueError(
+            f"axis_name does not go with {next(iter(frame), 'a prefix')}. Shard the batch or the "
+            "heads instead."
+        )
     plan = halos.Halos.plan(window, grid, axis_name, f" of query {query.shape}")
 
     dtype = jnp.result_type(*arrays.values(), *extras.values())
-    query, key, value = (x.astype(dtype) for x in arrays.values())
-    numbers = {"scale": checks.scale(scale, query)}
+    numbers = {"scale": checks.scale(scale, query)} | frame
+    if places.valid is not None:  # costs no pass over the output
+        numbers["scale"] = jnp.where(places.valid, numbers["scale"], jnp.nan)
     if position_bias is not None:
         numbers["position_bias"] = _position_bias(position_bias, window, query)
-    on_grid = {"query": query, "key": key, "value": value}
-    on_grid |= {} if mask is None else {"key_mask": mask[..., None, None]}
-    extras = {name: x.astype(dtype) for name, x in extras.items() if x.shape[-3] > 0}
-    rows = *batch, *grid, query.shape[-2], 1
-    on_grid |= options.seeds(rows, [split.name for split in plan.splits])
-    if extras and "dropout_seeds" in on_grid:  # their slots follow the window's
-        seeds = _flat(grid, on_grid["dropout_seeds"])[..., 0]
-        extras["extra_seeds"] = reference.advanced(seeds, math.prod(window.size))
-
-    def attend(others: Arrays) -> Arrays:
-        in_window = functools.partial(_attend_in_window, others, options.hooks, implementation)
-        return plan.run(in_window, on_grid)
-
-    def add_extras(own: Arrays) -> Arrays:
-        inputs = numbers | extras | {"query": _flat(grid, query)}
-        return extra_keys.merge_into(own, inputs, options.hooks, implementation)
-
-    if extras and (axis_name is not None or implementation in ("steps", "reference")):
-        found = _on_flat_tokens(add_extras, attend(numbers), grid)
-    else:
-        found = attend(numbers | extras)
+    numbers |= {name: x.astype(dtype) for name, x in extras.items() if x.shape[-3] > 0}
+    on_grid = {name: x.astype(dtype) for name, x in arrays.items()}
+    on_grid |= {name: x[..., None, None] for name, x in places.arrays.items() if name in _MARKS}
+    on_grid |= options.seeds((*batch, *grid, query.shape[-2], 1), [x.name for x in plan.splits])
+    in_window = functools.partial(_attend_in_window, numbers, options.hooks, implementation)
+    found = plan.run(in_window, on_grid)
     if sinks is not None:
         found = _on_flat_tokens(options.with_sinks, found, grid)
     return (found["output"], found["logsumexp"][..., 0]) if return_logsumexp else found["output"]

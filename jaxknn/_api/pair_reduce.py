@@ -16,7 +16,6 @@ from jaxknn._base.debugging import checks_only_results
 from jaxknn._base.types import Shape
 from jaxknn._neighborhoods import grids, tables
 from jaxknn._neighborhoods.tables import Table
-from jaxknn._neighborhoods.windows import axes_on
 from jaxknn._ops import accumulators, chunks
 from jaxknn._ops.pair_functions import Problem, Rows
 from jaxknn._runtime import sharding
@@ -44,8 +43,8 @@ def _pattern(neighborhood: Any, keys: _Leaves) -> Pattern:
         if x.ndim < rank:
             raise ValueError(f"{name} has shape {x.shape}; expected {rank} leading axes of keys.")
         if kind is grids:
-            axes = axes_on(grids.as_window(neighborhood), x.shape[:rank], f" of {name} {x.shape}")
-            return Pattern({}, grids.GridGeometry(axes), strict=False)
+            window = grids.as_window(neighborhood)
+            return grids.on_grid(window, x.shape[:rank], f" of {name} {x.shape}", False)
         rows: Any = name, jax.ShapeDtypeStruct((x.shape[0], 1, 1), jnp.float32)
         pattern = tables.as_pattern("neighborhood", neighborhood, False, keys=rows)
     else:

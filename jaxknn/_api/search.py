@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxknn._api import search_checks
@@ -39,8 +40,9 @@ def _find(
     width: tuple[str, Any],
     exclude_self: bool,
     given: dict[str, Any],
-    cosine: bool,
     implementation: checks.Implementation,
+    metric: str = "euclidean",
+    causal: bool = False,
 ) -> Arrays:
     checks.implementation(implementation)
     k = checks.count(*width, search_checks.MAX_NEIGHBORS)
@@ -52,7 +54,9 @@ def _find(
         x = x | {"box": search_checks.length("box", given["box"], x["points"], per_axis=True)}
     varied = search_checks.varied(dtype, x["points"].shape[-1], **given)
     with exactly(x):
-        return searches.neighbors(x, varied, k, cosine, bool(exclude_self), dtype, implementation)
+        return searches.neighbors(
+            x, varied, k, metric, bool(exclude_self), causal, dtype, implementation
+        )
 
 
 @checks_only_results
@@ -65,7 +69,8 @@ def knn(
     query_segment_ids: ArrayLike | None = None,
     exclude_self: bool = False,
     box: Any = None,
-    metric: Literal["euclidean", "cosine"] = "euclidean",
+    metric: Literal["euclidean", "cosine", "dot"] = "euclidean",
+    causal: bool = False,
     implementation: checks.Implementation = None,
 ) -> Neighbors:
     """The `k` nearest points to each query, exactly: nearest first, and ties to the lower index.
@@ -83,25 +88,29 @@ def knn(
       exclude_self: whether to leave out each point's own index. A duplicate still counts.
       box: a number or `[dim]`, which makes space periodic; `inf` leaves an axis open. Points may
         lie outside it. It may be traced, and has a gradient.
-      metric: `"euclidean"`, or `"cosine"` for one minus the cosine, to which zero vectors are
-        invalid.
+      metric: `"euclidean"`; `"cosine"` for one minus the cosine, to which zero vectors are
+        invalid; or `"dot"` for minus the inner product, which finds the largest products.
+      causal: whether query `i` sees only the points up to `i + n - m`.
       implementation: `"kernel"`, `"reference"`, or `None` for the kernels wherever there are any.
 
     Returns:
       `distances` (float32, or float64 for 64-bit points with x64 on) and `indices` (int32), both
       `[..., m, k]`, with `2**60` and -1 where neighbors are missing. Distances are differentiable,
-      with gradient 0 at 0 and in those empty slots.
+      with gradient 0 in those empty slots, and at a Euclidean distance of 0.
     """
-    if metric not in ("euclidean", "cosine"):
-        raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'.")
-    if metric == "cosine" and box is not None:
-        raise ValueError("box is given with metric='cosine'; only Euclidean space can be periodic.")
-    cosine = metric == "cosine"
+    if metric not in ("euclidean", "cosine", "dot"):
+        raise ValueError(f"metric is {metric!r}; expected 'euclidean', 'cosine' or 'dot'.")
+    if metric != "euclidean" and box is not None:
+        raise ValueError(
+            f"box is given with metric={metric!r}; only Euclidean space can be periodic."
+        )
+    if not isinstance(causal, bool | np.bool_):
+        raise TypeError(f"causal is {checks.kind_of(causal)}; expected a bool.")
     x, dtype = search_checks.clouds(
-        points, segment_ids, queries, query_segment_ids, may_move=not cosine
+        points, segment_ids, queries, query_segment_ids, may_move=metric == "euclidean"
     )
     given = {"points": points, "queries": queries, "box": box}
-    found = _find(x, dtype, ("k", k), exclude_self, given, cosine, implementation)
+    found = _find(x, dtype, ("k", k), exclude_self, given, implementation, metric, bool(causal))
     return Neighbors(found["distances"], found["neighbors"])
 
 
@@ -133,14 +142,12 @@ def radius_neighbors(
     x, dtype = search_checks.clouds(points, segment_ids, queries, query_segment_ids)
     x["radius"] = search_checks.length("radius", radius, x["points"], per_axis=False)
     given = {"points": points, "queries": queries, "box": box}
-    found = _find(
-        x, dtype, ("max_neighbors", max_neighbors), exclude_self, given, False, implementation
-    )
+    found = _find(x, dtype, ("max_neighbors", max_neighbors), exclude_self, given, implementation)
     reach, sides = search_checks.known(radius), None if box is None else search_checks.known(box)
     if reach is not None and sides is not None and reach > sides.min() / 2:
         raise ValueError(
             f"radius is {radius}, more than half the box's shortest side, {sides.min():g}. Only "
-            "the nearest image of a point is found; repeat the points to fill a larger box."
+            "the nearest image of a point is found; periodic_neighbors finds them all."
         )
     return RadiusNeighbors(found["distances"], found["neighbors"], found["counts"])
 

@@ -15,14 +15,14 @@ MAX_NEIGHBORS = 2048
 _OWNERS = {"segment_ids": "points", "query_segment_ids": "queries"}
 
 
-def _reals(name: str, array: Any) -> Any:
+def reals(name: str, array: Any) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers.")
     return array
 
 
-def _points(name: str, value: Any) -> Any:
-    array = _reals(name, checks.array(name, value))
+def cloud(name: str, value: Any) -> Any:
+    array = reals(name, checks.array(name, value))
     if array.ndim < 2 or array.shape[-1] == 0:
         remedy = f" For points on a line, pass {name}[:, None]." * (array.ndim == 1)
         raise ValueError(
@@ -32,7 +32,7 @@ def _points(name: str, value: Any) -> Any:
     return array
 
 
-def _segment_ids(name: str, value: Any, count: int, source: str) -> Any:
+def segments(name: str, value: Any, count: int, source: str) -> Any:
     ids = checks.integers(name, value)
     if ids.shape[-1:] != (count,):
         raise ValueError(
@@ -59,10 +59,10 @@ def clouds(
 
     `samples` are their segment ids and their number. If `may_move`, only differences matter.
     """
-    given = {"points": _points("points", points)}
+    given = {"points": cloud("points", points)}
     if queries is not None:
         both_or_neither(segment_ids=segment_ids, query_segment_ids=query_segment_ids)
-        given["queries"] = _points("queries", queries)
+        given["queries"] = cloud("queries", queries)
         first, second = ((name, x.shape) for name, x in given.items())
         if first[1][-1] != second[1][-1]:
             raise checks.mismatch(first, second, "their dim (the last axis) must be equal.")
@@ -71,7 +71,7 @@ def clouds(
             "query_segment_ids is given without queries; the points' own are segment_ids."
         )
     ids = {
-        name: _segment_ids(name, value, given[owner].shape[-2], f"{owner} {given[owner].shape}")
+        name: segments(name, value, given[owner].shape[-2], f"{owner} {given[owner].shape}")
         for (name, owner), value in zip(
             _OWNERS.items(), (segment_ids, query_segment_ids), strict=True
         )
@@ -79,7 +79,7 @@ def clouds(
     }
     by_owner = {_OWNERS[name]: x for name, x in ids.items()}
     if samples:
-        ids["sample_segment_ids"] = _segment_ids("sample_segment_ids", *samples, "num_samples")
+        ids["sample_segment_ids"] = segments("sample_segment_ids", *samples, "num_samples")
     checks.batch({name: (x.shape, len(axes(name))) for name, x in (given | ids).items()})
     searches.within_limits(given | ids)
     x = coordinates.as_floats(given, by_owner, may_move) | coordinates.as_segments(ids)
@@ -96,7 +96,7 @@ def length(name: str, value: Any, points: jax.Array, per_axis: bool) -> jax.Arra
     value = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if checks.is_traced(x) else x, value)
     with exactly(points):
         is_list = isinstance(value, list | tuple)
-        given = _reals(name, jnp.asarray(value) if is_list else checks.array(name, value))
+        given = reals(name, jnp.asarray(value) if is_list else checks.array(name, value))
         shape = points.shape[-1:] if per_axis else ()
         if given.shape not in ((), shape):
             each = f", or one for each axis of points {points.shape}" * per_axis

@@ -72,6 +72,15 @@ def integers(name: str, value: Any) -> Any:
     return given
 
 
+def clipped(name: str, value: Any, bound: int) -> jax.Array:
+    """As int32, in which an integer that does not fit stands at `bound` and never wraps."""
+    given = integers(name, value)
+    if given.dtype.itemsize >= 4:
+        xp = np if isinstance(given, np.ndarray) else jnp
+        given = xp.clip(given, max(np.iinfo(given.dtype).min, -bound), bound)
+    return jnp.asarray(given.astype(np.int32))
+
+
 def indices(name: str, value: Any) -> jax.Array:
     """As int32, in which an index that does not fit is negative and never wraps into range."""
     given = integers(name, value)

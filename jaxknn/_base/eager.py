@@ -50,13 +50,20 @@ def as_one_program(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        offset = keywords.get("query_offset")
+        if type(offset) is int and abs(offset) < 2**31:  # or each token would compile anew
+            keywords["query_offset"] = np.int32(offset)
         leaves, tree = jax.tree.flatten((arguments, keywords), _is_list_of_numbers)
         settings, arrays = [], []
         for x in leaves:
             is_named = {name for name in _NUMBERS if type(x) is float and x is keywords.get(name)}
             is_setting = isinstance(x, str | int) or bool(is_named - {"scale"})
             is_key = isinstance(x, jax.Array) and x is keywords.get("dropout_rng")
-            if not (is_setting or is_named or is_key or _is_traceable(x)):
+            is_offset = x is keywords.get("query_offset") and getattr(x, "dtype", None) == np.int32
+            is_checked = x is keywords.get("lengths") and not isinstance(x, jax.core.Tracer)
+            if is_checked or not (
+                is_setting or is_named or is_key or is_offset or _is_traceable(x)
+            ):
                 return function(*arguments, **keywords)
             settings.append((type(x), x) if is_setting else None)
             arrays.append(None if is_setting else x)

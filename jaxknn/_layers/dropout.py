@@ -13,12 +13,12 @@ from jaxknn._base import checks
 from jaxknn._base.types import real_dtype
 
 
-def fused(attend: Callable[..., jax.Array], rate: float, random_key: jax.Array | None) -> jax.Array:
+def fused(attend: Callable[..., Any], rate: float, random_key: jax.Array | None) -> Any:
     """Without a key, nothing is dropped. The functions refuse a rate of 1, but Flax does not."""
     if random_key is None:
         return attend()
     if rate == 1:
-        return jnp.zeros_like(attend())
+        return jax.tree.map(jnp.zeros_like, attend())
     return attend(dropout_rate=float(rate), dropout_rng=random_key)
 
 

@@ -31,6 +31,12 @@ class BlockGeometry(Neighborhood):
     def describe(self) -> str:
         return f"blocks {self.block_size[0]} {self.block_size[1]} {self.runs}"
 
+    def last_keys(self, offset: jax.Array) -> jax.Array:
+        """The last key that the first query of each block sees, from that of query 0."""
+        size, offsets = self.block_size[0], jnp.clip(offset, -self.num_queries, self.num_keys)
+        firsts = jnp.arange(-(-self.num_queries // size), dtype=jnp.int32) * size
+        return offsets[..., None] + jax.lax.expand_dims(firsts, range(offset.ndim))
+
     def pair_shape(self, arrays: Arrays) -> Shape:
         return self.num_queries, arrays["block_indices"].shape[-1] * self.block_size[1]
 

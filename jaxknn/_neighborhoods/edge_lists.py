@@ -205,6 +205,7 @@ class Edges:
 
     @property
     def receivers(self) -> jax.Array:
+        """Like `senders`."""
         return self._arrays["receivers"]
 
     @property

@@ -9,12 +9,15 @@ import jax
 from jaxknn import reference
 from jaxknn._base import checks
 from jaxknn._base.types import Arrays, Named, Shape
+from jaxknn._neighborhoods import tables
 from jaxknn._neighborhoods.windows import Window, axes_on
 from jaxknn._runtime.geometry import Geometry, Join, Neighborhood, Pattern
 
 
 @dataclasses.dataclass(frozen=True)
 class GridGeometry(Neighborhood):
+    """Its arrays, if any, are labels and frames: see csrc/geometry/window.h."""
+
     axes: tuple[reference.Axis, ...]
 
     @property
@@ -23,7 +26,8 @@ class GridGeometry(Neighborhood):
 
     def describe(self) -> str:
         axes = (reference.Axis(1, 1, 1),) * (3 - len(self.axes)) + self.axes
-        return " ".join(["window", *(str(int(number)) for axis in axes for number in axis)])
+        numbers = (int(x or 0) for axis in axes for x in axis._replace(before=axis.keys_before))
+        return " ".join(["window", *map(str, numbers)])
 
     def pair_shape(self, arrays: Arrays) -> Shape:
         return math.prod(self.query_axes(arrays)), math.prod(axis.size for axis in self.axes)
@@ -35,14 +39,14 @@ class GridGeometry(Neighborhood):
         return *self.query_axes(arrays), self.pair_shape(arrays)[1]
 
     def joined(self, arrays: Arrays, count: Any, join: Join) -> tuple[Geometry, Arrays] | None:
-        """Only extra keys can outnumber the queries, and every query sees all of those."""
+        """With no frame only extra keys can outnumber the queries, which see all of them."""
         first = self.axes[0]
-        if first.keys <= first.queries or jax.export.is_symbolic_dim(count):
+        if first.keys <= first.queries or "frames" in arrays or jax.export.is_symbolic_dim(count):
             return None
         return GridGeometry((first._replace(queries=count * first.queries),)), {}
 
     def reference(self, arrays: Arrays) -> reference.WindowNeighbors:
-        return reference.WindowNeighbors(self.axes, arrays.get("key_mask"))
+        return reference.WindowNeighbors(self.axes, arrays)
 
 
 def as_window(window: Any) -> Window:
@@ -50,14 +54,17 @@ def as_window(window: Any) -> Window:
 
 
 def same_grid(
-    first: tuple[str, Shape], second: tuple[str, Shape], grids: tuple[Shape, Shape]
+    first: tuple[str, Shape],
+    second: tuple[str, Shape],
+    grids: tuple[Shape, Shape],
+    remedy: str = "",
 ) -> None:
     for axis, (one, other) in enumerate(zip(*grids, strict=True)):
         if one != other:
             rule = (
                 f"their grids must be equal, but on axis {axis} the lengths are {one} and {other}."
             )
-            raise checks.mismatch(first, second, rule)
+            raise checks.mismatch(first, second, rule + remedy)
 
 
 def as_pattern(
@@ -81,7 +88,15 @@ def as_pattern(
     grid = first[1][-2 - rank : -2]
     if pairs:
         source = first if others else (f"{name} (a window)", window.size)
-        checks.pairs(pairs, (*grid, math.prod(window.size)), source)
+        checks.pairs(pairs, (*grid, math.prod(window.size) + window.prefix), source)
     for other in others:
         same_grid(first, other, (grid, other[1][-2 - rank : -2]))
-    return Pattern({}, GridGeometry(axes_on(window, grid, f" of {first[0]} {first[1]}")), strict)
+    return on_grid(window, grid, f" of {first[0]} {first[1]}", strict)
+
+
+def on_grid(window: Window, grid: Shape, source: str, strict: bool) -> Pattern:
+    """For the steps, to which a window with a prefix is its table."""
+    axes = axes_on(window, grid, source)
+    if window.prefix:
+        return tables.of_indices(window.indices(grid), grid[0], strict)
+    return Pattern({}, GridGeometry(axes), strict)

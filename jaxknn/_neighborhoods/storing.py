@@ -12,16 +12,25 @@ import numpy as np
 _STAMP = b"2 "  # an exported function holds a neighborhood's private leaves
 
 
+def _packed(x: Any) -> Any:
+    """Flax packs arrays and strings, but no tuples."""
+    if isinstance(x, tuple) and not all(isinstance(each, int) for each in x):
+        return json.dumps(x)
+    return np.asarray(x) if isinstance(x, int | tuple) else x
+
+
 def _state(neighborhood: Any) -> dict[str, Any]:
-    """Flax packs arrays but no tuples, so the static arguments become arrays too."""
-    arguments = neighborhood._arguments().items()
-    return {name: np.asarray(x) if isinstance(x, int | tuple) else x for name, x in arguments}
+    return {name: _packed(x) for name, x in neighborhood._arguments().items()}
 
 
 def _restore(target: Any, state: dict[str, Any]) -> Any:
     static = {name for name, x in target._arguments().items() if isinstance(x, int | tuple)}
+
+    def unpacked(x: Any) -> Any:
+        return json.loads(x) if isinstance(x, str) else np.asarray(x).tolist()
+
     return getattr(target, "_rebuilt_like", type(target))(
-        **{k: np.asarray(x).tolist() if k in static else x for k, x in state.items()}
+        **{k: unpacked(x) if k in static else x for k, x in state.items()}
     )
 
 

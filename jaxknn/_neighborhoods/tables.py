@@ -82,8 +82,8 @@ def _transpose_definition(pattern: Pattern, x: Arrays) -> Arrays:
 _TRANSPOSE = Operation("transpose", _transpose_definition)
 
 
-def of_indices(indices: jax.Array, num_keys: int) -> Pattern:
-    return Pattern({"indices": indices}, _TableGeometry(num_keys), strict=False)
+def of_indices(indices: jax.Array, num_keys: int, strict: bool = False) -> Pattern:
+    return Pattern({"indices": indices}, _TableGeometry(num_keys), strict)
 
 
 def sort_by_key(indices: jax.Array, num_keys: int) -> tuple[jax.Array, jax.Array]:
@@ -154,10 +154,10 @@ class Table:
     def tiled(self) -> "Table":
         """The same table, on which `knn_attention` uses a GPU's tensor cores.
 
-        It also holds the keys that each tile of 32 or 64 consecutive queries sees, and the reverse,
-        in up to 24 bytes a slot. That pays where such queries share keys, as those of a cloud in
-        Morton order do, and the table is used many times. It is right for any indices, and may be
-        built inside or outside `jit`.
+        It also holds the keys that each tile of 32 to 128 consecutive queries sees, and the
+        reverse, in up to 40 bytes a slot. That pays where such queries share keys, as those of a
+        cloud in Morton order do, and the table is used many times. It is right for any indices, and
+        may be built inside or outside `jit`.
         """
         if "unions" in self._arrays:
             return self

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jaxknn._base.types import Arrays, Shape
 from jaxknn._neighborhoods import seals
 
-_WORD_BITS = 32
+_WORD_BITS, _PATCH = 32, 16
 # (a table's indices, its number of keys) -> each key's range in the stable order, and that order
 Sort = Callable[[jax.Array, int], tuple[jax.Array, jax.Array]]
 
 
 def _mask_words(slots: Any) -> int:
-    """Long rows overlap enough for tiles of 64."""
-    return 1 if jax.export.is_symbolic_dim(slots) or slots < 128 else 2
+    """Long rows overlap enough for tiles of 64 or 128."""
+    return 1 if jax.export.is_symbolic_dim(slots) or slots < 128 else 2 if slots < 512 else 4
 
 
 def _tiles(tokens: Any, slots: Any) -> Any:
@@ -32,7 +32,7 @@ def length(table: Shape, keys: Any) -> Any:
 
 
 def _take(x: jax.Array, order: jax.Array) -> jax.Array:
-    return x.at[order].get(mode="promise_in_bounds")
+    return x.at[..., order].get(mode="promise_in_bounds")
 
 
 def _sums_before(x: jax.Array) -> jax.Array:
@@ -40,26 +40,45 @@ def _sums_before(x: jax.Array) -> jax.Array:
     return jnp.cumsum(jnp.pad(x, (1, 0)), dtype=jnp.int32)
 
 
+def _by_patches(tiles: jax.Array, masks: jax.Array, count: int, sort: Sort) -> jax.Array:
+    """An order in which a tile's tokens that the same warps meet are neighbors, so that the other
+    warps can skip them. As in a Gray code, each next set of warps differs by one."""
+    rank, parity = tiles, jnp.zeros_like(tiles)
+    for word in masks:
+        for half in word << _PATCH, word >> _PATCH:
+            parity ^= (half != 0).astype(jnp.int32)
+            rank = 2 * rank + parity
+    return sort(rank[:, None], count * 4 ** len(masks))[1]
+
+
 def _of_side(
     own: jax.Array, other: jax.Array, tokens: int, slots: int, sort: Sort
 ) -> list[jax.Array]:
     """From the pairs in the order of `other` and then `own`, which is -1 in an empty slot."""
-    words = _mask_words(slots)
+    words, tiles, pairs = _mask_words(slots), _tiles(tokens, slots), own.size
     size = _WORD_BITS * words
-    bounds, order = sort(own[:, None] // size, _tiles(tokens, slots))
+    bounds, order = sort(own[:, None] // size, tiles)
     own, other = _take(own, order), _take(other, order)
     last_own, last_other = (jnp.pad(x, (1, 0), constant_values=-1)[:-1] for x in (own, other))
     # A repeated pair needs a second bit, and so lists its token again.
     is_new = (other != last_other) | (own // size != last_own // size) | (own == last_own)
-    is_new &= own >= 0
-    listed, past = _sums_before(is_new), own.size + 1
-    places, positions = jnp.where(is_new, listed[:-1], past), jnp.arange(own.size, dtype=jnp.int32)
-    starts = jnp.full(past, bounds[-1]).at[places].set(positions, mode="drop")
-    # Differences of running sums, which may wrap. A scatter's additions would wait for each other.
-    bits = jnp.int32(1) << own % _WORD_BITS
-    masks = (jnp.where(own // _WORD_BITS % words == word, bits, 0) for word in range(words))
-    masks = (jnp.diff(_take(_sums_before(x), starts)) for x in masks)
-    return [_take(listed, bounds), other.take(starts[:-1], mode="clip"), *masks]
+    listed = _sums_before(is_new & (own >= 0))
+
+    def places(wanted: jax.Array) -> jax.Array:
+        return jnp.where(wanted & (own >= 0), listed[1:] - 1, pairs)
+
+    found, tile_of = (
+        jnp.full_like(own, -1).at[places(is_new)].set(x, mode="drop") for x in (other, own // size)
+    )
+    # A word is a difference of running sums, which may wrap. Adding up its bits would be a queue.
+    sums = _sums_before(jnp.int32(1) << own % _WORD_BITS)
+    opens = is_new | (own // _WORD_BITS != last_own // _WORD_BITS)
+    closes = jnp.pad(opens[1:], (0, 1), constant_values=True)
+    ends = jnp.where(closes, sums[1:], 0) - jnp.where(opens, sums[:-1], 0)
+    masks = jnp.zeros((words, pairs), jnp.int32)
+    masks = masks.at[own // _WORD_BITS % words, places(opens | closes)].add(ends, mode="drop")
+    order = _by_patches(tile_of, masks, tiles, sort)
+    return [_take(listed, bounds), _take(found, order), _take(masks, order).ravel()]
 
 
 def build(arrays: Arrays, num_keys: int, sort: Sort) -> Arrays:

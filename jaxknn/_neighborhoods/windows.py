@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,14 +16,26 @@ from jaxknn._neighborhoods import storing
 from jaxknn.reference import window as definition
 
 
-def _positive(name: str, value: Any) -> int:
+def _whole(name: str, value: Any, least: int = 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        number = 0
-    if number < 1 or isinstance(value, bool):
-        raise ValueError(f"{name} is {value!r}; expected an int, 1 or more, known while tracing.")
+        number = -1
+    if number < least or isinstance(value, bool):
+        raise ValueError(
+            f"{name} is {value!r}; expected an int, {least} or more, known while tracing."
+        )
     return number
+
+
+def _border(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value in ("shift", "clip")):
+        raise ValueError(f'{name} is {value!r}; expected "shift" or "clip".')
+    return value
+
+
+def _before(name: str, value: Any) -> int | None:
+    return None if value is None else _whole(name, value, 0)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -47,6 +59,12 @@ class Window:
       causal: whether the window ends at the query. Near the start it then has empty slots.
       periodic: whether the axis wraps around. Such an axis is not causal, and its length is a
         multiple of `stride * dilation`.
+      border: `"shift"`, or `"clip"` to keep the window in place, with empty slots past the ends. A
+        clipped or causal axis may be shorter than `size * dilation`; no other may.
+      before: how many keys precede the query, from 0 to `size - 1`; by default `size // 2`. It
+        needs stride 1, and a clipped or periodic axis that is not causal.
+      prefix: one int, for a causal window on one axis with no stride or dilation. A query also sees
+        this many first keys once its window has left them behind, in further slots.
     """
 
     size: tuple[int, ...]
@@ -54,6 +72,9 @@ class Window:
     stride: tuple[int, ...]
     causal: tuple[bool, ...]
     periodic: tuple[bool, ...]
+    border: tuple[str, ...]
+    before: tuple[int | None, ...]
+    prefix: int
 
     def __init__(
         self,
@@ -63,6 +84,9 @@ class Window:
         stride: int | Sequence[int] = 1,
         causal: bool | Sequence[bool] = False,
         periodic: bool | Sequence[bool] = False,
+        border: str | Sequence[str] = "shift",
+        before: int | Sequence[int | None] | None = None,
+        prefix: int = 0,
     ) -> None:
         if not isinstance(size, tuple | list) or not 1 <= len(size) <= 3:
             remedy = f" Write ({size},) or ({size}, {size})." if isinstance(size, int) else ""
@@ -70,28 +94,55 @@ class Window:
                 f"The window's size is {size!r:.80}; expected a tuple or list of 1 to 3 ints, one "
                 f"for each axis of the grid.{remedy}"
             )
-        given = dict(size=size, dilation=dilation, stride=stride, causal=causal, periodic=periodic)  # noqa: C408
-        for name, value in given.items():
+        given: dict[str, tuple[Any, Callable[[str, Any], Any]]] = {
+            "size": (size, _whole),
+            "dilation": (dilation, _whole),
+            "stride": (stride, _whole),
+            "causal": (causal, _flag),
+            "periodic": (periodic, _flag),
+            "border": (border, _border),
+            "before": (before, _before),
+        }
+        for name, (value, check) in given.items():
             values = value if isinstance(value, tuple | list) else [value] * len(size)
             if len(values) != len(size):
                 raise ValueError(
                     f"{name} is {value!r}; expected one value, or one for each of the {len(size)} "
                     f"axes of size {size}."
                 )
-            check = _flag if name in ("causal", "periodic") else _positive
             checked = tuple(check(f"{name} on axis {axis}", x) for axis, x in enumerate(values))
             object.__setattr__(self, name, checked)
-        for axis, (extent, step) in enumerate(zip(self.size, self.stride, strict=True)):
-            if step > extent:
-                raise ValueError(
-                    f"stride on axis {axis} is {step}; expected at most size, {extent}."
-                )
-            if self.causal[axis] and self.periodic[axis]:
-                raise ValueError(f"Axis {axis} is both causal and periodic; it can be only one.")
-        checks.within_limit(
-            f"The number of slots in {self.size}", math.prod(self.size), checks.MAX_SLOTS
-        )
+        object.__setattr__(self, "prefix", _whole("prefix", prefix, 0))
+        for axis in range(len(size)):
+            self._check_axis(axis)
+        if self.prefix and (self.causal, self.stride, self.dilation) != ((True,), (1,), (1,)):
+            raise ValueError(
+                f"prefix is {prefix}, but needs a causal window on one axis, with no stride or "
+                "dilation. For other tokens that every query sees, pass extra_key."
+            )
+        slots = math.prod(self.size) + self.prefix
+        checks.within_limit(f"The number of slots in {self.size}", slots, checks.MAX_SLOTS)
         storing.tell_flax(Window)
+
+    def _check_axis(self, axis: int) -> None:
+        size, stride, before = self.size[axis], self.stride[axis], self.before[axis]
+        causal, periodic, clips = (
+            self.causal[axis],
+            self.periodic[axis],
+            self.border[axis] == "clip",
+        )
+        if stride > size:
+            raise ValueError(f"stride on axis {axis} is {stride}; expected at most size, {size}.")
+        if periodic and (causal or clips):
+            other = "causal" if causal else "clipped"
+            raise ValueError(f"Axis {axis} is both {other} and periodic; it can be only one.")
+        if before is not None and before >= size:
+            raise ValueError(f"before on axis {axis} is {before}; expected less than size, {size}.")
+        if before is not None and (stride > 1 or causal or not (clips or periodic)):
+            raise ValueError(
+                f"before on axis {axis} is {before}, but needs stride 1, and an axis that is not "
+                'causal and has border="clip" or is periodic.'
+            )
 
     def _arguments(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -101,10 +152,12 @@ class Window:
 
     def indices(self, grid: Sequence[int]) -> jax.Array:
         """`[*grid, slots]`: each slot's key in the flattened grid, or -1 where it is empty."""
-        return definition.key_indices(axes_on(self, grid)).reshape(*grid, -1)
+        return definition.key_indices(axes_on(self, grid), {}, self.prefix).reshape(*grid, -1)
 
     def bias_indices(self, grid: Sequence[int]) -> jax.Array:
         """`[*grid, slots]`: each slot's place in one head's flattened `position_bias`."""
+        if self.prefix:
+            raise ValueError("A window with a prefix has no position bias.")
         return definition.bias_indices(axes_on(self, grid)).reshape(*grid, -1)
 
 
@@ -116,22 +169,44 @@ def axes_on(window: Window, grid: Any, source: str = "") -> tuple[reference.Axis
     if not isinstance(grid, tuple | list) or len(grid) != len(window.size):
         raise ValueError(f"grid is {grid!r}; expected one length for each axis of {window.size}.")
     axes = []
-    for number, (length, *rest) in enumerate(zip(grid, *dataclasses.astuple(window), strict=True)):
+    each = zip(grid, *dataclasses.astuple(window)[:-1], strict=True)
+    for number, (length, size, dilation, stride, causal, periodic, border, before) in enumerate(
+        each
+    ):
         where = f"Axis {number} of the grid {tuple(grid)}{source} has length {length}"
         if jax.export.is_symbolic_dim(length):
             raise ValueError(f"{where}; a grid's lengths must be known while tracing.")
         length = checks.count(f"The length of axis {number}{source}", length, checks.MAX_AXIS)
-        axis = reference.Axis(length, length, *rest)
-        if axis.size * axis.dilation > length:
-            raise ValueError(
-                f"{where}, less than the window's size * dilation, {axis.size} * {axis.dilation} = "
-                f"{axis.size * axis.dilation}. Use a smaller window, or pad the grid."
-            )
-        if axis.periodic and length % (axis.stride * axis.dilation) != 0:
-            raise ValueError(
-                f"{where}; being periodic, it must be a multiple of stride * dilation, "
-                f"{axis.stride} * {axis.dilation} = {axis.stride * axis.dilation}."
-            )
-        axes.append(axis)
+        clipped = border == "clip" and not causal
+        axis = reference.Axis(
+            length, length, size, dilation, stride, causal, periodic, clipped, before
+        )
+        if length == 0:
+            raise ValueError(f"{where}; expected 1 or more.")
+        check_length(axis, length, where)
+        # Any larger dilation leaves each token alone in its group too.
+        axes.append(axis._replace(dilation=min(dilation, length)))
     checks.within_limit(f"The number of tokens in the grid {tuple(grid)}", math.prod(grid))
     return tuple(axes)
+
+
+def length_rule(axis: reference.Axis) -> tuple[int, int]:
+    """The least length that the window takes, and what it must be a multiple of."""
+    least = 1 if axis.causal or axis.clipped else axis.size * axis.dilation
+    return least, axis.stride * axis.dilation if axis.periodic else 1
+
+
+def check_length(axis: reference.Axis, length: int, where: str) -> None:
+    least, unit = length_rule(axis)
+    if length < least:
+        raise ValueError(
+            f"{where}, less than the window's size * dilation, {axis.size} * {axis.dilation} = "
+            f"{least}. Use a smaller window"
+            + ', border="clip",' * (not axis.periodic)
+            + " or pad the grid."
+        )
+    if length % unit != 0:
+        raise ValueError(
+            f"{where}; being periodic, it must be a multiple of stride * dilation, "
+            f"{axis.stride} * {axis.dilation} = {unit}."
+        )

@@ -34,33 +34,33 @@ def _exact_vectors(x: Arrays) -> Arrays:
     return {"vectors": vectors.astype(dtype), "images": turns.astype(dtype)}
 
 
-def _recompute(cosine: bool, x: Arrays) -> Arrays:
+def _recompute(metric: str, x: Arrays) -> Arrays:
     own, others, box = _ends(x)
     if "vectors" in x:  # then the others are displacements
         moved = own - others - (0 if box is None else x["images"] * box)
         lengths = reference.length(x["vectors"] + moved)
     else:
-        lengths = reference.distance(own, others, box, cosine)
+        lengths = reference.distance(own, others, box, metric)
     return {"distances": jnp.where(_counts(x), lengths, 0)}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivatives(cosine: bool, found: Arrays, varied: Arrays) -> jax.Array:
+def _with_derivatives(metric: str, found: Arrays, varied: Arrays) -> jax.Array:
     return found["distances"]
 
 
 @_with_derivatives.defjvp
-def _jvp(cosine: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _jvp(metric: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     found, varied = primals
 
     def recompute(varied: Arrays) -> jax.Array:
-        function = functools.partial(_recompute, cosine)
+        function = functools.partial(_recompute, metric)
         return sharding.automatic(function, found | varied, "queries" in varied)["distances"]
 
-    return _with_derivatives(cosine, *primals), jax.jvp(recompute, (varied,), (tangents[1],))[1]
+    return _with_derivatives(metric, *primals), jax.jvp(recompute, (varied,), (tangents[1],))[1]
 
 
-def differentiable(found: Arrays, searched: Arrays, given: Arrays, cosine: bool) -> jax.Array:
+def differentiable(found: Arrays, searched: Arrays, given: Arrays, metric: str) -> jax.Array:
     """The distances, as a function of the caller's float arrays, which are `given` in their dtype.
 
     What was `searched` may be float64 with x64 off, where JAX cannot transpose. So those pairs'
@@ -71,7 +71,7 @@ def differentiable(found: Arrays, searched: Arrays, given: Arrays, cosine: bool)
     searched = {name: searched[name] for name in _VARIED if name in searched}
     if not given or searched["points"].shape[-2] == 0:
         return found["distances"]
-    if cosine or searched["points"].dtype == dtype:
+    if metric != "euclidean" or searched["points"].dtype == dtype:
         varied = {name: x.astype(dtype) for name, x in searched.items()} | given
     else:
         found |= sharding.automatic(_exact_vectors, found | searched, "queries" in searched)
@@ -80,4 +80,4 @@ def differentiable(found: Arrays, searched: Arrays, given: Arrays, cosine: bool)
             finite = jnp.where(jnp.isfinite(x), x, 0)  # an open axis's box is not
             varied[name] = finite - jax.lax.stop_gradient(finite)
     arrays = sharding.vary_alike(with_equal_rank(found | varied))
-    return _with_derivatives(cosine, {k: arrays[k] for k in found}, {k: arrays[k] for k in varied})
+    return _with_derivatives(metric, {k: arrays[k] for k in found}, {k: arrays[k] for k in varied})

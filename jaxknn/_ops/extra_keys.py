@@ -100,13 +100,11 @@ def merge(parts: list[Arrays]) -> Arrays:
     }
 
 
-def merge_into(
-    own: Arrays, x: Arrays, hooks: reference.Hooks, implementation: FusedImplementation
-) -> Arrays:
-    """Adds the extra keys to any attention. JAX differentiates the merge."""
+def alone(x: Arrays, hooks: reference.Hooks, implementation: FusedImplementation) -> Arrays:
+    """The extra keys' part, for a merge that JAX differentiates."""
     runs = _Runs(x)
     pattern = runs.pattern(implementation == "kernel", hooks)
-    return merge([own, runs.joined(fused.attention(pattern, runs.operands(), implementation))])
+    return runs.joined(fused.attention(pattern, runs.operands(), implementation))
 
 
 def _window_alone(x: Arrays) -> Arrays:

@@ -124,9 +124,9 @@ def _halo_lengths(axis: reference.Axis, own: int, where: str) -> tuple[int, int,
             f"{where}; that must be a multiple of stride * dilation, {axis.stride} * "
             f"{axis.dilation} = {unit}."
         )
-    before = axis.size - axis.stride if axis.causal else axis.size // 2 - axis.stride // 2
+    before = axis.size - axis.stride if axis.causal else axis.keys_before - axis.stride // 2
     reach = [before, axis.size - axis.stride - before]
-    if not axis.causal and not axis.periodic:  # a window at a border shifts inwards
+    if not (axis.causal or axis.periodic or axis.clipped):  # a window at a border shifts inwards
         reach = [max(x, axis.size - own // axis.dilation) for x in reach]
     before, after = (-(-x // axis.stride) * unit for x in reach)
     if max(before, after) > own:
@@ -160,8 +160,11 @@ class Halos:
                 splits.append(
                     _Split(number - len(grid) - 2, name, shards, axis.periodic, own, *lengths)
                 )
-        periodic = [x and count == 1 for x, count in zip(window.periodic, counts, strict=True)]
-        return cls(dataclasses.replace(window, periodic=tuple(periodic)), tuple(splits))
+        # The halos do the wrapping of a periodic axis that is split.
+        opened = {len(grid) + 2 + split.axis for split in splits if split.periodic}
+        periodic = tuple(x and i not in opened for i, x in enumerate(window.periodic))
+        border = tuple("clip" if i in opened else x for i, x in enumerate(window.border))
+        return cls(dataclasses.replace(window, periodic=periodic, border=border), tuple(splits))
 
     def run(self, attend: Callable[[Window, Arrays], Arrays], arrays: Arrays) -> Arrays:
         """`attend` on this device's part of the whole grid. Two axes follow every array's grid."""

@@ -19,7 +19,7 @@ from jaxknn._runtime.schema import batch_shape, with_equal_rank
 from jaxknn.reference import search as reference
 
 MAX_POINTS = 2**30  # in the whole batch
-# "tree" or "brute_force", for tests. The kernels choose by default.
+# "tree", "brute_force" or "filter", for tests. The kernels choose by default.
 forced_method = jax.make_user_context("")
 
 
@@ -31,21 +31,24 @@ def within_limits(x: dict[str, Any]) -> None:
         )
     own = batch_shape({name: x[name] for name in x.keys() & {"points", "segment_ids", "box"}})
     # Either the whole batch shares one cloud, or each entry gets its own.
-    shape = own if math.prod(own) == 1 else batch_shape(x)
+    shape = own if math.prod(own) == 1 and "cells" not in x else batch_shape(x)
     count = math.prod(shape) * x["points"].shape[-2]
     checks.within_limit(f"The number of points in the batch {shape}", count, MAX_POINTS)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Options(Geometry):
+class Options(Geometry):
     width: int
-    cosine: bool = False
+    metric: str = "euclidean"
     exclude_self: bool = False
+    narrow: bool = False  # whether images count and rank by distances in float32
     method: str = dataclasses.field(default_factory=lambda: forced_method.value)
     has_separate_queries = True
 
     def describe(self) -> str:
-        return " ".join([self.method, *(k for k in ("cosine", "exclude_self") if getattr(self, k))])
+        return " ".join(
+            [self.method, self.metric, *(k for k in ("exclude_self", "narrow") if getattr(self, k))]
+        )
 
     def lengths(self, operands: Arrays) -> dict[str, Any]:
         within_limits(operands)
@@ -53,7 +56,7 @@ class _Options(Geometry):
         return {"queries": queries, "slots": self.width, "samples": self.width}
 
 
-def _each_cloud(function: Callable[[Arrays], Arrays], x: Arrays) -> Arrays:
+def each_cloud(function: Callable[[Arrays], Arrays], x: Arrays) -> Arrays:
     """Maps a function of one cloud over the batch axes, which broadcast."""
     batch = batch_shape(x)
     for _ in batch:
@@ -63,17 +66,17 @@ def _each_cloud(function: Callable[[Arrays], Arrays], x: Arrays) -> Arrays:
 
 def _neighbors_definition(pattern: Pattern, x: Arrays, **_: Any) -> Arrays:
     given = pattern.geometry
-    return _each_cloud(
-        lambda x: reference.neighbors(x, given.width, given.cosine, given.exclude_self), x
+    return each_cloud(
+        lambda x: reference.neighbors(x, given.width, given.metric, given.exclude_self), x
     )
 
 
 def _sample_definition(pattern: Pattern, x: Arrays, **_: Any) -> Arrays:
-    return _each_cloud(lambda x: {"samples": reference.sample(x, pattern.geometry.width)}, x)
+    return each_cloud(lambda x: {"samples": reference.sample(x, pattern.geometry.width)}, x)
 
 
 def _order_definition(pattern: Pattern, x: Arrays, **_: Any) -> Arrays:
-    return _each_cloud(lambda x: {"order": reference.order(x)}, x)
+    return each_cloud(lambda x: {"order": reference.order(x)}, x)
 
 
 _NEIGHBORS = Operation("neighbors", _neighbors_definition)
@@ -81,12 +84,14 @@ _SAMPLE = Operation("sample", _sample_definition)
 _ORDER = Operation("order", _order_definition)
 
 
-def _run(operation: Operation, x: Arrays, options: _Options, implementation: str | None) -> Arrays:
+def run(operation: Operation, x: Arrays, options: Options, implementation: str | None) -> Arrays:
     pattern = Pattern({}, options, implementation == "kernel")
     x = sharding.vary_alike(with_equal_rank(x))
     if implementation == "reference":
         return pattern.plainly(operation.definition, x)
-    return operation(pattern, x, wanted=frozenset(["counts"] * ("radius" in x)))
+    return operation(
+        pattern, x, wanted=frozenset(["counts", "shifts", "vectors"] * ("radius" in x))
+    )
 
 
 def _before_rounding(radius: jax.Array, dtype: Any) -> jax.Array:
@@ -117,22 +122,26 @@ def _flag_lost_images(x: Arrays, found: Arrays) -> Arrays:
     }
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 7))
+@functools.partial(jax.jit, static_argnums=range(2, 8))
 def neighbors(
     x: Arrays,
     varied: Arrays,
     k: int,
-    cosine: bool,
+    metric: str,
     exclude_self: bool,
+    causal: bool,
     dtype: Any,
     implementation: str | None,
 ) -> Arrays:
     """`x` has no tangents. `varied` are the arguments that may, in `dtype`."""
+    if causal:  # an operand, so that devices can share the queries out
+        count, queries = x["points"].shape[-2], x.get("queries", x["points"]).shape[-2]
+        x = x | {"last_points": jnp.arange(queries, dtype=jnp.int32) + jnp.int32(count - queries)}
     x = sharding.vary_alike(with_equal_rank(x))
     reach = {"radius": _before_rounding(x["radius"], dtype)} if "radius" in x else {}
-    found = _run(_NEIGHBORS, x | reach, _Options(k, cosine, exclude_self), implementation)
+    found = run(_NEIGHBORS, x | reach, Options(k, metric, exclude_self), implementation)
     found["distances"] = found["distances"].astype(dtype)
-    found["distances"] = distances.differentiable(found, x, varied, cosine)
+    found["distances"] = distances.differentiable(found, x, varied, metric)
     return _flag_lost_images(x, found) if "radius" in x and "box" in x else found
 
 
@@ -156,14 +165,14 @@ def _unsorted(x: Arrays) -> Arrays:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def sample(x: Arrays, count: int, implementation: str | None) -> jax.Array:
     if "sample_segment_ids" not in x or implementation == "reference" or count == 0:
-        return _run(_SAMPLE, x, _Options(count), implementation)["samples"]
+        return run(_SAMPLE, x, Options(count), implementation)["samples"]
     ids = {"sample_segment_ids": with_equal_rank(x)["sample_segment_ids"]}
-    runs = sharding.automatic(functools.partial(_each_cloud, _sample_runs), ids, False)
+    runs = sharding.automatic(functools.partial(each_cloud, _sample_runs), ids, False)
     places = {"sample_places": runs.pop("sample_places")}
-    found = _run(_SAMPLE, x | runs, _Options(count), implementation)
+    found = run(_SAMPLE, x | runs, Options(count), implementation)
     return sharding.automatic(_unsorted, found | places, False)["samples"]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def order(x: Arrays, implementation: str | None) -> jax.Array:
-    return _run(_ORDER, x, _Options(0), implementation)["order"]
+    return run(_ORDER, x, Options(0), implementation)["order"]

@@ -20,7 +20,7 @@ from jaxknn._runtime.geometry import Geometry, Pattern
 from jaxknn.reference import Hooks
 
 # Optional results that cost time or memory, and on which no other depends.
-_DROPPED_IF_UNUSED = frozenset({"counts", "lse_lo"})
+_DROPPED_IF_UNUSED = frozenset({"counts", "lse_lo", "shifts", "vectors"})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,6 @@ _OWN_AXES = {
     "value_kernel": "value_f key_heads value_dim",
     "extra_seeds": "queries heads",
     "key_sample": "first_key key_heads first_column",
-    "vectors": "queries slots axes",
     "images": "queries slots axes",
     "sample_places": "samples",
 }
@@ -46,9 +45,7 @@ def operands_of(operation: str) -> list[str]:
 
 
 NEIGHBORHOOD_ARRAYS = frozenset(
-    name
-    for name in operands_of("attention_backward")
-    if _declared(name)[:2] in (("int32", ""), ("bool", ""))
+    name for name in operands_of("attention_backward") if _declared(name)[:2] == ("int32", "")
 )
 
 BY_KEY = NEIGHBORHOOD_ARRAYS - {*operands_of("attention_forward")}

@@ -1,6 +1,6 @@
 """The interface of the PyTorch package NATTEN: today's functions, and those of 2022.
 
-`NeighborhoodAttention`, the module of 2022, needs Flax.
+The modules need Flax. Keywords that only tune NATTEN, such as `backend`, are accepted and ignored.
 """
 
 import math
@@ -12,25 +12,31 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxknn._api import steps
+from jaxknn._api.block_attention import block_attention
+from jaxknn._api.merge import merge_attention
 from jaxknn._api.neighborhood_attention import neighborhood_attention
 from jaxknn._base import checks
 from jaxknn._neighborhoods.windows import Window, axes_on
+from jaxknn.compat._arguments import natten_window, refuse_unless_tuning
 
-__all__ = ["na1d", "na2d", "na3d", "natten_av", "natten_qkrpb"]
+__all__ = ["attention", "merge_attentions", "na1d", "na2d", "na3d", "natten_av", "natten_qkrpb"]
 
 if TYPE_CHECKING:
     from jaxknn.compat._natten_module import NeighborhoodAttention as NeighborhoodAttention
+    from jaxknn.compat._natten_module import NeighborhoodAttention1D as NeighborhoodAttention1D
+    from jaxknn.compat._natten_module import NeighborhoodAttention2D as NeighborhoodAttention2D
+    from jaxknn.compat._natten_module import NeighborhoodAttention3D as NeighborhoodAttention3D
 else:
 
     def __getattr__(name: str) -> Any:
-        if name != "NeighborhoodAttention":
+        if name not in [f"NeighborhoodAttention{kind}" for kind in ("", "1D", "2D", "3D")]:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from jaxknn.compat import _natten_module  # needs Flax
 
-        return _natten_module.NeighborhoodAttention
+        return getattr(_natten_module, name)
 
 
-def _with_rank(rank: int) -> Callable[..., Any]:
+def with_rank(rank: int) -> Callable[..., Any]:
     def attention(
         query: ArrayLike,
         key: ArrayLike,
@@ -38,23 +44,22 @@ def _with_rank(rank: int) -> Callable[..., Any]:
         kernel_size: int | Sequence[int],
         stride: int | Sequence[int] = 1,
         dilation: int | Sequence[int] = 1,
-        is_causal: bool | Sequence[bool] = False,
+        is_causal: bool | Sequence[bool] | None = False,
         scale: ArrayLike | None = None,
         additional_keys: ArrayLike | None = None,
         additional_values: ArrayLike | None = None,
         return_lse: bool = False,
         *,
         implementation: checks.FusedImplementation = None,
+        **tuning: Any,
     ) -> Any:
         """`neighborhood_attention` on `[batch, *grid, heads, dim]`, under NATTEN's names."""
-        size: Any = kernel_size if isinstance(kernel_size, tuple | list) else (kernel_size,) * rank
-        if len(size) != rank:
-            raise ValueError(f"kernel_size is {kernel_size}; na{rank}d takes one int or {rank}.")
+        refuse_unless_tuning(tuning)
         return neighborhood_attention(
             query,
             key,
             value,
-            Window(size, dilation=dilation, stride=stride, causal=is_causal),
+            natten_window(rank, kernel_size, stride, dilation, is_causal),
             extra_key=additional_keys,
             extra_value=additional_values,
             scale=scale,
@@ -66,7 +71,47 @@ def _with_rank(rank: int) -> Callable[..., Any]:
     return attention
 
 
-na1d, na2d, na3d = _with_rank(1), _with_rank(2), _with_rank(3)
+na1d, na2d, na3d = with_rank(1), with_rank(2), with_rank(3)
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    is_causal: bool | None = False,
+    scale: ArrayLike | None = None,
+    return_lse: bool = False,
+    *,
+    implementation: checks.FusedImplementation = None,
+    **tuning: Any,
+) -> Any:
+    """Dense attention on `[batch, tokens, heads, dim]`. If causal, queries are as many as keys."""
+    refuse_unless_tuning(tuning)
+    query, key = checks.features(1, query=query, key=key).values()
+    if is_causal and query.shape[-3] != key.shape[-3]:
+        rule = "is_causal needs as many queries as keys."
+        raise checks.mismatch(("query", query.shape), ("key", key.shape), rule)
+    size = 128  # which Hopper's kernels take
+    rows, columns = (-(-x.shape[-3] // size) for x in (query, key))
+    return block_attention(
+        query,
+        key,
+        value,
+        jax.lax.broadcasted_iota(jnp.int32, (rows, 1, columns), 2),
+        (size, size),
+        causal=False if is_causal is None else is_causal,
+        scale=scale,
+        return_logsumexp=return_lse,
+        implementation=implementation,
+    )
+
+
+def merge_attentions(
+    outputs: Sequence[ArrayLike], lse_tensors: Sequence[ArrayLike], **tuning: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`merge_attention`: the merged output and its log-sum-exp."""
+    refuse_unless_tuning(tuning)
+    return merge_attention(outputs, lse_tensors)
 
 
 def _heads_first(last: str, **given: Any) -> list[jax.Array]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxknn._api import search, search_checks, steps
+from jaxknn._api import pooling, search, search_checks, steps
 from jaxknn._base import checks
 from jaxknn._base.types import real_dtype
 from jaxknn._neighborhoods import edge_lists
@@ -24,7 +24,10 @@ __all__ = [
     "attention_fusion_step",
     "attention_relation_step",
     "farthest_point_sampling",
+    "grouping",
+    "interpolation",
     "knn_query",
+    "subtraction",
 ]
 
 
@@ -114,6 +117,69 @@ def aggregation(
     )
     total = gathered.astype(real) + terms.sum(1)
     return total.reshape(len(total), total.shape[1] * heads)[:, :channels].astype(rows.dtype)
+
+
+def _rows(x: jax.Array, idx: jax.Array, implementation: checks.Implementation) -> jax.Array:
+    return pooling.gather(x[:, None], idx, implementation=implementation)[:, :, 0]
+
+
+def grouping(
+    idx: ArrayLike,
+    feat: ArrayLike,
+    xyz: ArrayLike,
+    new_xyz: ArrayLike | None = None,
+    with_xyz: bool = False,
+    *,
+    implementation: checks.Implementation = None,
+) -> jax.Array:
+    """`feat[idx]`, `[m, nsample, c]`. `with_xyz` puts `xyz[idx] - new_xyz` before it.
+
+    Both are 0 where `idx` is -1. `new_xyz` defaults to `xyz`.
+    """
+    given = {"idx": (idx, "int m, nsample"), "feat": (feat, "n, c")}
+    if with_xyz:
+        given |= {"xyz": (xyz, "n, 3"), "new_xyz": (xyz if new_xyz is None else new_xyz, "m, 3")}
+    idx, feat, *points = shaped(**given)
+    grouped = _rows(feat, idx, implementation)
+    if not with_xyz:
+        return grouped
+    steps = _rows(points[0], idx, implementation) - points[1][:, None]
+    filled = ((idx >= 0) & (idx < len(feat)))[..., None]
+    return jnp.concatenate([jnp.where(filled, steps, 0), grouped], -1)
+
+
+def subtraction(
+    input1: ArrayLike,
+    input2: ArrayLike,
+    idx: ArrayLike,
+    *,
+    implementation: checks.Implementation = None,
+) -> jax.Array:
+    """`input1[n] - input2[idx[n, j]]`, `[n, nsample, c]`. An empty slot subtracts nothing."""
+    own, others, idx = shaped(
+        input1=(input1, "n, c"), input2=(input2, "points, c"), idx=(idx, "int n, nsample")
+    )
+    return own[:, None] - _rows(others, idx, implementation)
+
+
+def interpolation(
+    xyz: ArrayLike,
+    new_xyz: ArrayLike,
+    feat: ArrayLike,
+    offset: ArrayLike,
+    new_offset: ArrayLike,
+    k: int = 3,
+    *,
+    implementation: checks.Implementation = None,
+) -> jax.Array:
+    """`[m, c]`: the mean of `feat` at the `k` nearest of `xyz`, by `1 / (distance + 1e-8)`."""
+    (feat,) = shaped(feat=(feat, "n, c"))
+    idx, dist = knn_query(k, xyz, offset, new_xyz, new_offset, implementation=implementation)
+    if len(feat) != np.shape(xyz)[0]:
+        rule = "their numbers of points must be equal."
+        raise checks.mismatch(("xyz", np.shape(xyz)), ("feat", feat.shape), rule)
+    weights = jax.nn.softmax(-jnp.log(dist + 1e-8), where=idx >= 0)[..., None]
+    return steps.aggregate(weights, feat[:, None], idx, implementation=implementation)[:, 0]
 
 
 def _segments(name: str, offset: Any, count: int, what: str) -> jax.Array:

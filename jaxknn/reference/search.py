@@ -39,21 +39,26 @@ def nearest_image(apart: jax.Array, box: jax.Array | None) -> tuple[jax.Array, j
     return apart - period * turns, turns
 
 
-def distance(a: jax.Array, b: jax.Array, box: jax.Array | None, cosine: bool) -> jax.Array:
+def distance(a: jax.Array, b: jax.Array, box: jax.Array | None, metric: str) -> jax.Array:
     """Its derivatives of every order are 0 where a Euclidean distance is."""
-    if cosine:
+    if metric == "dot":
+        return 0 - (a * b).sum(-1)  # never -0
+    if metric == "cosine":
         return jnp.square(unit(a) - unit(b)).sum(-1) / 2
     return length(nearest_image(a - b, box)[0])
 
 
 def neighbors(
-    x: dict[str, jax.Array], k: int, cosine: bool, exclude_self: bool
+    x: dict[str, jax.Array], k: int, metric: str, exclude_self: bool
 ) -> dict[str, jax.Array]:
+    if k == 0:  # `lax.map` cannot join empty results
+        found = neighbors(x, 1, metric, exclude_self)
+        return {name: y[:, :0] if y.ndim > 1 else y for name, y in found.items()}
     points, box = x["points"], x.get("box")
     queries = x.get("queries", points)
 
     def segments(of: jax.Array, ids: jax.Array | None) -> jax.Array:
-        found = _segments(unit(of) if cosine else of, ids)
+        found = _segments(unit(of) if metric == "cosine" else of, ids)
         return found if box is None else jnp.where((box > 0).all(), found, -1)
 
     point_segments = segments(points, x.get("segment_ids"))
@@ -62,17 +67,20 @@ def neighbors(
     )
     numbers = jnp.arange(len(points), dtype=jnp.int32)
 
-    def one(query: tuple[jax.Array, jax.Array, jax.Array]) -> dict[str, jax.Array]:
-        position, segment, number = query
-        distances = distance(position[None], points, box, cosine)
+    def one(query: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
+        position, segment, number, last = query
+        distances = distance(position[None], points, box, metric)
         counts = (
             (point_segments == segment) & (segment >= 0) & (distances <= x.get("radius", jnp.inf))
         )
+        counts &= numbers <= last
         if exclude_self:
             counts &= numbers != number
         padding = (0, max(k - len(points), 0))
         # Ties go to the lower index. A distance may be infinite, so -inf marks what does not count.
-        keys = jnp.where(counts, -jnp.minimum(distances, jnp.finfo(distances.dtype).max), -jnp.inf)
+        keys = jnp.where(
+            counts, 0 - jnp.minimum(distances, jnp.finfo(distances.dtype).max), -jnp.inf
+        )
         best, indices = jax.lax.top_k(jnp.pad(keys, padding, constant_values=-jnp.inf), k)
         return {
             "distances": jnp.where(
@@ -82,7 +90,8 @@ def neighbors(
             "counts": counts.sum(dtype=jnp.int32),
         }
 
-    each = queries, query_segments, jnp.arange(len(queries), dtype=jnp.int32)
+    lasts = x.get("last_points", jnp.full(len(queries), len(points)))
+    each = queries, query_segments, jnp.arange(len(queries), dtype=jnp.int32), lasts
     chunk = max(_PAIRS_AT_ONCE // max(points.size, 1), 1)
     return (
         jax.vmap(one)(each) if len(queries) <= chunk else jax.lax.map(one, each, batch_size=chunk)

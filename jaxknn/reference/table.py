@@ -15,7 +15,7 @@ def _widen(x: jax.Array) -> jax.Array:
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
-def _with_rank(x: jax.Array, rank: int) -> jax.Array:
+def with_rank(x: jax.Array, rank: int) -> jax.Array:
     return jax.lax.expand_dims(x, range(rank - x.ndim))
 
 
@@ -24,11 +24,11 @@ def lowest(dtype: Any) -> Any:
 
 
 def times(a: jax.Array, b: jax.Array) -> jax.Array:
-    return _with_rank(a, b.ndim) * _with_rank(b, a.ndim)
+    return with_rank(a, b.ndim) * with_rank(b, a.ndim)
 
 
 def keep(mask: jax.Array, x: jax.Array, otherwise: Any = 0) -> jax.Array:
-    return jnp.where(_with_rank(mask, x.ndim), _with_rank(x, mask.ndim), otherwise)
+    return jnp.where(with_rank(mask, x.ndim), with_rank(x, mask.ndim), otherwise)
 
 
 def own_rows(side: str, x: Mapping[str, jax.Array]) -> jax.Array | None:
@@ -76,7 +76,7 @@ class TableNeighbors:
         rows = jnp.repeat(_widen(rows), heads // rows.shape[-2], axis=-2)
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 3) + [(0, 1), (0, 0), (0, 0)])
         keys = self._flat_keys[..., None, None]
-        found = jnp.take_along_axis(_with_rank(rows, keys.ndim), _with_rank(keys, rows.ndim), -3)
+        found = jnp.take_along_axis(with_rank(rows, keys.ndim), with_rank(keys, rows.ndim), -3)
         return found.reshape(*found.shape[:-3], *self.indices.shape[-2:], *found.shape[-2:])
 
     def to_keys(self, terms: jax.Array, key_heads: int) -> jax.Array:
@@ -125,7 +125,7 @@ class TableNeighbors:
 
     def _weigh(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
         weights = keep(self.filled, _widen(weights))[..., None]
-        counts = _with_rank(weights != 0, rows.ndim) | _with_rank(jnp.isfinite(rows), weights.ndim)
+        counts = with_rank(weights != 0, rows.ndim) | with_rank(jnp.isfinite(rows), weights.ndim)
         return times(weights, keep(counts, rows))
 
     def aggregate(self, weights: jax.Array, value: jax.Array) -> jax.Array:

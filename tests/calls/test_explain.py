@@ -55,9 +55,8 @@ def test_tracing_is_refused():
     ("window", "dtype", "options", "kernel", "reason"),
     [
         (Window((65,)), "bfloat16", {}, LARGE_WINDOW_KERNEL, ""),
-        (Window((65,)), "bfloat16", {"mask": True}, "window_sm80", "key mask"),
-        (Window((65,)), "bfloat16", {"bias": True}, "window_sm80", "position bias"),
-        (Window((65,), periodic=True), "bfloat16", {}, "window_sm80", "periodic"),
+        (Window((65,)), "bfloat16", {"bias": True, "dim": 136}, "window_sm80", "position bias"),
+        (Window((9,), dilation=9), "bfloat16", {}, "window_sm80", "dilation"),
         (Window((65,)), "float32", {}, "window_sm80", "16-bit"),
         (Window((3,)), "float32", {"dim": 520}, "gather", "512 in float32"),
     ],

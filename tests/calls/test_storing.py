@@ -73,6 +73,19 @@ def test_flax_serialization():
     assert_whole(serialization.from_bytes(targets, serialization.to_bytes(neighborhoods())))
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        Window((3, 4), border=("shift", "clip"), before=(None, 0)),
+        Window((3,), causal=True, prefix=2),
+    ],
+    ids=["border", "prefix"],
+)
+def test_every_rule_of_a_window_is_stored(window):
+    assert pickle.loads(pickle.dumps(window)) == window
+    assert serialization.from_bytes(Window((1,)), serialization.to_bytes(window)) == window
+
+
 @pytest.mark.parametrize("imports", ["jaxknn, flax", "flax, jaxknn"])
 def test_flax_serialization_needs_no_other_import(imports):
     program = f"import {imports}; assert flax.serialization.to_bytes(jaxknn.Table([[0]], 1))"

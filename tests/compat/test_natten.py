@@ -55,3 +55,28 @@ def test_errors_speak_of_its_own_arguments():
         natten.natten_av(x, x)
     with pytest.raises(ValueError, match=r"kernel_size is \(3,\); na2d"):
         natten.na2d(x, x, x, (3,))
+
+
+@pytest.mark.parametrize(("keys", "is_causal"), [(150, True), (150, None), (7, False)])
+def test_dense_attention(keys, is_causal):
+    arrays = normal(0, (2, 150, 4, 8)), *normal(1, (2, 2, keys, 2, 8))
+    with jax.default_matmul_precision("highest"):
+        want = jax.nn.dot_product_attention(*arrays, is_causal=bool(is_causal), scale=0.3)
+    assert_close(natten.attention(*arrays, is_causal, 0.3, backend="cutlass-fmha"), want)
+
+
+def test_merged_parts_are_the_whole():
+    query, key = normal(0, (2, 2, 9, 2, 4))
+    parts = [natten.attention(query, x, x, return_lse=True) for x in (key[:, :4], key[:, 4:])]
+    whole = natten.attention(query, key, key, return_lse=True)
+    assert_close(natten.merge_attentions(*zip(*parts, strict=True)), whole)
+    with pytest.raises(ValueError, match="as many queries as keys"):
+        natten.attention(query, key[:, :4], key[:, :4], is_causal=True)
+
+
+def test_only_tuning_is_ignored():
+    x = normal(0, (1, 9, 2, 4))
+    tuned = natten.na1d(x, x, x, 3, is_causal=None, backend="flex-fna", q_tile_shape=(64,))
+    assert_same_bits(tuned, natten.na1d(x, x, x, 3))
+    with pytest.raises(TypeError, match="seqlens_Q"):
+        natten.attention(x, x, x, seqlens_Q=[9])

@@ -66,3 +66,18 @@ def test_dropout_is_active_until_eval(name):
 def test_a_wrong_state_dict(state, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         loaded().load_state_dict(state)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_todays_modules(rank):
+    window = {"kernel_size": 3, "stride": 2, "is_causal": rank == 1}
+    kind = getattr(natten, f"NeighborhoodAttention{rank}D")
+    module = kind(6, 2, **window, qk_scale=0.3, proj_drop=0.5, rngs=nnx.Rngs(0))
+    module.load_state_dict({name: x for name, x in STATE.items() if name != "rpb"})
+    module.eval()
+    x = normal(0, (2, *[4] * rank, 6))
+    split = (x @ STATE["qkv.weight"].T + STATE["qkv.bias"]).reshape(*x.shape[:-1], 3, 2, 3)
+    seen = getattr(natten, f"na{rank}d")(*np.moveaxis(split, -3, 0), **window, scale=0.3)
+    assert_close(module(x), seen.reshape(x.shape) @ STATE["proj.weight"].T + STATE["proj.bias"])
+    with pytest.raises(ValueError, match=re.escape("expected [B, X")):
+        module(x[0])

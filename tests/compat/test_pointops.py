@@ -144,3 +144,27 @@ def test_a_receiver_past_the_rows_is_not_dropped(step):
     traced = jax.jit(step, static_argnames="num_rows")
     for function in step, traced:
         assert function(weights, value, *ends, num_rows=3).ravel().tolist() == [1, 2, 2]
+
+
+def test_grouping_and_subtraction():
+    def ours(x):
+        grouped = pointops.grouping(IDX, x["feat"], x["xyz"], x["new"], with_xyz=True)
+        bare = pointops.grouping(IDX, x["feat"], x["xyz"])
+        return grouped, bare, pointops.subtraction(x["new"], x["xyz"], np.abs(IDX))
+
+    def formulas(x):
+        both = jnp.concatenate([x["xyz"][IDX] - x["new"][:, None], x["feat"][IDX]], -1)
+        both *= IDX[..., None] >= 0
+        return both, both[..., 3:], x["new"][:, None] - x["xyz"][np.abs(IDX)]
+
+    inputs = {"feat": INPUTS["input"], "xyz": normal(0, (9, 3)), "new": normal(1, (7, 3))}
+    assert_close(*(jax.jit(with_gradients(f))(inputs) for f in (ours, formulas)))
+
+
+def test_interpolation():
+    xyz, feat = np.float32([[0, 0, 0], [4, 0, 0], [9, 0, 0], [1, 0, 0]]), np.eye(4, dtype="f")
+    new_xyz = np.float32([[1, 0, 0], [4, 0, 0], [7, 0, 0], [0, 0, 0]])
+    got = pointops.interpolation(xyz, new_xyz, feat, [3, 4, 4], [2, 3, 4], k=2)
+    assert_close(got, np.float32([[0.75, 0.25, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1], [0] * 4]))
+    with pytest.raises(ValueError, match="numbers of points"):
+        pointops.interpolation(xyz, new_xyz, feat[:3], [4], [4])

@@ -1,5 +1,6 @@
-// For each line "length size dilation stride causal periodic", prints two lines of
-// "query slot key bias_index": the links as the rows by query give them, and as those by key do.
+// For each line "keys size dilation stride causal periodic clipped before queries length offset",
+// prints two lines of "query slot key bias_index": the links as the rows by query give them, and as
+// those by key do.
 #include <iostream>
 
 #include "geometry/window.h"
@@ -7,12 +8,12 @@
 using namespace jaxknn;
 
 template <Side kSide>
-void print_links(const Window& window, int length) {
+void print_links(const Window& window, const int* frame, int tokens) {
   Window relative = window;
   relative.relative = true;
   relative.complete();
-  for (int token = 0; token < length; ++token) {
-    const Window::Row<kSide> row(&window, {}, token), bias_row(&relative, {}, token);
+  for (int token = 0; token < tokens; ++token) {
+    const Window::Row<kSide> row(&window, {}, frame, token), bias_row(&relative, {}, frame, token);
     for (int position = 0; position < row.size; ++position) {
       const Link link = link_at(row, position);
       if (link.token < 0) continue;
@@ -26,14 +27,19 @@ void print_links(const Window& window, int length) {
 }
 
 int main() {
-  int length, size, dilation, stride, causal, periodic;
-  for (int count = 0; std::cin >> length >> size >> dilation >> stride >> causal >> periodic;) {
+  int keys, size, dilation, stride, causal, periodic, clipped, before, queries, length, offset;
+  for (int count = 0; std::cin >> keys >> size >> dilation >> stride >> causal >> periodic >>
+                      clipped >> before >> queries >> length >> offset;) {
     Window window{};
-    for (WindowAxis& axis : window.axes) axis = WindowAxis(1, 1, 1, 1, 1, false, false);
-    window.axes[count++ % kAxes] =
-        WindowAxis(length, length, size, dilation, stride, causal, periodic);
+    const int a = count++ % kAxes;
+    window.axes[a] = WindowAxis(queries, keys, size, smaller(dilation, keys), stride, causal,
+                                periodic, clipped, before);
+    int frame[2 * kAxes] = {1, 1, 1};
+    frame[a] = length, frame[kAxes + a] = offset;
+    if (queries != keys || length != keys || offset != 0)
+      window.frames.data = reinterpret_cast<char*>(frame);
     window.complete();
-    print_links<Side::kQueries>(window, length);
-    print_links<Side::kKeys>(window, length);
+    print_links<Side::kQueries>(window, window.frames.at<int>(0), queries);
+    print_links<Side::kKeys>(window, window.frames.at<int>(0), keys);
   }
 }

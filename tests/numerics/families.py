@@ -63,14 +63,30 @@ def _square(grid, size):
     return np.kron(*((x <= 0) & (x > -size) for x in lines))
 
 
-def table(tokens, size, tiled=False):
-    indices = np.arange(tokens)[:, None] - np.arange(size)
+def table(tokens, size, tiled=False, slots=None):
+    places = np.arange(slots or size)
+    indices = np.where(places < size, np.arange(tokens)[:, None] - places, -1)
 
     def attend(x, implementation):
         given = jaxknn.Table(indices, tokens).tiled() if tiled else indices
         return jaxknn.knn_attention(**x, indices=given, implementation=implementation)
 
     return Family(attend, _band(tokens, size))
+
+
+def grouped(queries, size, group):
+    """Each of a query's heads is a token of the family."""
+    indices = np.arange(queries)[:, None] * size // 2 + np.arange(size)
+
+    def attend(x, implementation):
+        heads, dim = x["query"].shape[1:]
+        query = x["query"].reshape(queries, group, heads, dim).swapaxes(1, 2)
+        x = x | {"query": query.reshape(queries, -1, dim)}
+        output = jaxknn.knn_attention(**x, indices=indices, implementation=implementation)
+        return output.reshape(query.shape).swapaxes(1, 2).reshape(-1, heads, dim)
+
+    sees = (indices[..., None] == np.arange(indices.max() + 1)).any(1)
+    return Family(attend, sees.repeat(group, 0))
 
 
 def blocks(tokens, size, count):
@@ -173,6 +189,7 @@ ROUTES = {
     "cuda-blocks": Route(blocks(90, (20, 40), 2), CUDA, "table_sm80", 64),
     "cuda-split_blocks": Route(blocks(50, (8, 16), 17), CUDA, "table_sm80", 16),
     "cuda-narrow_blocks": Route(blocks(30, (1, 2), 9), CUDA, "table_sm80", 136),
+    "cuda-wide_heads": Route(grouped(6, 16, 33), CUDA, "table_gemm", 136),
     "cuda-line": Route(line(90, 20), CUDA, "window_sm80", 32),
     "cuda-wide_line": Route(line(50, 9), CUDA, "window_sm80", 264),
     "cuda-image": Route(image((11, 13), 5), CUDA, "window_sm80", 16),
@@ -180,6 +197,7 @@ ROUTES = {
     "cuda-match": Route(match((7, 9), 1), CUDA, "match", 32),
     "hopper-line": Route(line(500, 128), HOPPER, LARGE_WINDOW_KERNEL, 64),
     "hopper-blocks": Route(blocks(300, (128, 128), 2), HOPPER, LARGE_BLOCK_KERNEL, 64),
+    "hopper-tiled": Route(table(150, 40, True, 512), HOPPER, LARGE_BLOCK_KERNEL, 64),
     "hopper-image": Route(image((23, 24), 13), HOPPER, LARGE_WINDOW_KERNEL, 128),
     "hopper-wide_line": Route(line(250, 128), HOPPER, LARGE_WINDOW_KERNEL, 192),
     "hopper-extra_keys": Route(line(250, 128, extras=70), HOPPER, LARGE_WINDOW_KERNEL, 80),

@@ -16,7 +16,7 @@ poisons = pytest.mark.parametrize(
 def check(route, dtype, name, number, token=None):
     sees = route.family.sees if route.family.reads is None else route.family.reads
     inputs = route.features(dtype, heads=2)
-    want, token = route.family.exact(inputs), token or len(sees) // 2 - 3
+    want, token = route.family.exact(inputs), token or min(sees.shape) // 2 - 3
     inputs[name][token, 1, 1] = number
     got = route.run(inputs)
 

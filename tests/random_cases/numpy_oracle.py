@@ -97,27 +97,38 @@ def attention(
     }
 
 
-def _axis_slots(i, length, size, dilation, stride, causal, periodic):
-    """The key, the bias index and the number of each of query i's filled slots."""
+def _axis_slots(i, length, size, dilation, stride, causal, periodic, border, before):
+    """The key, the bias index and the number of each filled slot of the query at place i."""
     group, place = i % dilation, i // dilation
     count = math.ceil((length - group) / dilation)
     if causal:
         first = max(min(place // stride * stride + stride - 1, count - 1) - size + 1, 0)
-    elif periodic:
-        first = place // stride * stride + stride // 2 - size // 2
+    elif periodic or border == "clip":
+        first = place // stride * stride + stride // 2 - (size // 2 if before is None else before)
     else:
         center = min(place // stride * stride + stride // 2, count - 1)
         first = min(max(center - size // 2, 0), count - size)
-    seen = [a for a in range(first, first + size) if not (causal and a > place)]
+    last = place if causal else count - 1
+    seen = [a for a in range(first, first + size) if periodic or 0 <= a <= last]
     return [(group + dilation * (a % count), a - place + size - 1, a - first) for a in seen]
 
 
-def window_pairs(axes):
-    """Flat queries, keys, bias indices and slots. Each axis is the arguments of `_axis_slots`."""
-    flat = np.zeros((1, 4), int)
-    for axis in axes:
-        own = np.array([(i, *slot) for i in range(axis[0]) for slot in _axis_slots(i, *axis)])
-        flat = (flat[:, None] * [axis[0], axis[0], 2 * axis[1] - 1, axis[1]] + own).reshape(-1, 4)
+def window_pairs(axes, queries, lengths, offsets, prefix=0):
+    """Flat queries, keys, bias indices and slots, and last each query's place among the keys.
+
+    Each axis is the key's length and then the window's arguments.
+    """
+    flat = np.zeros((1, 5), int)
+    for (keys, size, *rest), count, length, offset in zip(
+        axes, queries, lengths, offsets, strict=True
+    ):
+        real = [(i, i + offset) for i in range(count) if 0 <= i + offset < length]
+        own = [(i, *slot, at) for i, at in real for slot in _axis_slots(at, length, size, *rest)]
+        own += [
+            (i, j, 0, size + j, at) for i, at in real for j in range(min(prefix, at - size + 1))
+        ]
+        own = np.array(own, int).reshape(-1, 5)
+        flat = (flat[:, None] * [count, keys, 2 * size - 1, size, keys] + own).reshape(-1, 5)
     return flat.T
 
 
@@ -153,6 +164,9 @@ def match(query, key, value, centers, image, radius, scale, metric, d_output, d_
 def distances(queries, points, box, metric):
     """All of them: NaN for an invalid point."""
     with np.errstate(invalid="ignore"):
+        if metric == "dot":
+            products = queries @ points.T
+            return np.where(np.isfinite(products), -products, np.nan)
         if metric == "cosine":
             queries, points = (x / np.linalg.norm(x, axis=-1)[:, None] for x in (queries, points))
             return 1 - queries @ points.T

@@ -1,5 +1,6 @@
 """Attention of random shapes, dtypes and options against NumPy, with every gradient."""
 
+import functools
 import math
 
 import jax
@@ -13,12 +14,13 @@ from helpers import with_pair_options
 import jaxknn
 
 
-def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0):
+def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0, real_queries=None):
     """Fills in the oracle's results, and gives the cotangents.
 
     `pairs_of(entry, head)` is the queries, keys, places and numbers of the filled slots.
-    Those of extra keys start at `slots`. `bias_of(arrays, entry, head, prefix, places)` is a flat
-    view of the bias or its gradient and an index, or None.
+    Those of extra keys start at `slots`, and `real_queries(entry)` see them.
+    `bias_of(arrays, entry, head, prefix, places)` is a flat view of the bias or its gradient and an
+    index, or None.
     """
     cotangents = {
         "output": case.d_output,
@@ -43,6 +45,10 @@ def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0):
         kept = np.flatnonzero(logits > -np.inf)
         query, (own_keys, *extra) = rows(case.wide["query"]), with_extras(case.wide, "key")
         everyone, extras = np.indices((len(query), len(extra[0]) if extra else 0)).reshape(2, -1)
+        if real_queries:
+            everyone, extras = np.stack([everyone, extras])[
+                :, np.isin(everyone, real_queries(entry))
+            ]
         queries = np.r_[i[kept], everyone]
         options = {"soft_cap": case.options.get("soft_cap")}
         if rate:
@@ -257,55 +263,100 @@ def test_edges(random, device):
     )
 
 
-def random_axis(random, most, is_plain):
-    size = random.integers(1, most // 2 + 1)
-    dilation = random.choice([1, 1, 2, 3]) if 3 * size <= most else 1
-    stride = random.integers(1, size + 1) if random.random() < 0.3 else 1
-    causal, periodic = [(False, False), (False, False), (True, False), (False, True)][
-        random.integers(4 - is_plain)
-    ]
-    length = random.integers(size * dilation, most + 1)
-    length += -length % (stride * dilation) * periodic
-    return *map(int, (length, size, dilation, stride)), causal, periodic
+def random_axis(random, most):
+    """A length, and the window's arguments."""
+    size = int(random.integers(1, most // 2 + 1))
+    dilation = int(random.choice([1, 1, 2, 3])) if 3 * size <= most else 1
+    stride = int(random.integers(1, size + 1)) if random.random() < 0.3 else 1
+    mode = random.choice(["shift", "clip", "causal", "periodic"])
+    causal, periodic = mode == "causal", mode == "periodic"
+    is_free = stride == 1 and mode in ("clip", "periodic") and random.random() < 0.5
+    border, before = (
+        "clip" if mode == "clip" else "shift",
+        int(random.integers(size)) if is_free else None,
+    )
+    axis = [most, size, dilation, stride, bool(causal), bool(periodic), border, before]
+    return random_length(random, axis, most + stride * dilation * periodic), *axis[1:]
+
+
+def random_length(random, axis, most):
+    _, size, dilation, stride, causal, periodic, border, _ = axis
+    least = 1 if causal or border == "clip" else size * dilation
+    unit = stride * dilation if periodic else 1
+    return int(random.choice([n for n in range(least, most + 1) if n % unit == 0]))
 
 
 def test_windows(random, device):
     rank = random.integers(1, 4)
-    is_plain = random.random() < 0.4  # as the Hopper kernels need
     longest = ([400, 26, 9] if ON_GPU else [90, 12, 6])[rank - 1]
-    axes = [random_axis(random, longest, is_plain) for _ in range(rank)]
+    axes, prefix = [random_axis(random, longest) for _ in range(rank)], 0
+    if rank == 1 and random.random() < 0.3:
+        axes, prefix = (
+            [(*axes[0][:2], 1, 1, True, False, "shift", None)],
+            int(random.integers(1, 12)),
+        )
     grid, size, *rest = zip(*axes, strict=True)
-    window = jaxknn.Window(
-        size, **dict(zip(("dilation", "stride", "causal", "periodic"), rest, strict=True))
+    names = "dilation", "stride", "causal", "periodic", "border", "before"
+    window = jaxknn.Window(size, **dict(zip(names, rest, strict=True)), prefix=prefix)
+    has_bias, has_mask, has_ids, has_lengths, has_offset = random.random(5) < random.choice(
+        [0, 0.5, 0.5]
     )
-    case = Case(random, device, grid, grid)
-    if not is_plain and random.random() < 0.5:
+    queries = tuple(int(random.integers(1, n + 2)) for n in grid) if has_offset else grid
+    case = Case(random, device, queries, grid)
+    if has_bias and not prefix:
         case.add("position_bias", (case.heads, *(2 * n - 1 for n in size)), case.real, batch=())
     if random.random() < 0.3:
         extras = random.choice([1, 5, 40])
         case.add("extra_key", (extras, case.key_heads, case.dim))
         case.add("extra_value", (extras, case.key_heads, case.value_dim))
-    has_mask = not is_plain and random.random() < 0.5
-    mask = random.random((*case.shared_batch(), *grid)) < 0.7 if has_mask else None
-    pairs = numpy_oracle.window_pairs(axes)
 
-    def pairs_of(entry, head):
-        return (
-            pairs if mask is None else pairs[:, case.entry_of(mask, entry, rank).ravel()[pairs[1]]]
+    def for_each_entry(make):
+        batch = case.shared_batch()
+        return np.reshape([make() for _ in np.ndindex(batch)], (*batch, *np.shape(make())))
+
+    places = {}
+    if has_mask:
+        places["key_mask"] = for_each_entry(lambda: random.random(grid) < 0.7)
+    if has_ids and not prefix and all(x[4] or x[5] or x[6] == "clip" for x in axes):
+        places["segment_ids"] = for_each_entry(
+            lambda: np.cumsum(random.random(grid) < 0.1).reshape(grid) % 4 - 1
         )
+    if has_lengths:
+        places["lengths"] = for_each_entry(
+            lambda: [random_length(random, x, x[0]) * (random.random() < 0.95) for x in axes]
+        )
+    if has_offset:
+        places["query_offset"] = for_each_entry(lambda: random.integers(-1, grid))
+
+    @functools.cache
+    def pairs_in(entry):
+        def own(name, core, default):
+            return case.entry_of(places[name], entry, core).ravel() if name in places else default
+
+        frame = own("lengths", 1, grid), own("query_offset", 1, [0] * rank)
+        *pairs, stands = numpy_oracle.window_pairs(axes, queries, *frame, prefix)
+        ids = own("segment_ids", rank, np.zeros(math.prod(grid)))
+        real = ids[stands] >= 0
+        seen = real & (ids[stands] == ids[pairs[1]]) & own("key_mask", rank, ids == ids)[pairs[1]]
+        return np.array(pairs)[:, seen], np.unique(pairs[0][real])
 
     def bias_of(arrays, entry, head, prefix, places):
         bias = arrays.get(f"{prefix}position_bias")
         return None if bias is None else (bias[head].reshape(-1), places)
 
-    def function(x, mask, implementation):
-        options = {"key_mask": mask, "return_logsumexp": True, "implementation": implementation}
+    def function(x, places, implementation):
+        options = places | {"return_logsumexp": True, "implementation": implementation}
+        if has_offset and rank == 1:
+            options["query_offset"] = places["query_offset"][..., 0]
         results = jaxknn.neighborhood_attention(**x, window=window, **options, **case.options)
         return dict(zip(("output", "logsumexp"), results, strict=True))
 
     case.add_options()
-    cotangents = expect_softmax(case, rank, pairs_of, bias_of, math.prod(size))
-    case.check(function, cotangents, mask, ["kernel"] * 6 + ["steps", "reference"])
+    slots = math.prod(size) + prefix
+    cotangents = expect_softmax(
+        case, rank, lambda entry, _: pairs_in(entry)[0], bias_of, slots, lambda x: pairs_in(x)[1]
+    )
+    case.check(function, cotangents, places, ["kernel"] * 6 + ["steps", "reference"])
 
 
 def test_matches(random, device):

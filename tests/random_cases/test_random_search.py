@@ -28,7 +28,7 @@ def random_kind(random):
 
 def random_size(random):
     return random.choice([1, 30, 200, 600] + [5000] * ON_GPU), random.choice(
-        [1, 2, 3, 3, 3, 4, 8, 19]
+        [1, 2, 3, 3, 3, 4, 8, 19, 40]
     )
 
 
@@ -52,8 +52,13 @@ def test_neighbors(random, device):
         given["box"] = box * kind[1]
     elif kind[2] == 0 and random.random() < 0.2:
         metric = "cosine"
+    elif kind[1:] == (1, 0) and random.random() < 0.4:
+        metric = "dot"
     if metric == "euclidean" and random.random() < 0.4:
         radius = random.choice([0, 5, 7.5])
+    elif random.random() < 0.3:
+        given["causal"] = True
+        wanted &= np.tri(len(own), count, count - len(own), dtype=bool)
 
     def search(implementation):
         options = given | {"implementation": implementation}

@@ -45,6 +45,18 @@ def test_neighbors(kind, k, options):
     assert_same_bits(*(backend.run(find, cloud(kind)) for backend in (CUDA, CPU)))
 
 
+@pytest.mark.parametrize("k", [5, 40])
+@pytest.mark.parametrize("box", [None, 9.0])
+def test_descents_through_trees_of_each_height(box, k):
+    def find(points, implementation):
+        queries = points[: 4000 if ON_GPU else 20] + 0.5
+        return jaxknn.knn(points, k, queries=queries, box=box, implementation=implementation)
+
+    for count in (600, 2000, 40_000, 1_100_000)[: 4 if ON_GPU else 2]:
+        points = 10 * normal(count, (count, 3))
+        assert_same_bits(*(backend.run(find, points) for backend in (CUDA, CPU)))
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

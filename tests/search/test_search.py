@@ -125,6 +125,11 @@ def test_against_scipy(x64, implementation, box):
         )
 
 
+def test_counting_alone_in_a_cloud_of_several_chunks():
+    found = jaxknn.radius_neighbors(np.ones((3000, 3)), 1.0, 0, implementation="reference")
+    assert found.indices.shape == (3000, 0) and (found.counts == 3000).all()
+
+
 def test_many_neighbors(backend):
     points = lattice(0, 1300, 3, 30)
     for count, k in (300, 256), (1300, 1024):

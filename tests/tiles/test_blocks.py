@@ -85,9 +85,11 @@ def test_shapes_on_the_tensor_cores(size, dtype, sizes, causal):
         ((128, 128), "bfloat16", {"queries": 400, "keys": 140, "slots": 1, "heads": 1}, 0),
     ],
 )
-def test_large_blocks_on_hopper(size, dtype, sizes, offset):
+@pytest.mark.parametrize("soft_cap", [None, 8.0])
+def test_large_blocks_on_hopper(size, dtype, sizes, offset, soft_cap):
     problem = block_problem(size, dtype, **sizes)
-    function = with_gradients(attend_blocks(size, causal=offset is not None, query_offset=offset))
+    options = {"causal": offset is not None, "query_offset": offset, "soft_cap": soft_cap}
+    function = with_gradients(attend_blocks(size, **options))
     got = HOPPER.run_on([LARGE_BLOCK_KERNEL], function, *problem)
     assert_close(got, oracle(function, *problem), dtype)
 

@@ -23,8 +23,8 @@ pytestmark = pytest.mark.cuda
 _WORKSPACE = schema.workspace
 
 
-def check(problem, dtype, function=attend):
-    got = CUDA.run_on(["table_sm80"], with_gradients(function), *problem)
+def check(problem, dtype, function=attend, kernel="table_sm80"):
+    got = CUDA.run_on([kernel], with_gradients(function), *problem)
     assert_close(got, oracle(with_gradients(function), *problem), dtype)
     return got
 
@@ -35,7 +35,7 @@ def check(problem, dtype, function=attend):
         ("bfloat16", 3, 128, 8, 2, 32, 32),
         ("float16", 3, 70, 34, 2, 64, 24),
         ("bfloat16", 2, 33, 128, 1, 128, 128),
-        ("bfloat16", 2, 33, 33, 1, 576, 512),
+        ("bfloat16", 2, 33, 17, 1, 576, 512),
         ("bfloat16", 1, 2100, 16, 1, 16, 16),
         ("float32", 2, 300, 10, 2, 32, 32),
         ("float32", 1, 103, 5, 1, 320, 8),
@@ -45,16 +45,31 @@ def test_shapes(dtype, queries, slots, heads, key_heads, dim, value_dim):
     check(table_problem(dtype, queries, 50, slots, heads, key_heads, dim, value_dim), dtype)
 
 
-@pytest.mark.parametrize("dim", [32, 136])
-def test_a_soft_cap_and_sinks(dim):
-    inputs, indices = table_problem("bfloat16", 3, 50, 260, 4, 1, dim)
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [("bfloat16", (2, 50, 33, 33, 1, 576, 512)), ("float16", (2, 50, 131, 260, 2, 24, 136))],
+)
+def test_many_wide_heads(dtype, sizes):
+    check(table_problem(dtype, *sizes), dtype, kernel="table_gemm")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sizes"),
+    [
+        ("table_sm80", (260, 4, 1, 32)),
+        ("table_sm80", (260, 4, 1, 136)),
+        ("table_gemm", (20, 33, 1, 136)),
+    ],
+)
+def test_a_soft_cap_and_sinks(kernel, sizes):
+    inputs, indices = table_problem("bfloat16", 3, 50, *sizes)
     indices[1] = -1
 
     def capped(inputs, indices, implementation):
         options = {"soft_cap": 1.5, "return_logsumexp": True, "implementation": implementation}
         return jaxknn.knn_attention(**inputs, indices=indices, **options)
 
-    check((inputs | {"sinks": normal(5, (4,))}, indices), "bfloat16", capped)
+    check((inputs | {"sinks": normal(5, (sizes[1],))}, indices), "bfloat16", capped, kernel)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +89,15 @@ def test_chunks_of_any_size(monkeypatch, words, queries):
     inputs = {k: normal(len(k), (4, *x.shape)) if x.ndim else x for k, x in inputs.items()}
     check((inputs, random_indices((4, 11, 40), 20)), "float32")
     assert max(sizes) - 40 * 2 * 32 * queries in range(8_000, 12_000)  # the rest has one size
+
+
+@pytest.mark.parametrize("words", [11_000, 28_000])
+def test_chunks_of_many_wide_heads(monkeypatch, words):
+    """The backward pass's hold a part of a batch entry, and two of the three entries."""
+    monkeypatch.setattr(schema, "workspace", lambda *call: _WORKSPACE(*call, words))
+    inputs, _ = table_problem("bfloat16", 3, 9, 16, 33, 1, 136, 8)
+    inputs = {k: normal(len(k), (3, *x.shape), x.dtype) if x.ndim else x for k, x in inputs.items()}
+    check((inputs, random_indices((3, 3, 16), 9)), "bfloat16", kernel="table_gemm")
 
 
 def test_few_pairs_stay_on_the_gathers():

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends import CPU, CUDA, oracle
+from backends import CPU, CUDA, HOPPER, LARGE_BLOCK_KERNEL, ON_GPU, oracle
 from flax import serialization
 from helpers import (
     assert_close,
@@ -32,15 +32,24 @@ INDICES = {
     "a_hub": np.where(_BAND % 2, 33, _BAND),
     "empty_tiles": np.where(np.arange(70)[:, None] < 64, -1, _BAND),
     "long_rows": random_indices((70, 129), 75),
+    "longer_rows": np.where(np.arange(512) % 50, -1, random_indices((70, 512), 75)),
     "a_batch": random_indices((2, 70, 3), 75),
 }
+
+
+def assert_tiled_close(got, want, inputs, dtype):
+    # The scale's gradient is the sum of these terms, so its error goes by their size.
+    terms = np.linalg.norm(want[1]["query"] * inputs["query"].astype(float)) / inputs["scale"]
+    for _, gradients in got, want:
+        gradients["scale"] = gradients["scale"] / terms
+    assert_close(got, want, dtype)
 
 
 @pytest.mark.parametrize("name", INDICES)
 def test_the_unions_count_each_pair_once_from_both_sides(name):
     indices = INDICES[name].reshape(-1, *INDICES[name].shape[-2:])
     for table, words in zip(indices, Table(indices, 75).tiled()._arrays["unions"], strict=True):
-        want, size = np.zeros((96 + 32, 96 + 32), int), 64 if table.shape[1] >= 128 else 32
+        want, size = np.zeros((96 + 32, 96 + 32), int), {129: 64, 512: 128}.get(table.shape[1], 32)
         queries, slots = np.nonzero((table >= 0) & (table < 75))
         np.add.at(want, (queries, table[queries, slots]), 1)
         rest = np.asarray(words)[table.size // 4096 + 1 :]
@@ -66,6 +75,8 @@ def test_any_indices(name):
     problem = table_problem("bfloat16", 70, 75)[0], INDICES[name].astype(np.int32)
     # Keys that a batch shares get their gradient from one joined table, which is not tiled.
     kernels = ["table_sm80"] + ["gather"] * (name == "a_batch")
+    if name == "longer_rows" and ON_GPU:
+        kernels = [LARGE_BLOCK_KERNEL]
     got = CUDA.run_on(kernels, with_gradients(attend_tiled), *problem)
     assert_close(got, oracle(with_gradients(attend), *problem), "bfloat16")
 
@@ -85,12 +96,31 @@ def test_any_indices(name):
 def test_each_build(dtype, sizes):
     problem = table_problem(dtype, **{"queries": 35, "keys": 40} | sizes)
     got = CUDA.run_on(["table_sm80"], with_gradients(attend_tiled), *problem)
-    want, inputs = oracle(with_gradients(attend), *problem), problem[0]
-    # The scale's gradient is the sum of these terms, so its error goes by their size.
-    terms = np.linalg.norm(want[1]["query"] * inputs["query"].astype(float)) / inputs["scale"]
-    for _, gradients in got, want:
-        gradients["scale"] = gradients["scale"] / terms
-    assert_close(got, want, dtype)
+    assert_tiled_close(got, oracle(with_gradients(attend), *problem), problem[0], dtype)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [("bfloat16", (2, 2, 64, 24)), ("float16", (4, 2, 72, 128))]
+)
+def test_long_rows_on_hopper(dtype, sizes):
+    inputs, indices = table_problem(dtype, 270, 140, 512, *sizes)
+    indices[:, 3:], indices[128:256] = -1, -1
+    got = HOPPER.run_on([LARGE_BLOCK_KERNEL], with_gradients(attend_tiled), inputs, indices)
+    want = oracle(with_gradients(attend), inputs, indices)
+    assert_tiled_close(got, want, inputs, dtype)
+
+
+@pytest.mark.cuda
+def test_a_changed_order_by_key_is_noticed_where_it_is_read():
+    """Only the repair of a leak reads it."""
+    inputs, indices = table_problem("bfloat16", 70, 75)
+    leaves, structure = jax.tree.flatten(Table(indices, 75).tiled())
+    table = structure.unflatten([*leaves[:2], leaves[2][::-1], *leaves[3:]])
+    got = CUDA.run(with_gradients(attend), inputs, table)
+    assert_close(got, oracle(with_gradients(attend), inputs, indices), "bfloat16")
+    inputs["value"][indices.max(where=indices < 75, initial=0), 0, 0] = np.nan
+    assert np.isnan(CUDA.run(with_gradients(attend), inputs, table)[1]["key"].astype("f")).all()
 
 
 @pytest.mark.cuda

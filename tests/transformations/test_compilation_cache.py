@@ -116,14 +116,20 @@ def test_whatever_reaches_a_kernel_is_hashed(monkeypatch, novelty):
 
 
 def test_every_field_of_a_window_is_hashed():
-    programs = set()
-    for field in dataclasses.fields(Window):
-        window = Window((3, 3))
-        first, second = getattr(window, field.name)
-        other = not first if isinstance(first, bool) else first + 1
-        window = dataclasses.replace(window, **{field.name: (other, second)})
-        programs.add(hashed(lambda x, w=window: jaxknn.neighborhood_attention(x, x, x, w), X))
-    assert len(programs) == len(dataclasses.fields(Window))
+    changes = {
+        "size": {"size": (4,)},
+        "dilation": {"dilation": 2},
+        "stride": {"stride": 2},
+        "causal": {"causal": True},
+        "periodic": {"periodic": True},
+        "border": {"border": "clip"},
+        "before": {"border": "clip", "before": 0},
+        "prefix": {"causal": True, "prefix": 1},
+    }
+    assert changes.keys() == {field.name for field in dataclasses.fields(Window)}
+    windows = [Window(**{"size": (3,)} | change) for change in [{}, *changes.values()]]
+    calls = [lambda x, w=w: jaxknn.neighborhood_attention(x, x, x, w) for w in windows]
+    assert len({hashed(call, X) for call in calls}) == len(windows)
 
 
 def test_equal_calls_on_other_devices_keep_their_own_callbacks():

@@ -43,6 +43,7 @@ CALLS = {
     "edge_steps": lambda x: in_steps(x, edges()),
     "knn": lambda x: jaxknn.knn(x[:, 0], 6).distances,
     "radius": lambda x: jaxknn.radius_neighbors(x[:, 0], 1, 3, box=[np.inf, 9, 9]).distances,
+    "images": lambda x: jaxknn.periodic_neighbors(x[:, 0], np.eye(3), 1, 30).distances,
 }
 
 

@@ -59,6 +59,25 @@ CALLS = {
         ),
         (GRID, -GRID, floats(2, 3, 5), floats(2, 4, 4) > -1, TOKENS),
     ),
+    "sequence": (
+        lambda q, k, ids, lengths, offset, **o: [
+            jaxknn.neighborhood_attention(
+                x, k, k, window, lengths=lengths, query_offset=offset, **given, **o
+            )
+            for x, window, given in [
+                (q, jaxknn.Window((3,), causal=True), {"segment_ids": ids}),
+                (q.sum(1, keepdims=True), jaxknn.Window((3,), causal=True), {"segment_ids": ids}),
+                (q, jaxknn.Window((3,), causal=True, prefix=2), {"key_mask": ids > 0}),
+            ]
+        ],
+        (
+            floats(2, 10, 2, 4),
+            floats(2, 12, 2, 4),
+            np.int32(floats(2, 12) > 0),
+            np.int32([[11], [7]]),
+            np.int32([2, 0]),
+        ),
+    ),
     "match": (
         lambda q, k, at, **o: jaxknn.match_attention(q, k, k, at, 1, return_weights=True, **o),
         (GRID, -GRID, 1.5 + GRID / 4),
@@ -100,6 +119,16 @@ CALLS = {
     "radius": (
         lambda x, box, **o: jaxknn.radius_neighbors(x, 2, 2, box=box, **o).counts / 1,
         (integers(9, 2, 4, 2), BOX),
+    ),
+    "causal_products": (
+        lambda x, y, **o: jaxknn.knn(x, 2, queries=y, metric="dot", causal=True, **o).distances,
+        (POINTS, -POINTS),
+    ),
+    "images": (
+        lambda x, cell, ids, **o: (
+            jaxknn.periodic_neighbors(x, cell, 2, 2, segment_ids=ids, **o).vectors
+        ),
+        (POINTS, 3 * np.eye(2, dtype="f") + floats(2, 2, 2, 2) / 4, IDS),
     ),
     "sample": (
         lambda x, i, j, **o: (
@@ -165,6 +194,7 @@ def test_every_single_split_is_typed(name, implementation):
         ("edges", {1: 1, 2: 1, 3: 1}),
         ("offsets", {0: 1}),
         ("window", {0: 2, 1: 2, 3: 2}),
+        ("sequence", {1: 1, 2: 1, 3: 0, 4: 0}),
         ("match", {0: 2, 2: 2}),
         ("edge_steps", {1: 1, 2: 1}),
         ("window_steps", {0: 2}),
@@ -172,6 +202,8 @@ def test_every_single_split_is_typed(name, implementation):
         ("knn", {1: 1, 2: 1}),
         ("mapped_gradient", {0: 0}),
         ("radius", {0: 0}),
+        ("causal_products", {1: 1}),
+        ("images", {0: 1, 1: 1}),
         ("sample", {2: 1}),
     ],
 )

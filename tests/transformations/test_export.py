@@ -66,7 +66,9 @@ def test_windows_and_edges_as_arguments_and_neighbors_as_results():
         output = jaxknn.neighborhood_attention(x, x, x, window) + jaxknn.edge_attention(
             x, x, x, edges
         )
-        return jaxknn.knn(output[:, 0], 2), jaxknn.radius_neighbors(output[:, 0], 1, 2)
+        points = output[:, 0]
+        images = jaxknn.periodic_neighbors(points, jnp.eye(3), 1, 2)
+        return jaxknn.knn(points, 2), jaxknn.radius_neighbors(points, 1, 2), images
 
     window = jaxknn.Window((2,), dilation=2, causal=True)
     arguments = normal(0, (6, 1, 3)), window, jaxknn.Edges([0, 1], [2, 2], 6)

@@ -7,7 +7,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from helpers import assert_close, attend_in, collectives, grid_problem, with_gradients
+from helpers import assert_close, attend_in, collectives, grid_problem, normal, with_gradients
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -26,14 +26,12 @@ def split(window, axis_name, mesh, inputs, mask, implementation=None, check_vma=
     """The function on shards, and its arguments in place. They have one batch axis."""
     grid = P(None, *axis_name)
     specs = {name: grid if name in ("query", "key", "value") else P() for name in inputs}
-    specs = specs, None if mask is None else grid
+    specs = specs, jax.tree.map(lambda _: grid, mask)
 
     @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=grid, check_vma=check_vma)
     def function(inputs, mask):
-        options = {"key_mask": mask, "return_logsumexp": True, "implementation": implementation}
-        return jaxknn.neighborhood_attention(
-            **inputs, window=window, axis_name=axis_name, **options
-        )
+        options = mask if isinstance(mask, dict) else {"key_mask": mask}
+        return attend_in(window)(inputs, options | {"axis_name": axis_name}, implementation)
 
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     return function, jax.device_put((inputs, mask), shardings)
@@ -86,6 +84,16 @@ def test_results_and_gradients_equal_the_whole_grids(window, grid, axis_name, si
     assert collectives(compiled) == {"collective-permute", "all-reduce"}
 
 
+def test_borders_and_segments():
+    window = Window((4, 5), border=("clip", "shift"), periodic=(False, True), before=(3, 1))
+    inputs, mask = grid_problem(window, (48, 8), **EVERYTHING)
+    ids = np.cumsum(normal(0, mask.shape) > 1.5, 1, dtype=np.int32) % 3 - 1
+    arguments = inputs, {"key_mask": mask, "segment_ids": ids}
+    function, placed = split(window, ("x", "y"), make_mesh(x=2, y=2), *arguments)
+    want = jax.jit(with_gradients(attend_in(window)))(*arguments)
+    assert_close(jax.jit(with_gradients(function))(*placed), want)
+
+
 def test_an_explicit_mesh_and_second_order():
     window, mesh = Window((3, 3)), make_mesh(AxisType.Explicit, x=4)
     arguments = grid_problem(window, (3, 8), **EVERYTHING)
@@ -109,7 +117,7 @@ def test_only_halos_travel():
     assert sent == ["1,5,6,2,16"] * 4
 
 
-@pytest.mark.parametrize("kind", ["plain", "causal", "periodic"])
+@pytest.mark.parametrize("kind", ["plain", "causal", "periodic", "clip"])
 @pytest.mark.parametrize(("shards", "own"), [(2, 6), (4, 6), (3, 72)])
 def test_every_small_window_that_is_accepted_is_right(kind, shards, own):
     mesh, accepted = make_mesh(x=shards), []
@@ -125,7 +133,7 @@ def test_every_small_window_that_is_accepted_is_right(kind, shards, own):
 
     for size, (stride, dilation) in itertools.product(range(1, 13), [(1, 1), (2, 1), (3, 2)]):
         if stride <= size <= shards * own // dilation:
-            flags = {} if kind == "plain" else {kind: True}
+            flags = {"plain": {}, "clip": {"border": "clip"}}.get(kind, {kind: True})
             window = Window((size,), stride=stride, dilation=dilation, **flags)
             try:
                 jax.eval_shape(on_shards([window]), *arrays)

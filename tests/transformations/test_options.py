@@ -1,5 +1,6 @@
 """The options of fused attention, all at once, under each kind of transformation."""
 
+import dataclasses
 import functools
 
 import jax
@@ -22,7 +23,7 @@ from jax.test_util import check_grads
 
 import jaxknn
 
-_WINDOW = jaxknn.Window((3,))
+_WINDOW, _CAUSAL = jaxknn.Window((3,)), jaxknn.Window((2,), causal=True)
 _MIXES = {
     "table-fused": {"pair_key": (4, 3, 4, 2), "vector": (4, 2)},
     "edges-fused": {"pair_key": (9, 4, 2), "pair_value": (9, 4, 3), "vector": (4, 2)},
@@ -33,6 +34,7 @@ _MIXES = {
         "value_kernel": (1, 2, 3),
     },
     "window": {},
+    **{name: {} for name in ("lengths", "decoding", "prefix")},
     "table-steps": {"key_features": (4, 3, 2), "key_kernel": (2, 2, 2), "pair_value": (4, 3, 1, 3)},
     "edges-steps": {
         "pair_key": (9, 2, 2),
@@ -48,10 +50,20 @@ def problem(request):
     """A function of the inputs and an implementation, and inputs in which the query has a batch."""
     sizes = {"heads": 4, "dim": 2, "value_dim": 3, "bias": True}
     sizes["key_heads"] = 4 if "fused" in request.param else 2
+
+    def placed(window, **places):
+        problem = grid_problem(window, (4,), **sizes | {"bias": not window.prefix})
+        return attend_in(window), (problem[0], places)
+
     function, (inputs, structure) = {
         "table": (attend, table_problem("float32", 4, 4, 3, **sizes)),
         "edges": (attend_edges, edge_problem("float32", 4, 4, 9, **sizes)),
         "window": (attend_in(_WINDOW), grid_problem(_WINDOW, (4,), extras=2, **sizes)),
+        "lengths": placed(_WINDOW, lengths=np.int32([[3], [4]])),
+        "decoding": placed(
+            _CAUSAL, query_offset=np.int32([1, -1]), segment_ids=np.int32([0, 0, 1, 1])
+        ),
+        "prefix": placed(dataclasses.replace(_CAUSAL, prefix=1), key_mask=np.arange(4) != 2),
     }[request.param.partition("-")[0]]
     shapes = _MIXES[request.param] | {"sinks": (4,), "query": (2, 4, 4, 2)}
     inputs |= {name: normal(i, shape) for i, (name, shape) in enumerate(shapes.items())}
@@ -108,8 +120,9 @@ def test_a_mesh_drops_the_same_slots(problem, axis_type, spec):
 
 def test_export_with_any_batch(problem):
     function, inputs = problem
+    inputs["query"] = inputs["query"][:, None]
     shapes = inputs | {
-        "query": jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 4, 2"), jnp.float32)
+        "query": jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 1, 4, 4, 2"), jnp.float32)
     }
     exported = jax.export.export(jax.jit(function), disabled_checks=jaxknn.export_checks())(shapes)
     assert_close(jax.export.deserialize(exported.serialize()).call(inputs), function(inputs))

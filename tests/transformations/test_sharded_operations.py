@@ -79,6 +79,8 @@ def test_searches_of_a_sharded_batch(mode):
         found = (
             *jaxknn.knn(points, 3, segment_ids=ids),
             *jaxknn.radius_neighbors(points, 1.0, 3),
+            *jaxknn.knn(points, 3, metric="dot", causal=True),
+            *jaxknn.periodic_neighbors(points, 2 * np.eye(3), 1.0, 3),
             jaxknn.farthest_point_sample(points, 4),
             jaxknn.farthest_point_sample(points, 4, segment_ids=ids, sample_segment_ids=ids[:, :4]),
             jaxknn.morton_order(points, segment_ids=ids),

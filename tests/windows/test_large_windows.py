@@ -8,6 +8,7 @@ from helpers import (
     assert_close,
     assert_same_bits,
     attend_in,
+    documents,
     grid_problem,
     normal,
     with_gradients,
@@ -51,12 +52,114 @@ def test_results_and_gradients(case, dtype):
     assert_close(got, oracle(function, inputs, None), dtype)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "extra" not in case])
-def test_a_mask_that_hides_nothing_gives_the_same_results_on_other_kernels(case):
-    window, grid, _ = CASES[case]
-    inputs, attend = problem(case)[1], attend_in(window)
-    masked = HOPPER.run_on(["window_sm80"], attend, inputs, np.ones(grid, bool))
-    assert_close(HOPPER.run(attend, inputs, None), masked, "bfloat16")
+def in_runs(*shape):
+    return np.cumsum(normal(0, shape).ravel() > 2.2, dtype=np.int32).reshape(shape) % 4 - 1
+
+
+_LINE, _BIAS = Window((100,), border="clip", before=70), {"bias": True}
+# The window, its grid, the problem's options, and further keywords.
+OPTIONS = {
+    "mask": (Window((9, 11), dilation=(2, 1)), (47, 15), {"mask": True, "dim": 48}, {}),
+    "wide_mask": (_LINE, (250,), {"mask": True, "dim": 136}, {}),
+    "segments": (
+        Window((3, 7, 7), border="clip"),
+        (4, 12, 16),
+        {"heads": 2},
+        {"segment_ids": in_runs(4, 12, 16)},
+    ),
+    "skipped_documents": (
+        Window((600,), causal=True),
+        (900,),
+        {"batch": (2,)},
+        {"segment_ids": np.stack([documents(70, 300, -400, 130), documents(200, 300, 400) % 2])},
+    ),
+    "short_line": (Window((500,), causal=True), (190,), {"dim": 128}, {"lengths": np.int32([150])}),
+    "periodic": (Window((19, 19), periodic=True), (24, 31), {"dim": 96, "mask": True}, {}),
+    "whole_period": (Window((130,), periodic=True, dilation=2, stride=5), (260,), {}, {}),
+    "periodic_planes": (
+        Window((3, 7, 7), periodic=(True, False, True)),
+        (5, 8, 16),
+        {"batch": (2,)},
+        {},
+    ),
+    "cap": (_LINE, (250,), {"dim": 128, "heads": 2}, {"soft_cap": 30.0}),
+    "low_cap": (Window((13, 13)), (31, 24), {"dim": 64, "mask": True}, {"soft_cap": 1.5}),
+    "bias": (Window((13, 13)), (31, 24), _BIAS | {"dim": 64, "heads": 2, "batch": (2,)}, {}),
+    "wide_bias": (_LINE, (250,), _BIAS | {"dim": 128, "mask": True}, {}),
+    "everything": (
+        Window(
+            (3, 7, 6),
+            periodic=(False, True, False),
+            border=("clip", "shift", "clip"),
+            stride=(1, 1, 2),
+        ),
+        (4, 12, 16),
+        _BIAS | {"heads": 2, "dim": 64},
+        {"soft_cap": 2.0, "segment_ids": in_runs(4, 12, 16)},
+    ),
+}
+
+
+def with_options(case, dtype="bfloat16"):
+    window, grid, options, keywords = OPTIONS[case]
+    inputs, mask = grid_problem(
+        window, grid, dtype, **{"heads": 1, "key_heads": 1, "dim": 80} | options
+    )
+    return (
+        lambda x, mask, implementation: attend_in(window)(
+            x, keywords | {"key_mask": mask}, implementation
+        ),
+        inputs,
+        mask,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", OPTIONS)
+def test_options(case, dtype):
+    attend, *arguments = with_options(case, dtype)
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], with_gradients(attend), *arguments)
+    assert_close(got, oracle(with_gradients(attend), *arguments), dtype)
+
+
+@pytest.mark.parametrize("case", ["cap", "bias", "wide_bias"])
+def test_the_leaner_paths_for_a_fixed_scale(case):
+    attend, inputs, mask = with_options(case, "float16")
+    del inputs["scale"]
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], with_gradients(attend), inputs, mask)
+    assert_close(got, oracle(with_gradients(attend), inputs, mask), "float16")
+
+
+def test_a_fixed_bias_that_hides_keys_and_all_of_a_head():
+    attend, inputs, _ = with_options("bias")
+    bias = inputs.pop("position_bias")
+    bias[0, :9] = bias[1] = -np.inf
+    function = with_gradients(lambda x, **given: attend(x | {"position_bias": bias}, None, **given))
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, inputs)
+    assert_close(got, oracle(function, inputs), "bfloat16")
+
+
+@pytest.mark.parametrize("case", ["wide_bias", "low_cap", "periodic"])
+def test_hidden_keys_may_hold_anything(case):
+    attend, inputs, mask = with_options(case)
+    want = oracle(with_gradients(attend), inputs, mask)
+    inputs["key"][~mask], inputs["value"][~mask] = np.nan, np.inf
+    assert_close(HOPPER.run(with_gradients(attend), inputs, mask), want, "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", OPTIONS)
+def test_options_in_a_large_batch_give_the_same_bits_each_time(case):
+    attend, inputs, mask = with_options(case)
+    function = with_gradients(attend)
+
+    def many(inputs, mask, implementation):
+        copies = jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (150, *x.shape)), inputs)
+        return jax.vmap(lambda x: function(x, mask, implementation=implementation))(copies)
+
+    got, again, want = (CUDA.run(f, inputs, mask) for f in (many, many, function))
+    assert_close(jax.tree.map(lambda x: x[-1], got), want, "bfloat16")
+    assert_same_bits(got, again)
 
 
 @pytest.mark.parametrize("scale", [0, -0.5, 1e-30, 300, 1e7, -1e7])
@@ -137,14 +240,20 @@ def test_random_windows(seed):
     stride = np.where(random.random(rank) < 0.5, 1, random.integers(1, size + 1))
     dilation = 1 + (np.arange(rank) == random.integers(0, 2 * rank))
     grid = size * dilation + random.integers(0, [200, 12, 4][rank - 1], rank)
+    mode = random.integers(0, 4, rank)
+    grid += -grid % (stride * dilation) * (mode == 2)
     window = Window(
         list(size),
         dilation=list(dilation),
         stride=list(stride),
-        causal=list(random.random(rank) < 0.3),
+        causal=list(mode == 1),
+        periodic=list(mode == 2),
+        border=["clip" if x == 3 else "shift" for x in mode],
     )
     dtype, dim = ["bfloat16", "float16"][seed % 2], 8 * random.integers(7, 33)
-    inputs = grid_problem(window, tuple(grid), dtype, heads=1, dim=dim)
+    inputs = grid_problem(
+        window, tuple(grid), dtype, heads=1, dim=dim, bias=seed % 3 == 0, mask=seed % 5 < 2
+    )
     function = with_gradients(attend_in(window))
     assert_close(HOPPER.run(function, *inputs), oracle(function, *inputs), dtype)
 

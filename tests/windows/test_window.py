@@ -14,34 +14,54 @@ from jaxknn import Window
 
 
 def small_axes(longest):
-    for length, mode in itertools.product(range(1, longest + 1), ["plain", "causal", "periodic"]):
-        for size, dilation in itertools.product(range(1, length + 1), repeat=2):
+    """Length, size, dilation, stride, causal, periodic, clipped and before."""
+    modes = "plain", "causal", "periodic", "clipped"
+    for length, mode in itertools.product(range(1, longest + 1), modes):
+        flags = [mode == x for x in modes[1:]]
+        for size, dilation in itertools.product(range(1, length + 3), repeat=2):
+            may_be_short = mode in ("causal", "clipped") and (length < 8 or size * dilation < 20)
             for stride in range(1, size + 1):
                 whole = mode != "periodic" or length % (stride * dilation) == 0
-                if size * dilation <= length and whole:
-                    yield length, size, dilation, stride, mode == "causal", mode == "periodic"
+                if whole and (size * dilation <= length or may_be_short):
+                    is_free = stride == 1 and mode in ("periodic", "clipped")
+                    for before in range(size) if is_free else [size // 2]:
+                        yield length, size, dilation, stride, *flags, before
 
 
-def by_definition(length, size, dilation, stride, causal, periodic):
+def with_frames(axes):
+    """Adds the number of queries, the entry's length and the offset: the usual ones, and others."""
+    random = np.random.default_rng(0)
+    for axis in axes:
+        keys, size, dilation, stride, causal, periodic, clipped, _ = axis
+        yield *axis, keys, keys, 0
+        least = 0 if causal or clipped else size * dilation
+        length = random.choice([0, *range(least, keys + 1, stride * dilation if periodic else 1)])
+        length -= length % (stride * dilation) * periodic
+        queries, offset = (keys, 0) if periodic else random.integers([1, -3], keys + 2)
+        yield *axis, queries, length * (length >= least), offset
+
+
+def by_definition(_, size, dilation, stride, causal, periodic, clipped, before, *frame):
     """(query, slot, key, bias index) for every slot that is not empty."""
-    for query in range(length):
-        group, place = query % dilation, query // dilation
+    queries, length, offset = frame
+    for query in (i for i in range(queries) if 0 <= i + offset < length):
+        place, group = divmod(query + offset, dilation)
         count = len(range(group, length, dilation))
         leader = place // stride * stride + (stride - 1 if causal else stride // 2)
-        if periodic:
-            first = leader - size // 2
+        if periodic or clipped:
+            first = leader - before
         elif causal:
             first = max(min(leader, count - 1) - size + 1, 0)
         else:
             first = min(max(min(leader, count - 1) - size // 2, 0), count - size)
         for slot, seen in enumerate(range(first, first + size)):
-            if not (causal and seen > place):
+            if periodic or 0 <= seen <= (place if causal else count - 1):
                 yield query, slot, group + dilation * (seen % count), seen - place + size - 1
 
 
 @pytest.mark.emulator
 def test_the_kernels_geometry_both_ways_on_every_small_axis():
-    axes = list(small_axes(18))
+    axes = list(with_frames(small_axes(18)))
     lines = "".join(" ".join(str(int(x)) for x in axis) + "\n" for axis in axes)
     program = emulator.program().with_name("window_links")
     found = subprocess.run([program], input=lines, capture_output=True, text=True, check=True)
@@ -55,14 +75,31 @@ def test_the_kernels_geometry_both_ways_on_every_small_axis():
 @pytest.mark.parametrize("length", [1, 6, 7, 12])
 def test_the_reference_on_every_small_axis(length):
     for axis in (axis for axis in small_axes(length) if axis[0] == length):
-        _, size, dilation, stride, causal, periodic = axis
-        window = Window([size], dilation=dilation, stride=stride, causal=causal, periodic=periodic)
+        _, size, dilation, stride, causal, periodic, clipped, before = axis
+        window = Window(
+            [size],
+            dilation=dilation,
+            stride=stride,
+            causal=causal,
+            periodic=periodic,
+            border="clip" if clipped else "shift",
+            before=None if before == size // 2 else before,
+        )
         keys, offsets = (
             np.asarray(window.indices([length])),
             np.asarray(window.bias_indices([length])),
         )
         found = [(q, s, keys[q, s], offsets[q, s]) for q, s in np.argwhere(keys != -1)]
-        assert found == list(by_definition(*axis)), axis
+        assert found == list(by_definition(*axis, length, length, 0)), axis
+
+
+def test_a_prefix_has_the_last_slots_and_counts_once():
+    indices = Window((3,), causal=True, prefix=2).indices((12,))
+    assert indices[np.array([0, 3, 9])].tolist() == [
+        [0, -1, -1, -1, -1],
+        [1, 2, 3, 0, -1],
+        [7, 8, 9, 0, 1],
+    ]
 
 
 def test_an_even_window_has_more_keys_before_its_query():
@@ -99,6 +136,7 @@ def attend(window=(3,), query=(8, 2, 4), key=None, value=None, **options):
     return jax.eval_shape(lambda *x: jaxknn.neighborhood_attention(*x, window, **options), *arrays)
 
 
+CLIPPED, PREFIX = Window((3,), border="clip"), Window((3,), causal=True, prefix=2)
 ERRORS = {
     r"size is 7; expected a tuple.*\(7, 7\)": lambda: attend(7),
     r"1 to 3 ints": lambda: Window((1, 1, 1, 1)),
@@ -108,6 +146,42 @@ ERRORS = {
     r"stride on axis 1 is 4; expected at most size, 3": lambda: Window((5, 3), stride=4),
     r"causal on axis 0 is 'yes'": lambda: Window((3,), causal="yes"),
     r"Axis 0 is both causal and periodic": lambda: Window((3,), causal=True, periodic=True),
+    r"border on axis 0 is 'wrap'": lambda: Window((3,), border="wrap"),
+    r"both clipped and periodic": lambda: Window((3,), border="clip", periodic=True),
+    r"before on axis 0 is 3; expected less": lambda: Window((3,), border="clip", before=3),
+    r"before on axis 0 is -1": lambda: Window((3,), border="clip", before=-1),
+    r"before on axis 1 is 1, but needs": lambda: Window((3, 3), border=("clip", "shift"), before=1),
+    r"before on axis 0 is 0, but": lambda: Window((3,), border="clip", stride=2, before=0),
+    r"before on axis 0 is 2, but": lambda: Window((3,), border="clip", causal=True, before=2),
+    r"prefix is 2, but needs a causal": lambda: Window((3,), prefix=2),
+    r"prefix is 1, but needs": lambda: Window((3,), causal=True, dilation=2, prefix=1),
+    r"position_bias does not go with a prefix": lambda: attend(PREFIX, position_bias=ones(2, 5)),
+    r"segment_ids do not go with a prefix": lambda: attend(PREFIX, segment_ids=np.arange(8)),
+    r'shifts at the borders of axis 0.*border="clip".*lengths': lambda: attend(
+        segment_ids=np.arange(8)
+    ),
+    r"segment_ids has shape \(7,\)": lambda: attend(CLIPPED, segment_ids=np.arange(7)),
+    r"segment_ids has 4294967296": lambda: attend(CLIPPED, segment_ids=np.full(8, 2**32)),
+    r"lengths has shape \(3,\).*lengths\[\.\.\., None\]": lambda: attend(lengths=[3, 4, 5]),
+    r"lengths has 9 on axis 0; expected 0 to .* 8": lambda: attend(lengths=[9]),
+    r"lengths has -1 on axis 0": lambda: attend(CLIPPED, lengths=np.int32([[4], [-1]])),
+    r"lengths has 2 on axis 0, less than": lambda: attend(lengths=[[8], [2]]),
+    r"lengths has 5 on axis 0; being periodic": lambda: attend(
+        Window((3,), stride=2, periodic=True), lengths=[5]
+    ),
+    r"lengths has shape \(3, 1\).*broadcast": lambda: attend(
+        query=(2, 8, 2, 4), lengths=[[3], [4], [5]]
+    ),
+    r"query_offset has shape \(\); expected \[\.\.\., 2\]": lambda: attend(
+        (3, 3), (4, 4, 1, 2), query_offset=1
+    ),
+    r"query has shape \(0, 2, 4\).*1 or more": lambda: attend(
+        query=(0, 2, 4), key=(8, 2, 4), query_offset=0
+    ),
+    r"has length 0; expected 1 or more": lambda: attend(CLIPPED, (0, 2, 4)),
+    r"axis_name does not go with lengths": lambda: attend(lengths=[4], axis_name="x"),
+    r"axis_name does not go with query_offset": lambda: attend(query_offset=0, axis_name="x"),
+    r"axis_name does not go with a prefix": lambda: attend(PREFIX, axis_name="x"),
     r"slots in \(5000, 5000\) is 25,000,000": lambda: Window((5000, 5000)),
     r"grid is \(4,\)": lambda: Window((3, 3)).indices((4,)),
     r"Axis 0 .* length 2, .* size \* dilation, 3 \* 1 = 3": lambda: attend(query=(2, 1, 4)),
@@ -144,6 +218,7 @@ def test_errors(message):
         ERRORS[message]()
 
 
-def test_a_mask_must_be_boolean():
-    with pytest.raises(TypeError, match="key_mask has dtype float32"):
-        attend(key_mask=ones(8))
+@pytest.mark.parametrize("name", ["key_mask", "segment_ids", "lengths", "query_offset"])
+def test_no_placement_is_a_float(name):
+    with pytest.raises(TypeError, match=f"{name} has dtype float32"):
+        attend(CLIPPED, **{name: ones(8)})

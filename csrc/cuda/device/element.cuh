@@ -32,13 +32,31 @@ struct Math {
   template <class X> __device__ static X log(X x) { return logarithm(x); }
   template <class X> __device__ static X exp(X x) { return exponential(x); }
   template <class X> __device__ static X exp2(X x) { return power_of_two(x); }
-  template <class X> __device__ static X tanh(X x) { return std::tanh(x); }
   template <class X> __device__ static X convert(uint32_t x) { return static_cast<X>(x); }
   // clang-format on
 
   // exp(x - less), in as few instructions as exp(x) where `less` is the same for many.
   __device__ static float exp(float x, float less) { return exp2(fma(x, kLog2E, -less * kLog2E)); }
   __device__ static double exp(double x, double less) { return exponential(x - less); }
+
+  static constexpr float kSmallTanh = 0.6f;
+  // A minimax polynomial, within 1e-7 of the result up to that size.
+  __device__ static float small_tanh(float x) {
+    const float z = times(x, x);
+    const float rest =
+        fma(fma(fma(0.0156404767f, z, -0.0522311032f), z, 0.1331352f), z, -0.333326221f);
+    return fma(times(x, z), rest, x);
+  }
+  __device__ static float tanh(float x) {
+    const float large = fma(-2.0f, inverse(exp2(times(fabs(x), 2 * kLog2E)) + 1), 1.0f);
+    return select(fabs(x) <= kSmallTanh, small_tanh(x), copysignf(large, x));
+  }
+  __device__ static double tanh(double x) { return std::tanh(x); }
+};
+
+// The same bits, for arguments of `tanh` that are known to be small.
+struct SmallMath : Math {
+  __device__ static float tanh(float x) { return small_tanh(x); }
 };
 
 }  // namespace jaxknn::gpu

@@ -36,7 +36,7 @@ JAXKNN_DEVICE void wait_for_phase(Shared barrier, uint32_t parity) {
       : "memory");
 }
 
-// Shows this thread's writes to shared memory to TMA and the tensor cores.
+// Shows TMA and the tensor cores what this thread has written to shared memory, or waited for.
 JAXKNN_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // For a whole warp. Starts to copy a map's box of so many bytes, and makes the phase wait for it.

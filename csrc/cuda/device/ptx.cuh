@@ -50,6 +50,10 @@ JAXKNN_DEVICE bool block_any(bool value) { return warp_any(__syncthreads_or(valu
 JAXKNN_DEVICE int block_count(bool value) { return __syncthreads_count(value); }
 // Gives the old value.
 JAXKNN_DEVICE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
+// For a number in global memory that only this warp adds to. Unlike `+=`, it waits for no load.
+JAXKNN_DEVICE void add_later(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
 
 template <class T>
 JAXKNN_DEVICE T* shared_memory() {
@@ -74,6 +78,8 @@ JAXKNN_DEVICE WordsOf<kBytes> load_words(const void* address) {
     return {{loaded.x, loaded.y, loaded.z, loaded.w}};
   }
 }
+
+JAXKNN_DEVICE float load_float(const float* address) { return __ldg(address); }
 
 JAXKNN_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
@@ -174,6 +180,15 @@ JAXKNN_DEVICE double exponential(double x) { return exp(x); }
 // Rounded on its own, and never fused with the addition that follows.
 JAXKNN_DEVICE float product(float a, float b) { return __fmul_rn(a, b); }
 JAXKNN_DEVICE double product(double a, double b) { return __dmul_rn(a, b); }
+
+// Of two numbers that are both computed. The compiler would branch around one.
+JAXKNN_DEVICE float select(bool condition, float a, float b) {
+  float result;
+  asm("{.reg .pred p; setp.ne.u32 p, %1, 0; selp.f32 %0, %2, %3, p;}"
+      : "=f"(result)
+      : "r"(static_cast<uint32_t>(condition)), "f"(a), "f"(b));
+  return result;
+}
 
 // Every NaN that it gives has the same bits.
 JAXKNN_DEVICE double max_or_nan(double a, double b) { return a != a || b != b ? NAN : fmax(a, b); }

@@ -47,7 +47,9 @@ __global__ void __launch_bounds__(kThreads)
     leak_kernel(const __grid_constant__ Problem p, const __grid_constant__ G geometry,
                 const Lanes lanes, const Pass pass) {
   const bool leads = threadIdx.x % kWarpSize == 0;
-  if (!warp_any(leads && (*p.leak_flag & ~0xffff) == kLeakFlag)) return;
+  const bool leaks = warp_any(leads && (*p.leak_flag & ~0xffff) == kLeakFlag);
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.leak_flag[1] = leaks;
+  if (!leaks) return;
   const int warps = gridDim.x * (kThreads / kWarpSize);
   if (leads && atomic_add(p.leak_flag, 1) == kLeakFlag + warps - 1) *p.leak_flag = 0;
 

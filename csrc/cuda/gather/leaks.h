@@ -15,7 +15,8 @@ namespace jaxknn::gpu {
 // A rare NaN as a float. Its low half counts the warps that have seen it, and the last lowers it.
 inline constexpr int kLeakFlag = static_cast<int>(0xffa50000);
 
-// Follows all the kernels of a pass, over a Window or Blocks.
+// Follows all the kernels of a pass, over a Window or Blocks. The word after the flag then tells
+// whether there was a leak.
 template <class G>
 void redo_leaks(Pass pass, const Problem& p, const G& geometry, Stream stream);
 

@@ -18,7 +18,7 @@ JAXKNN_DEVICE Link link_at_offset(const Window::Row<Side::kQueries>& row, int of
 #pragma unroll
   for (int a = kAxes - 1; a >= 0; --a) {
     const WindowAxis& axis = row.window->axes[a];
-    place[a] = row.own.place[a] + offset % axis.offsets() - (axis.size - 1);
+    place[a] = row.own[a] + offset % axis.offsets() - (axis.size - 1);
     offset /= axis.offsets();
     if (!in_range(place[a] - row.reach[a].begin, row.reach[a].size())) return {-1, -1};
   }

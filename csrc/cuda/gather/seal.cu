@@ -11,6 +11,8 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 
 // A block takes one part of one batch entry.
 __global__ void seal_kernel(const __grid_constant__ Seal seal) {
+  const int* const only_if = seal.arrays[blockIdx.y / seal.chunks].only_if;
+  if (only_if && !*only_if) return;
   int* const sums = shared_memory<int>();
   const int lane = threadIdx.x % kWarpSize;
   const int own = warp_sum(seal.difference<16>(blockIdx.x, blockIdx.y, threadIdx.x, kThreads));

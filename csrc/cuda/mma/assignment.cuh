@@ -7,7 +7,7 @@
 namespace jaxknn::gpu {
 
 // A token's row in a KV tile: its row of two arrays, then these 16 bytes, which also keep
-// consecutive rows in different banks. A log-sum-exp of -inf hides the token.
+// consecutive rows in different banks.
 using RowTail = TileTerms;
 
 template <class T, int kDim>
@@ -16,9 +16,9 @@ struct KvRow {
   static constexpr int kBytes = kTail + sizeof(RowTail);
 };
 
-// What a build of a kernel provides for. The first two are for plain problems without a mask, and
-// each later one adds to the one before. The mods would cost the others registers.
-enum class Build { kNone, kBias, kAll, kMods, kDimSplits };
+// What a build of a kernel provides for. The first three are for plain problems with one option at
+// most, and each later one adds to all before it. The mods would cost the others registers.
+enum class Build { kNone, kLabels, kBias, kAll, kMods, kDimSplits };
 
 template <class T, Build kBuild>
 struct Assignment {

@@ -28,7 +28,7 @@ namespace jaxknn::gpu {
 template <class T, int kDim, Build kBuild>
 struct PatchForward {
   static constexpr Side kSide = Side::kQueries;
-  static constexpr bool kPlain = kBuild == Build::kNone;
+  static constexpr bool kPlain = kBuild <= Build::kLabels;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kBuild == Build::kMods ? 168
@@ -78,7 +78,7 @@ struct PatchForward {
 template <class T, int kDim, Build kBuild>
 struct PatchBackwardByQuery {
   static constexpr Side kSide = Side::kQueries;
-  static constexpr bool kPlain = kBuild == Build::kNone;
+  static constexpr bool kPlain = kBuild <= Build::kLabels;
   static constexpr bool kSumsBias = !kPlain;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes > 128                       ? 255
@@ -140,7 +140,7 @@ struct PatchBackwardByQuery {
       if constexpr (kCorrectsDelta<T>) {
         const RoundedTile<T> d_scores = d_score, weights = sloped;
         d_query.for_each_columns(step.rows, [&](int n, const Words& keys) {
-          d_query.add(n, d_scores, keys), mean_key.add(n, weights, keys);
+          d_query.add(n, d_scores.words, keys), mean_key.add(n, weights.words, keys);
         });
         add_row_sums<T>((at.kPlain ? d_scores : RoundedTile<T>(d_logit)).words, rounded_sums);
       } else {
@@ -178,7 +178,7 @@ struct PatchBackwardByQuery {
 template <class T, int kDim, Build kBuild>
 struct PatchBackwardByKey {
   static constexpr Side kSide = Side::kKeys;
-  static constexpr bool kPlain = kBuild == Build::kNone;
+  static constexpr bool kPlain = kBuild <= Build::kLabels;
   static constexpr bool kSumsBias = false;
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kRegisters = kRowBytes <= 64 ? 128 : kRowBytes <= 128 ? 168 : 255;
@@ -186,11 +186,6 @@ struct PatchBackwardByKey {
   template <class At, class Site, class Halo>
   JAXKNN_DEVICE static void run(const At& at, const Site& site, Halo& halo) {
     const Problem& p = at.p;
-    int visible[2];
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      visible[h] = site.token[h] >= 0 && at.key_is_visible(site.token[h]) ? site.token[h] : -1;
-    }
     OwnRows<T, kDim> keys, values;
     const auto hooks = at.hooks();
     PatchSums<T, kDim> d_key, d_value;
@@ -201,10 +196,10 @@ struct PatchBackwardByKey {
       const auto source = at.queries_and_d_outputs(head);
       halo.start(source);
       if (head == first_head) {
-        keys.take({at.rows(p.key, p.dim, at.head), visible});
-        values.take({at.rows(p.value, p.value_dim, at.head), visible});
+        keys.take({at.rows(p.key, p.dim, at.head), site.token});
+        values.take({at.rows(p.value, p.value_dim, at.head), site.token});
       }
-      halo.finish(source, {visible[0] >= 0, visible[1] >= 0}, [&](const auto& step) {
+      halo.finish(source, {true, true}, [&](const auto& step) {
         Tile weight = keys.template times<true>(step.rows, at.columns(p.dim));
         Tile d_logit =
             values.template times<true>(step.rows.shifted(kRowBytes), at.columns(p.value_dim));

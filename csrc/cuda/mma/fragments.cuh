@@ -208,7 +208,7 @@ struct PatchSums {
   JAXKNN_DEVICE void add(const Tile& weights, const StepRows& step) {
     if constexpr (sizeof(T) == 2) {
       const RoundedTile<T> rounded = weights;
-      for_each_columns(step, [&](int n, const Words& rows) { add(n, rounded, rows); });
+      for_each_columns(step, [&](int n, const Words& rows) { add(n, rounded.words, rows); });
     } else {
       const auto& w = weights.at;
 #pragma unroll
@@ -238,9 +238,9 @@ struct PatchSums {
 #pragma unroll
     for (int n = 0; n < kDim / 8; n += 2) body(n, load_matrices_transposed(step.for_sums + 16 * n));
   }
-  JAXKNN_DEVICE void add(int n, const RoundedTile<T>& weights, const Words& rows) {
-    mma(T{}, sum[n], weights.words, rows.word[0], rows.word[1]);
-    mma(T{}, sum[n + 1], weights.words, rows.word[2], rows.word[3]);
+  JAXKNN_DEVICE void add(int n, const uint32_t (&weights)[4], const Words& rows) {
+    mma(T{}, sum[n], weights, rows.word[0], rows.word[1]);
+    mma(T{}, sum[n + 1], weights, rows.word[2], rows.word[3]);
   }
 
   JAXKNN_DEVICE void take_away(int h, float factor, const PatchSums& other) {

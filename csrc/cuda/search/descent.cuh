@@ -9,13 +9,13 @@
 
 namespace jaxknn::gpu {
 
-// If kPlain, space is open and there is no radius.
+// If kPlain, space is open, there is no radius, and the search is not causal.
 template <class Real, int kDim, class Selection, bool kPlain>
 struct Descent {
   const Tree<Real, kDim>& layout;  // the batch's, whose levels stay in constant memory
   const Query<Real, kDim, !kPlain> query;
   const Home home;
-  const uint32_t excluded;
+  const Sight sight;
   const Real limit;
   const bool counts;
   // This lane's part of the first leaf, and of the first nodes.
@@ -31,7 +31,7 @@ struct Descent {
         in_range(leaf * kFan + lane_index() - home.begin, home.end - home.begin);
     if (!kPlain && !is_first) within += in_segment & (squared <= limit);
     if (!kPlain && !is_first && static_cast<int>(leaf) == home.leaf) return;
-    selection.offer({squared, index}, in_segment & (index != excluded));
+    selection.offer({squared, index}, in_segment & sight.sees(index));
   }
 
   // Goes through the children, on `kLevel`, of one parent: the nearest first.
@@ -42,15 +42,17 @@ struct Descent {
     Prospect<Real> own;
     if (exists) {
       const uint32_t family = layout.starts[kLevel] / kFan + parent;
-      own = Prospect<Real>::of_node(query, home, kLevel, parent * kFan + lane_index(),
-                                    step(boxes, family, 2 * kDim * kFan),
-                                    *step(lowest, family, kFan), limit, !kPlain && counts);
+      own = Prospect<Real>::of_node(
+          query, home, kLevel, parent * kFan + lane_index(), step(boxes, family, 2 * kDim * kFan),
+          *step(lowest, family, kFan), limit, !kPlain && counts, sight.last);
     }
     uint32_t turn = own.turn(lane_index());
 #pragma unroll 1
     do {
-      const uint32_t next =
-          exists ? warp_min(own.must_visit | (own.best < selection.worst) ? turn : ~0u) : 0;
+      // Never under a condition: ptxas 13.0 can guard a `redux` with the wrong predicate.
+      const uint32_t next = warp_min(!exists                                         ? 0
+                                     : own.must_visit | (own.best < selection.worst) ? turn
+                                                                                     : ~0u);
       if (next == ~0u) break;
       if (next == turn) turn = ~0u, own.within = 0;
       if constexpr (kLevel == 0) {
@@ -81,15 +83,15 @@ JAXKNN_DEVICE void descend(const Search& s, const Located<Real, kDim>& located,
       located.trees,
       {queries, position, kPlain ? Space<Real>() : Space<Real>(s, entry)},
       located.home(s, entry, position),
-      answer.excluded(),
+      {answer.excluded(), kPlain ? INT32_MAX : answer.last()},
       kPlain ? kInfinity<Real> : squared_limit<Real>(s, entry),
       static_cast<bool>(s.counts),
       kept(tree.cloud.coordinates + lane),
       kept(tree.boxes + lane),
       kept(tree.cloud.indices + lane),
       kept(tree.lowest + lane)};
-  descent.selection.start(s.width, descent.limit,
-                          shared_memory<Candidate<Real>>() + warp * s.width);
+  descent.selection.start(s.width, {descent.limit, kNoIndex},
+                          shared_memory<Candidate<Real>>() + warp * Selection::capacity(s.width));
   if (descent.home.begin < descent.home.end) {
     descent.visit_leaf(descent.home.leaf, true);
     descent.template visit<Tree<Real, kDim>::kMaxLevels - 1>(0);

@@ -21,7 +21,7 @@ class Heaps {
   JAXKNN_DEVICE Heaps(Shared start, int k, Real limit, bool has_query)
       : own_(start + lane_index() * sizeof(Candidate<Real>)), k_(k) {
     for (int i = 0; i < k + kChildren - 1; ++i)
-      at(own_, i) = i < k ? Candidate<Real>{limit, kNoIndex - i} : Candidate<Real>{-2, 0};
+      at(own_, i) = i < k ? Candidate<Real>{limit, kNoIndex - i} : Candidate<Real>::least();
     worst = has_query ? at(own_, 0) : Candidate<Real>{-1, 0};
   }
 

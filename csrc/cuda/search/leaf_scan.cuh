@@ -18,9 +18,10 @@ struct LeafScan {
     return sizeof(Tile) + Heaps<Real>::bytes(k);
   }
 
-  template <bool kPeriodic>
+  template <Ruler kRuler>
   JAXKNN_DEVICE static void fill(Tile& tile, const Real* point, const Real* query, int axes,
                                  const Space<Real>& space) {
+    constexpr bool kPeriodic = kRuler == Ruler::kPeriodic;
     const int first_query = lane_index() % (kFan / kQueries) * kQueries;
     const int first_point = lane_index() / (kFan / kQueries) * kPoints;
     Adjacent<Real, kQueries> squared[kPoints] = {};
@@ -43,8 +44,8 @@ struct LeafScan {
 #pragma unroll
         for (int i = 0; i < kPoints * kQueries; ++i) {
           Real& sum = squared[i / kQueries].at[i % kQueries];
-          sum = add_axis<kPeriodic>(sum, own[slot].at[i % kQueries], others[slot].at[i / kQueries],
-                                    period);
+          sum = add_axis<kRuler>(sum, own[slot].at[i % kQueries], others[slot].at[i / kQueries],
+                                 period);
         }
         fetch_next(slot);
       }
@@ -80,18 +81,25 @@ JAXKNN_DEVICE uint32_t lanes_in_segment(uint32_t own, uint32_t other) {
 
 template <class Real>
 __global__ void __launch_bounds__(512)
-    leaf_scan_kernel(const __grid_constant__ Search s, const __grid_constant__ Cloud<Real> clouds,
+    leaf_scan_kernel(const __grid_constant__ Search s,
+                     const __grid_constant__ Scanned<Real> scanned,
                      const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
   using Scan = LeafScan<Real>;
   int entry = blockIdx.x;
   const int first = blocks.divide(entry) * kFan, lane = lane_index();
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
-  const Cloud<Real> points = clouds[s.cloud_of(entry)], queries = all_queries[s.queries_of(entry)];
+  if (scanned.is_left &&
+      !warp_any(scanned.is_left[int64_t{entry} * all_queries.pitch + first + lane]))
+    return;
+  const Cloud<Real> points = scanned.clouds[s.cloud_of(entry)],
+                    queries = all_queries[s.queries_of(entry)];
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
   const Answer<Real> answer = {s, entry, queries.index(first + lane)};
   const uint32_t segment = queries.segments[first + lane];
-  const Home home = points.positions_of(shuffle(segment, 0), shuffle(segment, kFan - 1));
+  const Sight sight = answer.sight();
+  const Home home =
+      points.positions_of(shuffle(segment, 0), shuffle(segment, kFan - 1), warp_max(sight.last));
   const int warp_bytes = Scan::warp_bytes(s.width);
   const auto tile_of = [&](int i) -> auto& {
     return shared_at<typename Scan::Tile>(shared_start() + i * warp_bytes);
@@ -104,11 +112,10 @@ __global__ void __launch_bounds__(512)
   for (int start = (home.begin / kFan + warp) * kFan; start < home.end; start += blockDim.x) {
     const uint32_t in_segment = lanes_in_segment(segment, points.segments[start + lane]);
     if (!warp_any(in_segment != 0)) continue;
-    const auto fill = [&](auto periodic) {
-      Scan::template fill<periodic>(tile, points.point(start), queries.point(first), points.axes,
-                                    space);
-    };
-    space.box ? fill(std::true_type{}) : fill(std::false_type{});
+    space.with_ruler([&](auto ruler) {
+      Scan::template fill<decltype(ruler)::value>(tile, points.point(start), queries.point(first),
+                                                  points.axes, space);
+    });
     const auto up_to = [&](Real most) {
       uint32_t bits = 0;
 #pragma unroll
@@ -119,9 +126,9 @@ __global__ void __launch_bounds__(512)
     };
     if (s.counts) within += count_bits(up_to(limit));
 #pragma unroll 1
-    for (uint32_t waiting = up_to(heaps.worst.squared); waiting != 0; waiting &= waiting - 1) {
+    for (uint32_t waiting = up_to(heaps.worst.value()); waiting != 0; waiting &= waiting - 1) {
       const uint32_t i = lowest_bit(waiting), index = points.index(start + i);
-      if (index != answer.excluded()) heaps.offer({tile[i][lane], index});
+      if (sight.sees(index)) heaps.offer(Candidate<Real>::of(tile[i][lane], index));
     }
   }
 

@@ -65,7 +65,8 @@ class Packet {
         const auto others = Adjacent<Real, kAtOnce>::from(points + a * kFan + first);
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          squared[i] = add_axis<!kPlain>(squared[i], query_.at[a], others.at[i], query_.period[a]);
+          squared[i] = add_axis<kPlain ? Ruler::kOpen : Ruler::kPeriodic>(
+              squared[i], query_.at[a], others.at[i], query_.period[a]);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -121,7 +122,7 @@ class Packet {
         const int item = parent * kFan + child;
         const auto own =
             Prospect<Real>::of_node(query_, home_, kLevel, item, tree_.box(family + child),
-                                    tree_.lowest[family + child], limit_, counts_);
+                                    tree_.lowest[family + child], limit_, counts_, INT32_MAX);
         // The first leaves are counted already, so no node above them may be counted whole.
         if (!warp_any(own.must_visit | (own.best < heaps_.worst) | first_.overlaps(kLevel, item))) {
           within += own.within;

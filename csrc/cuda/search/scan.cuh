@@ -10,11 +10,12 @@ namespace jaxknn::gpu {
 
 inline constexpr int kLanePoints = 4, kWarpQueries = 2;
 
-template <bool kPeriodic, class Real>
+template <Ruler kRuler, class Real>
 JAXKNN_DEVICE void add_axes(const Cloud<Real>& points, int first_point, const Cloud<Real>& queries,
                             int first_query, const Space<Real>& space,
                             Real (&squared)[kWarpQueries][kLanePoints]) {
   const Real *point = points.point(first_point), *query = queries.point(first_query);
+  constexpr bool kPeriodic = kRuler == Ruler::kPeriodic;
   constexpr int kUnroll = kPeriodic ? 1 : 4;
 #pragma unroll kUnroll
   for (int a = 0; a < points.axes; ++a, point += kFan, query += kFan) {
@@ -25,7 +26,7 @@ JAXKNN_DEVICE void add_axes(const Cloud<Real>& points, int first_point, const Cl
     for (int q = 0; q < kWarpQueries; ++q) {
 #pragma unroll
       for (int i = 0; i < kLanePoints; ++i) {
-        squared[q][i] = add_axis<kPeriodic>(squared[q][i], own.at[q], others.at[i], period);
+        squared[q][i] = add_axis<kRuler>(squared[q][i], own.at[q], others.at[i], period);
       }
     }
   }
@@ -33,29 +34,35 @@ JAXKNN_DEVICE void add_axes(const Cloud<Real>& points, int first_point, const Cl
 
 template <class Real>
 __global__ void __launch_bounds__(128)
-    scan_kernel(const __grid_constant__ Search s, const __grid_constant__ Cloud<Real> clouds,
+    scan_kernel(const __grid_constant__ Search s, const __grid_constant__ Scanned<Real> scanned,
                 const __grid_constant__ Cloud<Real> all_queries, const Divisor blocks) {
   int entry = blockIdx.x;
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
   const int first = (blocks.divide(entry) * (blockDim.x / kWarpSize) + warp) * kWarpQueries;
   if (first >= s.query_count) return;
-  const Cloud<Real> points = clouds[s.cloud_of(entry)];
+  const bool* const is_left = scanned.is_left + int64_t{entry} * all_queries.pitch + first;
+  if (scanned.is_left && !warp_any(is_left[lane_index() % kWarpQueries])) return;
+  const Cloud<Real> points = scanned.clouds[s.cloud_of(entry)];
   const Cloud<Real> queries = all_queries[s.queries_of(entry)];
   const Space<Real> space(s, entry);
   const Real limit = squared_limit<Real>(s, entry);
   const auto own_segments = Adjacent<uint32_t, kWarpQueries>::from(queries.segments + first);
   const auto answer = [&](int q) { return Answer<Real>{s, entry, queries.index(first + q)}; };
-  const Home home = points.positions_of(own_segments.at[0], own_segments.at[kWarpQueries - 1]);
 
-  ListSelection<Real> selections[kWarpQueries];
+  using Selection = ListSelection<Candidate<Real>>;
+  Selection selections[kWarpQueries];
   int within[kWarpQueries] = {};
-  uint32_t excluded[kWarpQueries];
+  Sight sights[kWarpQueries];
+  int last = -1;
 #pragma unroll
   for (int q = 0; q < kWarpQueries; ++q) {
-    excluded[q] = answer(q).excluded();
-    selections[q].start(s.width, limit,
-                        shared_memory<Candidate<Real>>() + (warp * kWarpQueries + q) * s.width);
+    sights[q] = answer(q).sight(), last = larger(last, sights[q].last);
+    selections[q].start(s.width, {limit, kNoIndex},
+                        shared_memory<Candidate<Real>>() +
+                            (warp * kWarpQueries + q) * Selection::capacity(s.width));
   }
+  const Home home =
+      points.positions_of(own_segments.at[0], own_segments.at[kWarpQueries - 1], last);
 #pragma unroll 1
   for (int tile = home.begin / kFan * kFan; tile < home.end; tile += kLanePoints * kWarpSize) {
     const int wanted = tile + kLanePoints * lane_index(),
@@ -72,11 +79,9 @@ __global__ void __launch_bounds__(128)
     if (!warp_any(matches != 0)) continue;
 
     Real squared[kWarpQueries][kLanePoints] = {};
-    if (space.box) {
-      add_axes<true>(points, own, queries, first, space, squared);
-    } else {
-      add_axes<false>(points, own, queries, first, space, squared);
-    }
+    space.with_ruler([&](auto ruler) {
+      add_axes<decltype(ruler)::value>(points, own, queries, first, space, squared);
+    });
     // The points move up through the registers, so that the selection's code is there once a query.
 #pragma unroll 1
     for (int position = own; position < own + kLanePoints; ++position, matches >>= 1) {
@@ -85,7 +90,8 @@ __global__ void __launch_bounds__(128)
       for (int q = 0; q < kWarpQueries; ++q) {
         const bool counts = matches >> q * kLanePoints & 1;
         within[q] += counts & (squared[q][0] <= limit);
-        selections[q].offer({squared[q][0], index}, counts & (index != excluded[q]));
+        selections[q].offer(Candidate<Real>::of(squared[q][0], index),
+                            counts & sights[q].sees(index));
 #pragma unroll
         for (int i = 1; i < kLanePoints; ++i) squared[q][i - 1] = squared[q][i];
       }

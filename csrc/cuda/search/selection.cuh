@@ -54,9 +54,10 @@ class LaneSelection {
  public:
   Candidate<Real> worst;  // only what comes before it can enter
 
-  JAXKNN_DEVICE void start(int k, Real limit, Candidate<Real>*) {
-    k_ = k, own_ = {limit, kNoIndex};
-    worst = {k == 0 ? -1 : limit, k == 0 ? 0 : kNoIndex};
+  __host__ __device__ static constexpr int capacity(int) { return 0; }
+
+  JAXKNN_DEVICE void start(int k, const Candidate<Real>& limit, Candidate<Real>*) {
+    k_ = k, own_ = limit, worst = k == 0 ? limit.least() : limit;
   }
 
   // Takes a candidate from each lane that has one.
@@ -89,51 +90,124 @@ class LaneSelection {
   int k_;
 };
 
-// For any k, in a list in shared memory.
-template <class Real>
+// For any k. Items wait in shared memory in no order, and are cut back to about k whenever the list
+// is full. Only the last ones are sorted.
+template <class Item>
 class ListSelection {
  public:
-  Candidate<Real> worst;
+  Item worst;  // only what comes before it can enter
 
-  JAXKNN_DEVICE void start(int k, Real limit, Candidate<Real>* list) {
-    k_ = k, list_ = list, worst = {limit, kNoIndex};
-    for (int i = lane_index(); i < k; i += kWarpSize) list[i] = worst;
-    sync_warp();
+  __host__ __device__ static constexpr int capacity(int k) {
+    return k + smaller(k, 512) + 3 * kWarpSize;
   }
 
-  // Sorts the candidates, and moves each of them and each listed one straight to its new rank.
-  JAXKNN_DEVICE void offer(Candidate<Real> candidate, bool exists) {
-    if (!exists || !(candidate < worst)) candidate = {};
-    const int entering = count_bits(warp_ballot(candidate.index != kNoIndex));
-    if (entering == 0) return;
-    sort_lanes(candidate, true);
-    const int before = first_where(0, filled_, [&](int at) { return !(list_[at] < candidate); });
-    const int unmoved = shuffle(before, 0);
-    for (int end = filled_; end > unmoved; end -= kWarpSize) {
-      const int i = end - 1 - lane_index();
-      const Candidate<Real> moving = list_[larger(i, unmoved)];
-      int shift = 0;  // the candidates that come before it
-#pragma unroll
-      for (int step = kWarpSize / 2; step > 0; step /= 2)
-        shift += shuffle(before, shift + step - 1) <= i ? step : 0;
-      shift += shuffle(before, kWarpSize - 1) <= i;
-      sync_warp();
-      if (i >= unmoved && i + shift < k_) list_[i + shift] = moving;
-    }
-    sync_warp();
-    if (lane_index() < entering && before + lane_index() < k_)
-      list_[before + lane_index()] = candidate;
-    sync_warp();
-    filled_ = smaller(filled_ + entering, k_);
-    worst = list_[k_ - 1];
+  JAXKNN_DEVICE void start(int k, const Item& limit, Item* list) {
+    k_ = k, list_ = list, worst = k == 0 ? Item::least() : limit;
   }
 
-  JAXKNN_DEVICE void write(const Answer<Real>& answer) const {
-    for (int i = lane_index(); i < k_; i += kWarpSize) answer.write(i, list_[i]);
+  JAXKNN_DEVICE void offer(const Item& item, bool exists) {
+    append(item, exists && item < worst);
+    if (filled_ > capacity(k_) - kWarpSize) cut();
+  }
+
+  template <class Answer>
+  JAXKNN_DEVICE void write(const Answer& answer) {
+    if (filled_ > k_ + k_ / 8 + kWarpSize) cut();
+    sort();
+#pragma unroll 1
+    for (int i = lane_index(); i < k_; i += kWarpSize)
+      answer.write(i, i < filled_ ? list_[i] : Item{});
   }
 
  private:
-  Candidate<Real>* list_;
+  JAXKNN_DEVICE void append(const Item& item, bool enters) {
+    const uint32_t lanes = warp_ballot(enters);
+    if (enters) list_[filled_ + count_bits(lanes & ((1u << lane_index()) - 1))] = item;
+    filled_ += count_bits(lanes);
+  }
+
+  JAXKNN_DEVICE int count_up_to(const Item& pivot) const {
+    int count = 0;
+#pragma unroll 4
+    for (int first = 0; first < filled_; first += kWarpSize) {
+      const int i = first + lane_index();
+      count += (i < filled_) & !(pivot < Item(list_[smaller(i, filled_ - 1)]));
+    }
+    return warp_sum(count);
+  }
+
+  // Keeps all up to the least of 32 samples that has k items up to it. If that is too many, it
+  // sorts.
+  JAXKNN_DEVICE void cut() {
+    sync_warp();
+    const int apart = filled_ / kWarpSize, all = filled_;
+    const Item own = list_[lane_index() * apart];
+    int rank = 0, kept = all;
+#pragma unroll 8
+    for (int lane = 0; lane < kWarpSize; ++lane) rank += Item(list_[lane * apart]) < own;
+    first_where(0, kWarpSize, [&](int wanted) {
+      const Item pivot = list_[lowest_bit(warp_ballot(rank == wanted)) * apart];
+      const int count = count_up_to(pivot);
+      if (count >= k_) worst = pivot, kept = count;
+      return count >= k_;
+    });
+    if (2 * kept > k_ + all) {
+      sort();
+      filled_ = k_, worst = list_[k_ - 1];
+    } else {
+      filled_ = 0;
+#pragma unroll 1
+      for (int first = 0; first < all; first += kWarpSize) {
+        const Item item = list_[smaller(first + lane_index(), all - 1)];
+        sync_warp();
+        append(item, first + lane_index() < all && !(worst < item));
+      }
+    }
+    sync_warp();
+  }
+
+  JAXKNN_DEVICE static void order(Item& low, Item& high) {
+    const Item first = low;
+    if (high < low) low = high, high = first;
+  }
+
+  // A bitonic network whose every step puts the smaller first, so that it takes any length. A lane
+  // does two steps at once, on four items.
+  JAXKNN_DEVICE void sort() const {
+    sync_warp();
+#pragma unroll 1
+    for (int half = 1; half < filled_; half *= 2) {
+#pragma unroll 1
+      for (int apart = half, flip = 2 * half - 1; apart > 0; flip = apart /= 4) {
+        if (apart == 1) apart = flip = 2;  // the further step does no harm
+        const int next = apart / 2;
+        const auto lowest = [&](int four) { return four + 3 * (four & -next); };
+#pragma unroll 1
+        for (int first = 0; lowest(first) < filled_; first += kWarpSize) {
+          const int low = lowest(first + lane_index()), high = (low ^ flip) & ~next;
+          const int at[4] = {low, low + next, high, high + next};
+          Item items[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (at[i] < filled_) items[i] = list_[at[i]];
+          }
+          if (flip == apart) {
+            order(items[0], items[2]), order(items[1], items[3]);
+          } else {
+            order(items[0], items[3]), order(items[1], items[2]);
+          }
+          order(items[0], items[1]), order(items[2], items[3]);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (at[i] < filled_) list_[at[i]] = items[i];
+          }
+        }
+        sync_warp();
+      }
+    }
+  }
+
+  Item* list_;
   int k_, filled_ = 0;
 };
 

@@ -12,7 +12,7 @@
 
 namespace jaxknn::gpu {
 
-// There is no bias, key mask or dropout.
+// There is no bias or dropout.
 template <class T, Build kBuild>
 struct ListAssignment : Assignment<T, kBuild> {
   using Base = Assignment<T, kBuild>;
@@ -34,7 +34,6 @@ struct ListAssignment : Assignment<T, kBuild> {
   template <class... Any> JAXKNN_DEVICE void drop(const Any&...) const {}
   template <class... Any> JAXKNN_DEVICE uint32_t slot(const Any&...) const { return 0; }
   JAXKNN_DEVICE uint32_t dropout_seed(int) const { return 0; }
-  JAXKNN_DEVICE bool key_is_visible(int) const { return true; }
   JAXKNN_DEVICE auto bias_adder(const ListSource<T>&) const { return [](const auto&...) {}; }
   // clang-format on
 

@@ -1,40 +1,17 @@
 #include "cuda/table_sm80/launches.h"
 
+#include "cuda/table_sm80/partials.h"
+
 namespace jaxknn::gpu {
 namespace {
-
-// Makes each (token, head) a token.
-Problem with_flat_rows(Problem p) {
-  p.split_tokens(p.key_heads);
-  p.for_each_query_array([&](Operand& array) { array.token_bytes /= p.heads; });
-  p.queries *= p.heads, p.heads = 1, p.group = Divisor(1);
-  return p;
-}
-
-// Points the results at the workspace. A split is a batch entry of these arrays.
-Problem with_partials(Problem p, Pass pass, char* free, int64_t all_rows) {
-  const auto move = [&](Operand& array, int token_bytes) {
-    const int64_t rows = pass == Pass::kForward ? p.queries : p.keys;
-    array = {free, rows * token_bytes, token_bytes};
-    free += all_rows * token_bytes;
-  };
-  const int bytes = size_of(p.dtype);
-  if (pass == Pass::kForward) {
-    move(p.output, p.value_dim * bytes);
-    move(p.logsumexp, sizeof(float)), move(p.lse_lo, sizeof(float));
-  } else {
-    move(p.d_key, p.dim * bytes), move(p.d_value, p.value_dim * bytes);
-  }
-  return p;
-}
 
 // Takes as many warps as a set has rows for and a block has room for.
 void choose_block(ListPlan& plan, const Problem& p, const ListKernel& kernel,
                   const DeviceInfo& device) {
   plan.dim_splits = ceil_div(larger(p.dim, p.value_dim), kernel.columns);
   plan.split_columns = kernel.columns;
-  const int most = smaller(threads_for(kernel.registers) / kWarpSize / plan.dim_splits, 4);
-  for (plan.warp_bits = 2;; --plan.warp_bits) {
+  const int most = threads_for(kernel.registers) / kWarpSize / plan.dim_splits;
+  for (plan.warp_bits = plan.loader == Loader::kUnions ? 3 : 2;; --plan.warp_bits) {
     plan.warps = 1 << plan.warp_bits;
     const bool is_too_many = plan.warps > most || plan.warps * kPatchTokens >= 2 * plan.set_rows;
     if (plan.warps > 1 && is_too_many) continue;
@@ -104,23 +81,18 @@ void launch_lists(const AttentionTask& task, const ListKernel (&kernels)[3],
   if (partials.bytes == 0) return launch(p, p.batch.size);
 
   ListPlan& plan = launch.plan;
-  const Problem partial =
-      with_partials(p, task.pass, task.partials.data + partials.sums_bytes, partials.rows);
+  const Problem partial = partials.redirected(p, task.pass, task.partials.data);
   if (sets.loader != Loader::kPairs) {
     plan.splits = Divisor(partials.splits);
     launch(partial, p.batch.size);
     return add_up_splits(task.pass, p, partial, partials.splits, stream);
   }
-  for (int64_t entry = 0; entry < p.batch.size; entry += partials.chunk_entries) {
-    const int entries =
-        static_cast<int>(smaller<int64_t>(partials.chunk_entries, p.batch.size - entry));
-    for (int set = 0; set < sets.count; set += partials.chunk_blocks) {
-      plan.first_entry = static_cast<int>(entry), plan.first_set = set;
-      plan.sets = Divisor(smaller(partials.chunk_blocks, sets.count - set));
-      launch(partial, entries);
-      add_up_pairs(p, partial, plan, entries, reinterpret_cast<float*>(task.partials.data), stream);
-    }
-  }
+  partials.for_each_chunk(listing, p.batch, [&](const Chunk& chunk) {
+    plan.first_entry = chunk.first_entry, plan.first_set = chunk.first_block;
+    plan.sets = chunk.blocks;
+    launch(partial, chunk.entries);
+    add_up_pairs(p, partial, chunk, task.partials.data, stream);
+  });
 }
 
 }  // namespace jaxknn::gpu

@@ -19,12 +19,4 @@ struct ListKernel {
 void launch_lists(const AttentionTask& task, const ListKernel (&kernels)[3],
                   const DeviceInfo& device, Stream stream);
 
-// In partials.cu. Both problems have a token for each row, and `partial` has the workspace's
-// arrays.
-void add_up_splits(Pass pass, const Problem& whole, const Problem& partial, int splits,
-                   Stream stream);
-// For the plan's chunk. `sums` carry a batch entry's from one of its chunks to the next.
-void add_up_pairs(const Problem& whole, const Problem& partial, const ListPlan& plan, int entries,
-                  float* sums, Stream stream);
-
 }  // namespace jaxknn::gpu

@@ -1,9 +1,10 @@
-// Adds up the partial results of plan.h, in a fixed order. A thread takes 16 bytes of a result's
-// row, and there is no barrier. A row's splits count times exp(their log-sum-exp - the row's).
+// Adds up the partial results of partials.h, in a fixed order. A thread takes 16 bytes of a
+// result's row, and there is no barrier. A row's splits count times exp(their log-sum-exp - the
+// row's).
 #include "cuda/device/element.cuh"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/leaks.h"
-#include "cuda/table_sm80/launches.h"
+#include "cuda/table_sm80/partials.h"
 
 namespace jaxknn::gpu {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 constexpr int kThreads = 256, kInFlight = 8;
 
 template <class T>
-struct alignas(16) ChunkSum {
+struct alignas(16) PieceSum {
   static constexpr int kSize = 16 / sizeof(T);
   struct Elements {
     T at[kSize];
@@ -36,13 +37,13 @@ struct alignas(16) ChunkSum {
   }
 };
 
-// One or two arrays of results, side by side, and a thread's chunk of them.
-struct Chunks {
+// One or two arrays of results, side by side, and a thread's 16 bytes of them.
+struct Pieces {
   Operand whole[2], partial[2];
   int rows, entries;
   int* leak_flag;
 
-  Chunks(Pass pass, const Problem& p, const Problem& parts, int entries)
+  Pieces(Pass pass, const Problem& p, const Problem& parts, int entries)
       : whole{p.d_key, p.d_value},
         partial{parts.d_key, parts.d_value},
         rows(p.keys),
@@ -78,16 +79,16 @@ struct Statistics {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    splits_kernel(const __grid_constant__ Chunks chunks, const Statistics whole,
+    splits_kernel(const __grid_constant__ Pieces pieces, const Statistics whole,
                   const Statistics partial, const int splits) {
-  if (chunks.index() >= chunks.count()) return;
-  const auto [entry, row, array, byte] = chunks.own();
+  if (pieces.index() >= pieces.count()) return;
+  const auto [entry, row, array, byte] = pieces.own();
   const bool is_softmax = static_cast<bool>(partial.logsumexp);
   RowSoftmax<Math, float> softmax = {kLowest<float>, 0};
   const int first = entry * splits;
   for (int split = first; is_softmax && split < first + splits; ++split)
     softmax.row_max = fmax(softmax.row_max, partial.logsumexp.at<float>(split)[row]);
-  ChunkSum<T> sum;
+  PieceSum<T> sum;
 #pragma unroll 4
   for (int split = first; split < first + splits; ++split) {
     const float weight = is_softmax
@@ -95,25 +96,26 @@ __global__ void __launch_bounds__(kThreads)
                                          -partial.lse_lo.at<float>(split)[row])
                              : 1;
     softmax.row_sum += weight;
-    sum.add(weight, load_words(chunks.in(chunks.partial[array], split, row, byte)));
+    sum.add(weight, load_words(pieces.in(pieces.partial[array], split, row, byte)));
   }
   if (is_softmax) {
     for (float& x : sum.at) x *= softmax.normalizer();
     if (byte == 0) whole.logsumexp.at<float>(entry)[row] = softmax.logsumexp();
     if (byte == 0 && whole.lse_lo) whole.lse_lo.at<float>(entry)[row] = softmax.lse_lo();
   }
-  sum.store(chunks.in(chunks.whole[array], entry, row, byte), chunks.leak_flag);
+  sum.store(pieces.in(pieces.whole[array], entry, row, byte), pieces.leak_flag);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    pairs_kernel(const __grid_constant__ Chunks chunks, const __grid_constant__ ListPlan plan,
-                 const __grid_constant__ Batch batch, ChunkSum<T>* const sums) {
-  if (chunks.index() >= chunks.count()) return;
-  const Chunks::Own own = chunks.own();
-  const Listing& l = plan.listing;
+    pairs_kernel(const __grid_constant__ Pieces pieces, const __grid_constant__ Chunk chunk,
+                 PieceSum<T>* const sums) {
+  if (pieces.index() >= pieces.count()) return;
+  const Pieces::Own own = pieces.own();
+  const Listing& l = chunk.listing;
+  const Batch& batch = chunk.batch;
   const Blocks& b = l.blocks;
-  const int entry = plan.first_entry + own.entry, head = own.row % l.key_heads;
+  const int entry = chunk.first_entry + own.entry, head = own.row % l.key_heads;
   int block = own.row / l.key_heads;
   const int offset = b.key_block.divide(block);
   const Range range =
@@ -122,8 +124,8 @@ __global__ void __launch_bounds__(kThreads)
 
   // The order is stable, so a key's pairs in this chunk are consecutive.
   const int set_pairs = b.lists.value() * b.table.slots.value();
-  const int first_pair = plan.first_set * set_pairs, pairs = plan.sets.value() * set_pairs;
-  const bool is_first = plan.first_set == 0, is_last = first_pair + pairs == b.table.pairs;
+  const int first_pair = chunk.first_block * set_pairs, pairs = chunk.blocks.value() * set_pairs;
+  const bool is_first = chunk.first_block == 0, is_last = first_pair + pairs == b.table.pairs;
   const auto position_of = [&](int low, int pair) {
     return first_where(low, range.size, [&](int at) { return order[at] >= pair; });
   };
@@ -131,8 +133,8 @@ __global__ void __launch_bounds__(kThreads)
   const int end = is_last ? range.size : position_of(begin, first_pair + pairs);
   if (begin == end && !is_first && !is_last) return;
 
-  ChunkSum<T> sum;
-  if (!is_first) sum = sums[chunks.index()];
+  PieceSum<T> sum;
+  if (!is_first) sum = sums[pieces.index()];
 #pragma unroll 1
   for (int left = end - begin; left > 0; left -= kInFlight) {
     int listed[kInFlight];
@@ -144,18 +146,18 @@ __global__ void __launch_bounds__(kThreads)
       int pair = static_cast<uint32_t>(listed[i]) - first_pair;
       if (!in_range(pair, pairs)) continue;
       const int slot = b.table.slots.divide(pair);
-      const int set = own.entry * plan.sets.value() + b.lists.quotient(pair);
+      const int set = own.entry * chunk.blocks.value() + b.lists.quotient(pair);
       const int row =
-          (set * plan.set_rows + slot * b.key_block.value() + offset) * l.key_heads + head;
-      rows[i] = load_words(chunks.in(chunks.partial[own.array], 0, row, own.byte));
+          (set * l.block_slots() + slot * b.key_block.value() + offset) * l.key_heads + head;
+      rows[i] = load_words(pieces.in(pieces.partial[own.array], 0, row, own.byte));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) sum.add(1, rows[i]);
   }
   if (is_last) {
-    sum.store(chunks.in(chunks.whole[own.array], entry, own.row, own.byte), chunks.leak_flag);
+    sum.store(pieces.in(pieces.whole[own.array], entry, own.row, own.byte), pieces.leak_flag);
   } else {
-    sums[chunks.index()] = sum;
+    sums[pieces.index()] = sum;
   }
 }
 
@@ -168,25 +170,48 @@ void with_element(const Problem& p, Body body) {
 
 }  // namespace
 
+Problem with_flat_rows(Problem p) {
+  p.split_tokens(p.key_heads);
+  p.for_each_query_array([&](Operand& array) { array.token_bytes /= p.heads; });
+  p.queries *= p.heads, p.heads = 1, p.group = Divisor(1);
+  return p;
+}
+
+Problem Partials::redirected(Problem p, Pass pass, char* workspace) const {
+  char* free = workspace + sums_bytes;
+  const auto move = [&](Operand& array, int token_bytes) {
+    array = {free, int64_t{pass == Pass::kForward ? p.queries : p.keys} * token_bytes, token_bytes};
+    free += rows * token_bytes;
+  };
+  const int bytes = size_of(p.dtype);
+  if (pass == Pass::kForward) {
+    move(p.output, p.value_dim * bytes);
+    move(p.logsumexp, sizeof(float)), move(p.lse_lo, sizeof(float));
+  } else {
+    move(p.d_key, p.dim * bytes), move(p.d_value, p.value_dim * bytes);
+  }
+  return p;
+}
+
 void add_up_splits(Pass pass, const Problem& whole, const Problem& partial, int splits,
                    Stream stream) {
-  const Chunks chunks(pass, whole, partial, whole.batch.size);
+  const Pieces pieces(pass, whole, partial, whole.batch.size);
   const auto statistics = [&](const Problem& p) {
     return pass == Pass::kForward ? Statistics{p.logsumexp, p.lse_lo} : Statistics{};
   };
   with_element(whole, [&](auto element) {
-    launch(splits_kernel<decltype(element)>, chunks.grid(), stream, chunks, statistics(whole),
+    launch(splits_kernel<decltype(element)>, pieces.grid(), stream, pieces, statistics(whole),
            statistics(partial), splits);
   });
 }
 
-void add_up_pairs(const Problem& whole, const Problem& partial, const ListPlan& plan, int entries,
-                  float* sums, Stream stream) {
-  const Chunks chunks(Pass::kBackward, whole, partial, entries);
+void add_up_pairs(const Problem& whole, const Problem& partial, const Chunk& chunk, char* workspace,
+                  Stream stream) {
+  const Pieces pieces(Pass::kBackward, whole, partial, chunk.entries);
   with_element(whole, [&](auto element) {
     using T = decltype(element);
-    launch(pairs_kernel<T>, chunks.grid(), stream, chunks, plan, whole.batch,
-           reinterpret_cast<ChunkSum<T>*>(sums));
+    launch(pairs_kernel<T>, pieces.grid(), stream, pieces, chunk,
+           reinterpret_cast<PieceSum<T>*>(workspace));
   });
 }
 

@@ -76,20 +76,33 @@ class Pipeline {
   JAXKNN_DEVICE static int column(int c) { return c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2; }
 
   JAXKNN_DEVICE void send(const ListSource<T>& source, Shared stage) {
-    constexpr int kLanes = Row::kSecond / 16, kRows = kWarpSize / kLanes;
+    constexpr int kLanes = Row::kTail / 16, kRows = kWarpSize / kLanes;
     listed_ = tile_.decode(fetched_, place_);
     place_ = tile_.after(place_, plan_.stage_rows), fetched_ = tile_.fetch(place_);
-    const int lane = threadIdx.x % kWarpSize, at = lane % kLanes * 16;
+    const int lane = threadIdx.x % kWarpSize, at = lane % (kLanes / 2) * 16;
+    const bool is_second = lane & kLanes / 2;
+    char* const from = kept((is_second ? source.second.first : source.first.first) + at);
+    const int stride = kept(is_second ? source.second.stride : source.first.stride);
+    // No row's number is less, unless this lane's column lies past the end.
+    const int least =
+        kept(at < (is_second ? source.second.bytes : source.first.bytes) ? 0 : INT32_MAX);
+    const int step = plan_.warps * kRows;
+    int own = shuffle(dim_split_.warp(), 0) * kRows;
+    const Shared to = kept(stage + lane / kLanes * Row::kBytes + lane % kLanes * 16);
+    const auto copy = [&](int first, int row) {
+      copy_or_clear(to + first * Row::kBytes, advance(from, larger(row, 0), stride), row >= least);
+    };
 #pragma unroll 1
-    for (int first = dim_split_.warp() * kRows; first < plan_.stage_rows;
-         first += plan_.warps * kRows) {
-      const int own = first + lane / kLanes, row = shuffle(listed_.row, own);
-      const auto copy = [&](const HeadRows<T>& rows, int start) {
-        copy_or_clear(stage + own * Row::kBytes + start + at, rows.row(larger(row, 0)) + at,
-                      row >= 0 && at < rows.bytes);
-      };
-      copy(source.first, 0), copy(source.second, Row::kSecond);
+    for (; own + 3 * step < plan_.stage_rows; own += 4 * step) {
+      int rows[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) rows[i] = shuffle(listed_.row, own + i * step + lane / kLanes);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) copy(own + i * step, rows[i]);
     }
+#pragma unroll 1
+    for (; own < plan_.stage_rows; own += step)
+      copy(own, shuffle(listed_.row, own + lane / kLanes));
     if (kSide == Side::kKeys && static_cast<int>(dim_split_.thread) < plan_.stage_rows) {
       copy_or_clear(stage + lane * Row::kBytes + Row::kTail, source.tails + larger(listed_.row, 0),
                     listed_.row >= 0);

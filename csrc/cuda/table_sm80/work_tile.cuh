@@ -40,7 +40,7 @@ class WorkTile {
     const int set = plan.first_set + plan.sets.divide(digits), split = plan.splits.divide(digits);
     head_ = fast_head + plan.slow_heads.divide(digits);
     entry = plan.first_entry + digits, result_entry = digits * plan.splits.value() + split;
-    first_ = (part * plan.warps + dim_split.warp()) * kPatchTokens;
+    first_ = (part * plan.warps + shuffle(dim_split.warp(), 0)) * kPatchTokens;
     if (plan.loader == Loader::kUnions) {
       take_union(p, set);
     } else if (kByQuery) {
@@ -53,6 +53,9 @@ class WorkTile {
     const int most = plan.splits.quotient(larger(items.size - 1, 0)) + 1;
     const int before = smaller<uint32_t>(static_cast<uint32_t>(split) * most, items.size);
     items = {items.begin + before, smaller(most, items.size - before)};
+    stored_ = items.size;
+    if (plan.loader == Loader::kUnions)
+      items.size = ceil_div<uint32_t>(stored_, kWarpSize) * kWarpSize;
     const int own = threadIdx.x % kWarpSize / 4;
     real_rows_ = warp_or((token[0] >= 0) << own | (token[1] >= 0) << (own + 8));
   }
@@ -65,8 +68,13 @@ class WorkTile {
 
   // Only starts its loads.
   JAXKNN_DEVICE Fetched fetch(ListPlace place) const {
-    if (place.item >= items.size) return {-1, 0};
-    const int at = items.begin + place.item;
+    uint32_t item = place.item;
+    // A union is in the order of its warps, so taking its halves in turn keeps more of them busy.
+    if (plan_.loader == Loader::kUnions)
+      item = item / kWarpSize * kStepTokens + item % kStepTokens +
+             (item & kStepTokens ? items.size / 2 : 0);
+    if (place.item >= items.size || item >= stored_) return {-1, 0};
+    const int at = items.begin + item;
     if (!kByQuery && plan_.loader == Loader::kPairs) return {base_, 0};
     return {list_[at], plan_.loader == Loader::kUnions ? beside_[at] : 0};
   }
@@ -128,13 +136,9 @@ class WorkTile {
         [&](int place) { return (first + place) * heads + head_; });
   }
 
-  JAXKNN_DEVICE int first_pair(int query_block) const {
-    return (query_block * b_.lists.value() + l_.list_of(head_)) * b_.table.slots.value();
-  }
-
   JAXKNN_DEVICE void take_query_block(const Problem& p, int block) {
     const Range queries = b_.queries_in(block);
-    items = {first_pair(block), b_.table.slots.value()}, queries_ = queries.size;
+    items = {l_.first_pair(block, head_), b_.table.slots.value()}, queries_ = queries.size;
     list_ = b_.table.indices.at<const int>(p.batch, entry);
     base_ = Blocks::last_key(b_.last_keys.at<const int>(p.batch, entry), block);
     own(queries.size * l_.group.value(), [&](int query) {
@@ -154,7 +158,7 @@ class WorkTile {
 
   // If causal, the block has one query. A key that it does not see gets zeros.
   JAXKNN_DEVICE void take_pairs(const Problem& p, int block) {
-    items = {0, 1}, base_ = first_pair(block), beside_ = nullptr;
+    items = {0, 1}, base_ = l_.first_pair(block, head_), beside_ = nullptr;
     const int* const indices = b_.table.indices.at<const int>(p.batch, entry) + base_;
     const int last = Blocks::last_key(b_.last_keys.at<const int>(p.batch, entry), block);
     own(plan_.set_rows, [&](int slot) {
@@ -175,9 +179,9 @@ class WorkTile {
   const ListPlan& plan_;
   const Listing& l_;
   const Blocks& b_;
-  int head_, first_;  // the latter is the place of the warp's first row in its set
-  uint32_t real_rows_;
-  const int *list_, *beside_;  // the items; and their masks, or each query block's last key
+  int head_, first_;             // the latter is the place of the warp's first row in its set
+  uint32_t real_rows_, stored_;  // the latter counts the items, less any padding
+  const int *list_, *beside_;    // the items; and their masks, or each query block's last key
   // For blocks by query, the last key that the first of `queries_` sees. By key, the warp's first
   // key, or for pairs the one item.
   int base_, queries_;

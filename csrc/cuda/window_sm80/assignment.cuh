@@ -14,7 +14,7 @@
 // *problems*: pairs of batch entry and head.
 //
 // Each KV tile has two block barriers: one before `cp.async` overwrites the last, and one after the
-// copies land. Clearing hidden rows adds one, and so does summing a bias's gradient.
+// copies land. Summing a bias's gradient adds one.
 #pragma once
 
 #include "cuda/window_sm80/kv_tiles.cuh"
@@ -27,11 +27,17 @@ struct WindowAssignment : Assignment<T, kBuild> {
   using Base::dim_split, Base::entry, Base::has, Base::head, Base::hooks, Base::kPlain, Base::p,
       Base::rows;
 
+  static constexpr bool kMayHaveLabels = kBuild == Build::kLabels || !kPlain;
+
   const Window& window;
   const PatchPlan& plan;
   int part;
 
   JAXKNN_DEVICE bool biased() const { return kBuild == Build::kBias || has(p.bias); }
+  JAXKNN_DEVICE bool has_labels() const {
+    return kBuild == Build::kLabels || has(window.labels[0]);
+  }
+  JAXKNN_DEVICE MaskMod mask(Side side) const { return window.mask<kPlain>(side, p.batch, entry); }
   JAXKNN_DEVICE uint32_t dropout_seed(int query) const {
     return hooks().drops() && query >= 0
                ? this->template number<uint32_t>(p.dropout_seeds, query, head)
@@ -55,10 +61,6 @@ struct WindowAssignment : Assignment<T, kBuild> {
     return biased() ? p.bias.template at<const float, kPlain>(p.batch, entry) +
                           int64_t{at} * window.offsets
                     : nullptr;
-  }
-  JAXKNN_DEVICE bool key_is_visible(int key) const {
-    return !has(window.key_mask) ||
-           MaskMod{window.key_mask.at<const uint8_t>(p.batch, entry)}.shows(key);
   }
 
   JAXKNN_DEVICE float* bias_part() const {
@@ -101,33 +103,27 @@ struct WindowAssignment : Assignment<T, kBuild> {
     return this->number(array, query, head);
   }
 
-  JAXKNN_DEVICE auto keys_and_values(bool is_backward) const {
-    float* const sums = is_backward ? bias_part() : nullptr;
-    const int key_head = p.group.quotient(head);
-    const auto fill_tail = [this](int key, Shared tail) {
-      shared_at<RowTail>(tail).logsumexp = key_is_visible(key) ? 0 : kMinusInfinity<float>;
-    };
-    return HaloSource<T, decltype(fill_tail)>{rows(p.key, p.dim, key_head),
-                                              rows(p.value, p.value_dim, key_head),
-                                              biased(),
-                                              bias(head),
-                                              sums,
-                                              has(window.key_mask),
-                                              fill_tail};
+  JAXKNN_DEVICE HaloSource<T> keys_and_values(bool is_backward) const {
+    const int at = p.group.quotient(head);
+    return {rows(p.key, p.dim, at),
+            rows(p.value, p.value_dim, at),
+            biased(),
+            bias(head),
+            is_backward ? bias_part() : nullptr,
+            has_labels(),
+            mask(Side::kQueries),
+            {nullptr, 0, 0}};
   }
 
-  JAXKNN_DEVICE auto queries_and_d_outputs(int at) const {
-    const auto fill_tail = [this, at](int query, Shared tail) {
-      copy_async<sizeof(RowTail)>(tail, &this->template number<RowTail>(p.row_terms, query, at));
-    };
-    // Only a mask or a bias can leave a query with no keys, and such a query may hold anything.
-    return HaloSource<T, decltype(fill_tail)>{rows(p.query, p.dim, at),
-                                              rows(p.d_output, p.value_dim, at),
-                                              biased(),
-                                              bias(at),
-                                              nullptr,
-                                              biased() || has(window.key_mask),
-                                              fill_tail};
+  JAXKNN_DEVICE HaloSource<T> queries_and_d_outputs(int at) const {
+    return {rows(p.query, p.dim, at),
+            rows(p.d_output, p.value_dim, at),
+            biased(),
+            bias(at),
+            nullptr,
+            has_labels(),
+            mask(Side::kKeys),
+            {p.row_terms.template at<RowTail>(entry), at, p.row_terms.token_bytes}};
   }
 };
 

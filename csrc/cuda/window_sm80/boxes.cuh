@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/mma/dim_splits.cuh"
+#include "cuda/mma/labels.cuh"
 #include "cuda/window_sm80/plan.h"
 
 namespace jaxknn::gpu {
@@ -45,7 +46,7 @@ struct Site {
   int token[2];         // the same as tokens; negative past the grid's end
 
   JAXKNN_DEVICE Site(const Window& window, const PatchPlan& plan, const DimSplit& dim_split,
-                     int box)
+                     const int* frame, int box)
       : dim_split(dim_split) {
     const int warp = shuffle(dim_split.warp(), 0);
     bool inside[2] = {true, true};
@@ -53,23 +54,20 @@ struct Site {
     for (int a = kAxes - 1; a >= 0; --a) {
       const WindowAxis& axis = window.axes[a];
       const PatchPlan::Axis& cut = plan.axes[a];
-      in.group[a] = place[0][a] = place[1][a] = 0, in.count[a] = 1;
+      place[0][a] = place[1][a] = 0;
       block.along[a] = halo.along[a] = patch.along[a] = reach.along[a] = {0, 1};
-      if (a < kAxes - 1 && axis.length == 1 && cut.block == 1) continue;
+      if (a < kAxes - 1 && axis.is_point() && cut.block == 1 && !frame) continue;
 
       int run = cut.boxes.divide(box);
-      in.group[a] = axis.dilation.divide(run);
-      in.count[a] = axis.count(in.group[a]);
-      const Interval all = {0, axis.count_on(kSide, in.count[a])};
-      const auto meets = [&](const Interval& own) {
-        return own.size() > 0 ? axis.reach(kSide, own, in.count[a]) : Interval{0, 0};
-      };
-      const int begin = run * cut.block;
+      in[a] = window.line(frame, a, axis.dilation.divide(run));
+      const Interval all = in[a].stored(kSide);
+      const int begin = all.begin + run * cut.block;
       block.along[a] = Interval{begin, begin + cut.block}.within(all);
-      halo.along[a] = meets(block.along[a]);
+      halo.along[a] = axis.reach(kSide, block.along[a], in[a]);
       const int own = begin + (bit_field(warp, cut.warp_shift, cut.warp_bits) << cut.patch_bits);
-      patch.along[a] = Interval{own, own + (1 << cut.patch_bits)}.within(all);
-      reach.along[a] = meets(patch.along[a]);
+      patch.along[a] =
+          Interval{own, own + (1 << cut.patch_bits)}.within({own, in[a].real(kSide).end});
+      reach.along[a] = axis.reach(kSide, patch.along[a], in[a]);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int row = threadIdx.x % kWarpSize / 4 + 8 * h;
@@ -81,6 +79,11 @@ struct Site {
     for (int h = 0; h < 2; ++h) token[h] = inside[h] ? window.token_at(kSide, in, place[h]) : -1;
   }
 
+  JAXKNN_DEVICE void narrow(const Window& window, MaskMod mask) {
+    constexpr int a = kAxes - 1;
+    halo.along[a] = narrowed(window.axes[a], in[a], kSide, mask, block.along[a], halo.along[a]);
+  }
+
   // A block lies past the end of a dilation group that is shorter than the first.
   JAXKNN_DEVICE bool empty() const { return block.volume() == 0; }
 
@@ -90,7 +93,7 @@ struct Site {
     const PatchPlan::Axis& cut = plan.axes[a];
     if (cut.patch_bits == 0) return 0xffff;
     const Interval rows =
-        window.axes[a].reach(opposite(kSide), other, in.count[a]).within(patch.along[a]);
+        window.axes[a].reach(opposite(kSide), other, in[a]).within(patch.along[a]);
     const auto below = [&](int end) {
       return 1u << ((end - patch.along[a].begin) << cut.inner_bits);
     };

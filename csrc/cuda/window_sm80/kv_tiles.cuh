@@ -7,14 +7,15 @@
 namespace jaxknn::gpu {
 
 // What the KV tiles are filled from.
-template <class T, class FillTail>
+template <class T>
 struct HaloSource {
   HeadRows<T> first, second;
   bool biased;
-  const float* bias;   // one head's
-  float* bias_part;    // where the block sums the bias's gradient, or null
-  bool hides;          // whether a token may be hidden
-  FillTail fill_tail;  // (token, the tail's address); by query, only if tokens may be hidden
+  const float* bias;  // one head's
+  float* bias_part;   // where the block sums the bias's gradient, or null
+  bool has_labels;
+  MaskMod mask;
+  Column<RowTail> tails;  // by key
 };
 
 // 16 tokens of a warp's list.
@@ -62,6 +63,9 @@ class KvTiles {
     for_each_plane([&](int first_token, Shared plane) { load(source, first_token, plane); });
     if (source.biased && source.bias != staged_bias_) bias().load(source.bias);
     staged_bias_ = source.bias;
+#pragma unroll
+    for (int h = 0; h < 2 && source.has_labels; ++h)
+      labels_[h] = source.mask.own[larger(site_.token[h], 0)];
     // Without it, the assembler stops using uniform registers.
     sync_warp();
   }
@@ -72,8 +76,8 @@ class KvTiles {
 #pragma unroll 1
     for (;;) {
       wait_for_copies();
-      const bool some_hidden = source.hides ? clear_hidden() : (sync_block(), false);
-      walk(wanted, source.biased, some_hidden, body);
+      sync_block();
+      walk(wanted, source.biased, source.has_labels, body);
       if (source.bias_part) {
         sync_block();
         if (site_.dim_split.index == 0) bias().flush(source.bias_part);
@@ -144,40 +148,25 @@ class KvTiles {
         copy_or_clear(rows + row.offset + Row::kSecond + at, from_second + at, at < second_left);
       }
     });
-    if (kSide == Side::kQueries && !source.hides) return;
+    if (kSide == Side::kQueries && !source.has_labels) return;
     shared_tile_.template for_each_row<1>([&](const SharedTileRow& row) {
-      source.fill_tail(first_token + row.token, plane + row.offset + Row::kTail);
+      const int token = first_token + row.token;
+      if (kSide == Side::kKeys)
+        copy_async<sizeof(RowTail)>(plane + row.offset + Row::kTail, &source.tails[token]);
+      if (source.has_labels)
+        copy_async<sizeof(int)>(label_of(plane + row.offset), source.mask.others + token);
     });
   }
 
-  JAXKNN_DEVICE static bool is_hidden(Shared row) {
-    return shared_at<RowTail>(row + Row::kTail).logsumexp == kMinusInfinity<float>;
-  }
-
-  // Waits for the whole KV tile. A hidden token's rows may hold NaN, which a weight of 0 would pass
-  // on.
-  JAXKNN_DEVICE bool clear_hidden() const {
-    const auto for_each_hidden = [&](auto body) {
-      for_each_plane([&](int, Shared plane) {
-        shared_tile_.template for_each_row<1>([&](const SharedTileRow& row) {
-          if (is_hidden(plane + row.offset)) body(plane + row.offset);
-        });
-      });
-    };
-    bool found = false;
-    for_each_hidden([&](Shared) { found = true; });
-    if (!block_any(found)) return false;
-    for_each_hidden([&](Shared row) {
-#pragma unroll 4
-      for (int at = 0; at < Row::kTail; at += 16) shared_at<Words>(row + at) = {};
-      shared_at<RowTail>(row + Row::kTail).delta = 0;
-    });
-    sync_block();
-    return true;
+  // A key's tail is free. The queries' labels lie apart, at a fraction of their rows' offsets.
+  JAXKNN_DEVICE Shared label_of(Shared row) const {
+    if (kSide == Side::kQueries) return row + Row::kTail;
+    const Shared start = site_.dim_split.memory;
+    return start + plan_.labels_start + (row - start) / kBytesForLabel * sizeof(int);
   }
 
   template <class Body>
-  JAXKNN_DEVICE void walk(const bool (&wanted)[2], bool biased, bool some_hidden, Body body) const {
+  JAXKNN_DEVICE void walk(const bool (&wanted)[2], bool biased, bool has_labels, Body body) const {
     const int lane = threadIdx.x % kWarpSize;
     const Interval planes = site_.reach.along[0].within(kv_tile_.along[0]);
 #pragma unroll 1
@@ -195,10 +184,13 @@ class KvTiles {
       }
       const Shared plane = kept(plane_at(place));
       shared_tile_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
-        if (some_hidden) {
+        if (has_labels) {
 #pragma unroll
-          for (int c = 0; c < 4; ++c)
-            step.entries[c] = is_hidden(step.rows.columns[c]) ? 0 : step.entries[c];
+          for (int c = 0; c < 4; ++c) {
+            const int label = shared_at<int>(label_of(step.rows.columns[c]));
+            if (label != labels_[0]) step.entries[c] &= ~0xffu;
+            if (label != labels_[1]) step.entries[c] &= ~0xff00u;
+          }
         }
         if (biased) {
           shared_tile_.read_for_columns(cells, step.column_cells);
@@ -221,6 +213,7 @@ class KvTiles {
   int selected_ = -1, in_last_slot_ = -1;
   int listed_ = 0;  // slots that hold lists
   const float* staged_bias_ = nullptr;
+  int labels_[2] = {};  // of this lane's rows
 };
 
 }  // namespace jaxknn::gpu

@@ -18,18 +18,23 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
   // Crews run fastest, and take turns: adjacent heads share lines of memory.
   int part = blockIdx.x;
   const int crew = plan.crews.divide(part);
+  using At = WindowAssignment<T, kBuild>;
+  int first_entry = 0;
+  if (At::kMayHaveLabels) first_entry = part, part = plan.parts.divide(first_entry);
+  const int* const frame = At::kPlain ? nullptr : window.frames.at<const int>(p.batch, first_entry);
   if (Kernel::kSumsBias && p.d_position_bias) StagedBias<kSide>::clear_sums(plan, dim_split);
   int64_t box = part;
 #pragma unroll 1
   do {
-    const Site<kSide> site(window, plan, dim_split, static_cast<int>(box));
+    Site<kSide> site(window, plan, dim_split, frame, static_cast<int>(box));
+    if (At::kMayHaveLabels && window.narrows)
+      site.narrow(window, window.mask(kSide, p.batch, first_entry));
     KvTiles<T, kDim, kSide> halo(window, plan, site);
 #pragma unroll 1
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
       const int head = plan.heads.divide(entry);
-      const WindowAssignment<T, kBuild> at = {
-          {p, plan, dim_split, entry, head}, window, plan, part};
+      const At at = {{p, plan, dim_split, first_entry + entry, head}, window, plan, part};
       if (Kernel::kSumsBias && p.d_position_bias && box == part) at.clear_bias_part();
       if (!site.empty()) Kernel::run(at, site, halo);
     }
@@ -45,7 +50,7 @@ void launch_patches(const Problem& p, const Window& window, Stream stream) {
   const PatchPlan plan = plan_patches(p, window,
                                       {Kernel::kSide, KvRow<T, kDim>::kBytes, Kernel::kRegisters,
                                        dim_splits, sums_bias, this_device()});
-  const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value();
+  const int64_t blocks = int64_t{plan.crews.value()} * plan.parts.value() * plan.entries;
   launch(patch_kernel<Kernel, T, kDim, kBuild>,
          Grid(blocks, 1, dim_splits * plan.warps * kWarpSize, dim_splits * plan.split_bytes),
          stream, p, window, plan);
@@ -56,11 +61,13 @@ template <class T, int kDim, Build kBuild = Build::kAll>
 void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream stream) {
   // Where the matrix products take most of the time, a plain build would gain little.
   if constexpr (kBuild == Build::kAll && sizeof(T) == 2 && kDim <= 64) {
-    if (p.options == Options::kNone && !window.key_mask)
+    const Options options = window.frames ? Options::kAll : p.options;
+    if (options == Options::kNone && window.labels[0])
+      return launch_patch_pass<T, kDim, Build::kLabels>(pass, p, window, stream);
+    if (options == Options::kNone)
       return launch_patch_pass<T, kDim, Build::kNone>(pass, p, window, stream);
-    if (p.options == Options::kBias && !window.key_mask && pass == Pass::kForward) {
+    if (options == Options::kBias && !window.labels[0] && pass == Pass::kForward)
       return launch_patches<PatchForward, T, kDim, Build::kBias>(p, window, stream);
-    }
   }
   if (pass == Pass::kForward)
     return launch_patches<PatchForward, T, kDim, kBuild>(p, window, stream);

@@ -24,13 +24,12 @@ struct Cut {
 
 Cut cut(const WindowAxis& axis, Side side, int length) {
   constexpr int kSample = 24;
-  const int count = axis.count(0), places = axis.count_on(side, count);
+  const int places = axis.places(side);
   Cut result = {ceil_div(places, length), 0, 0, 0};
   const int looked = smaller(result.runs, kSample);
   for (int i = 0; i < looked; ++i) {
     const int begin = static_cast<int>(int64_t{i} * result.runs / looked) * length;
-    const int reach =
-        axis.reach(side, Interval{begin, smaller(begin + length, places)}, count).size();
+    const int reach = axis.typical_reach(side, begin, length);
     if (i == (looked - 1) / 2) result.middle_reach = reach;
     result.mean_reach += 1.0 * reach / looked;
     result.max_reach = larger(result.max_reach, reach);
@@ -53,7 +52,7 @@ int count_crews(const PatchPlan& plan, const PatchNeeds& needs, bool biased) {
   double lowest = INFINITY;
   for (int each = 1; each <= kMostProblems; ++each) {
     const int64_t crews = ceil_div<int64_t>(plan.problems, each);
-    const double waves = ceil_div(crews * plan.parts.value(), at_once);
+    const double waves = ceil_div(crews * plan.parts.value() * plan.entries, at_once);
     // Blocks differ in their work, and a long one at the end leaves the device partly idle.
     const double length = kSetUp + ceil_div<int64_t>(plan.problems, crews);
     const bool keeps_head = crews % plan.heads.value() == 0;
@@ -208,7 +207,10 @@ class Planner {
     plan.bias_start = plan.rows_start + plan.shared_tiles * plan.shared_tile_bytes;
     plan.bias_sums_start = plan.bias_start + padded(4 * plan.bias_cells);
     const int sums = needs_.sums_bias ? 4 * kBiasCopies * plan.warps * cells : 0;
-    plan.exchange_start = plan.bias_sums_start + sums;
+    plan.labels_start = plan.bias_sums_start + sums;
+    const bool has_labels = window_.labels[0] && needs_.side == Side::kKeys;
+    plan.exchange_start =
+        plan.labels_start + has_labels * padded(4 * ceil_div(bytes, kBytesForLabel));
     plan.split_bytes =
         plan.exchange_start + (needs_.dim_splits > 1 ? plan.warps * kExchangeBytes : 0);
     return plan.split_bytes <= budget;
@@ -238,7 +240,8 @@ PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds&
   plan.heads = Divisor(needs.side == Side::kQueries ? p.heads : p.key_heads);
   if (needs.sums_bias) plan.bias_parts = BiasParts(p, window.offsets, plan.boxes);
   plan.parts = Divisor(needs.sums_bias ? plan.bias_parts.count : plan.boxes);
-  plan.problems = p.batch.size * plan.heads.value();
+  plan.entries = window.frames || window.narrows ? p.batch.size : 1;
+  plan.problems = p.batch.size / plan.entries * plan.heads.value();
   plan.crews = Divisor(count_crews(plan, needs, static_cast<bool>(p.bias)));
   return plan;
 }

@@ -11,6 +11,8 @@ inline constexpr int kMaxPatchWarps = 8;
 // A bias's gradient is summed in a copy for each lane of a quad, whose keys differ.
 inline constexpr int kBiasCopies = 4;
 
+inline constexpr int kBytesForLabel = 128;  // no row of a KV tile is shorter
+
 inline constexpr int kMaxDimSplits = 8;
 
 // The most columns in a head-dim split.
@@ -43,7 +45,9 @@ struct PatchPlan : WarpPlan {
   Axis axes[kAxes];
   int boxes;
   Divisor parts;  // blocks that share the boxes
-  int problems;
+  // Where a box's lists depend on the batch entry, each has blocks of its own.
+  int entries;
+  int problems;   // of those blocks
   Divisor crews;  // blocks that share the problems
   Divisor heads;
   BiasParts bias_parts;
@@ -52,7 +56,7 @@ struct PatchPlan : WarpPlan {
   // warp its list, its cells and masks.
   int shared_tiles, shared_tile_bytes;
   int rows_start, warp_start, warp_bytes, cells_start, row_cells_start;
-  int bias_start, bias_sums_start, bias_cells;
+  int bias_start, bias_sums_start, bias_cells, labels_start;
 };
 
 PatchPlan plan_patches(const Problem& p, const Window& window, const PatchNeeds& needs);

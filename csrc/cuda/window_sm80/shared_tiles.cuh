@@ -10,7 +10,7 @@ namespace jaxknn::gpu {
 
 // Both count from the start of a plane.
 struct alignas(8) SharedTileRow {
-  int token;
+  uint32_t token;
   int offset;
 };
 

@@ -1,7 +1,7 @@
 // Takes a consumer through its work tiles, and through each one's tiles.
 #pragma once
 
-#include "cuda/window_sm90/attention.cuh"
+#include "cuda/window_sm90/task.cuh"
 
 namespace jaxknn::gpu {
 
@@ -14,6 +14,7 @@ class Consumer {
   JAXKNN_DEVICE void run() {
     typename M::SharedStorage& storage = memory_.storage();
     const int row = threadIdx.x % kWarpgroupThreads / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
+    if constexpr (Kernel::kCells > 0) Logits<Kernel>::clear_part(plan_);
     uint32_t parity = 0;
 #pragma unroll 1
     for (int number = blockIdx.x; number < plan_.work_tiles; number += gridDim.x, parity ^= 1) {
@@ -28,7 +29,8 @@ class Consumer {
         const Task task = {p_, params.entry, params.head, {own[0].token, own[8].token}};
         Kernel kernel(task, params.scale, memory_.own(consumer_, 0),
                       storage.own_terms[parity][consumer_] + row);
-        sweep(kernel, {plan_, memory_, own, shuffle(params.tiled_axes, 0)},
+        Logits<Kernel> logits(p_, plan_, memory_, params, parity, consumer_, row);
+        sweep(kernel, logits, {plan_, memory_, own, shuffle(params.tiled_axes, 0)},
               shuffle(params.before, 0), tiles);
         kernel.store(task);
         sync_warp();
@@ -40,13 +42,15 @@ class Consumer {
  private:
   using M = Memory<Kernel>;
 
-  JAXKNN_DEVICE void sweep(Kernel& kernel, Masks<Kernel> masks, int before, int tiles) {
+  JAXKNN_DEVICE void sweep(Kernel& kernel, Logits<Kernel>& logits, Masks<Kernel> masks, int before,
+                           int tiles) {
     typename M::SharedStorage& storage = memory_.storage();
     int number = 0;
     skip(before);
     // Two consumers in step would leave the tensor cores idle together, so on a long work tile the
-    // second starts late. Only the widest backward kernels gain from that.
-    bool staggers = Kernel::kDotsUseSecond && Kernel::kDim == 128 && !plan_.heads_first;
+    // second starts late. Only wide kernels with much to weigh gain from that.
+    bool staggers =
+        (Kernel::kDotsUseSecond || !Kernel::kIsBare) && Kernel::kDim == 128 && plan_.is_long;
 #pragma unroll 1
     do {
       const typename M::Cursor first = next(), second = next();
@@ -56,7 +60,7 @@ class Consumer {
       begin_products();
       kernel.start_dots(memory_.tile(first.stage), memory_.tile(second.stage));
       end_products();
-      const Mask mask = masks.at(storage.corners[first.stage]);
+      const Mask mask = masks.at(storage, first.stage);
       wait_for_products();
       if (staggers && consumer_ == 0) release(storage.head_start);
       staggers = false;
@@ -64,12 +68,13 @@ class Consumer {
       if (!Kernel::kSumsUseSecond) release(second);
       if (number == tiles - 1) release(storage.own.empty[consumer_]);
 
-      kernel.weigh(mask, storage.terms[M::kByKey ? second.stage : 0]);
+      kernel.weigh(mask, storage.terms[M::kByKey ? second.stage : 0], logits);
       if (!Kernel::kDotsUseSecond) wait(second);
       kernel.pin_sums();
       begin_products();
       kernel.start_sums(memory_.tile(first.stage), memory_.tile(second.stage));
       end_products();
+      logits.end_tile(mask);
       wait_for_products();
       kernel.pin_sums();
       if (Kernel::kSumsUseFirst) release(first);
@@ -92,6 +97,7 @@ class Consumer {
 
   JAXKNN_DEVICE void wait(const typename M::Cursor& at) const {
     wait_for_phase(shared_address(&memory_.storage().pipeline.full[at.stage]), at.parity);
+    if (M::kGathers) publish_shared();
   }
   JAXKNN_DEVICE void release(const typename M::Cursor& at) const {
     release(memory_.storage().pipeline.empty[at.stage]);

@@ -1,5 +1,5 @@
-// Fused attention over windows and large blocks on sm_90a, with TMA and `wgmma`. With P =
-// softmax(scale Q K^T):
+// Fused attention over windows, large blocks and tiled tables on sm_90a, with TMA and `wgmma`. With
+// P = softmax(scale Q K^T):
 //
 //   forward    O = P V
 //   by query   dS = P (dO V^T - delta),  dQ = scale dS K,  delta = dO . O - d_logsumexp
@@ -15,6 +15,9 @@
 //   warp 0      --TMA-->  pipeline stages: K, V, K, V, ...  -->  consumers: S, P, sums in registers
 //   warps 1-3   --TMA-->  each consumer's own rows and params  ----^
 //
+// A tiled table's tile is the next tokens of a union. Warps 0-3 all gather those with `cp.async`,
+// so a block takes just one work tile.
+//
 // Barriers are mbarriers in pairs. A loader waits for `empty`, starts its copies and arrives at
 // `full`, whose phase ends when they land. A consumer waits for `full`, and arrives at `empty`
 // after the last product that reads the memory. Every consumer does so for every stage, even one
@@ -29,23 +32,22 @@
 
 namespace jaxknn::gpu {
 
-// `B` is Blocks or NoBlocks.
-template <class Kernel, class B>
+template <class Kernel>
 __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kWarpgroupThreads, 1)
     tile_kernel(const __grid_constant__ Problem p, const __grid_constant__ Window window,
-                const __grid_constant__ TilePlan plan, const __grid_constant__ B blocks) {
+                const __grid_constant__ TilePlan plan,
+                const __grid_constant__ typename Kernel::List list) {
   constexpr int kLoaderRegisters = Kernel::kConsumers == 2 ? 40 : 32;
-  Memory<Kernel>().prepare(plan);
+  Memory<Kernel>().prepare(window, plan);
   const int warp = shuffle(static_cast<int>(threadIdx.x) / kWarpSize, 0);
   if (warp < 4) {
     give_up_registers<kLoaderRegisters>();
-    if (warp == 0) {
-      PipelineLoader<Kernel>(p, window, plan).run(blocks);
-    } else if (warp <= Kernel::kConsumers) {
+    if (0 < warp && warp <= Kernel::kConsumers) {
       // There are only three such warps.
-      load_for_consumers<Kernel>(p, window, plan, blocks, warp - 1,
-                                 Kernel::kConsumers == 4 && warp == 3 ? 2 : 1);
+      ConsumerLoader<Kernel>(p, window, plan, list)
+          .run(warp - 1, Kernel::kConsumers == 4 && warp == 3 ? 2 : 1);
     }
+    if (warp < Memory<Kernel>::kPipelineWarps) PipelineLoader<Kernel>(p, window, plan).run(list);
   } else {
     claim_registers<Kernel::kConsumers == 2 ? 232 : Kernel::kConsumers == 3 ? 160 : 112>();
     Consumer<Kernel>(p, plan, warp / 4 - 1).run();
@@ -54,17 +56,21 @@ __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kWarpgroupThreads, 
 
 template <class Kernel>
 constexpr TileNeeds needs_of() {
-  return {Kernel::kSide, Kernel::kConsumers, Kernel::kWidth, Memory<Kernel>::kStages / 2};
+  return {Kernel::kSide, Kernel::kConsumers, Kernel::kWidth, Memory<Kernel>::kStages / 2,
+          Kernel::kCells};
 }
 
-template <class Kernel, class B = NoBlocks>
-void launch_tiles(const Problem& p, const Window& window, Stream stream, const B& blocks = {}) {
+template <class Kernel>
+void launch_tiles(const Problem& p, const Window& window, Stream stream,
+                  const typename Kernel::List& list) {
   using M = Memory<Kernel>;
-  const auto make_plan = std::is_same_v<B, Blocks> ? plan_listed_tiles : plan_tiles;
+  const auto make_plan = M::kIsWindow ? plan_tiles : plan_listed_tiles;
   const TilePlan plan = make_plan(p, window, needs_of<Kernel>(), Kernel::kOwnArrays, this_device());
-  launch(tile_kernel<Kernel, B>,
-         Grid(plan.blocks, 1, (Kernel::kConsumers + 1) * kWarpgroupThreads, M::kBytes), stream, p,
-         window, plan, blocks);
+  launch(tile_kernel<Kernel>,
+         Grid(M::kGathers ? plan.work_tiles : plan.blocks, 1,
+              (Kernel::kConsumers + 1) * kWarpgroupThreads, M::kBytes),
+         stream, p, window, plan, list);
+  if (Kernel::kCells > 0) sum_bias_parts(p, plan.bias_parts, stream);
 }
 
 }  // namespace jaxknn::gpu

@@ -7,7 +7,8 @@ namespace jaxknn::gpu {
 
 struct Mask {
   uint32_t bits[2];
-  bool hides;  // anything in the warp
+  bool hides;      // anything in the warp
+  uint32_t entry;  // the tile's part of a position bias's
 
   JAXKNN_DEVICE bool sees(int i) const { return bits[Tile::row(i)] >> Tile::column(i) & 1; }
 
@@ -37,32 +38,89 @@ class Masks {
         tiled_axes_(tiled_axes),
         unknown_axes_(plan.real_axes) {}
 
-  JAXKNN_DEVICE Mask at(const Corner corner) {
+  JAXKNN_DEVICE Mask at(const typename Memory<Kernel>::SharedStorage& storage, int stage) {
     uint32_t bits[2] = {kAll, kAll};
+    uint32_t entry = 0;
+    if constexpr (Memory<Kernel>::kGathers) {
+      from_union(storage.marks[stage], bits);
+    } else {
+      const Corner corner = storage.corners[stage];
+      from_reach(corner, bits);
+      if (Memory<Kernel>::kIsWindow && plan_.has_labels) from_labels(storage.marks[stage][0], bits);
+      entry = plan_.entry_of(corner.place);
+    }
+    return {{bits[0], bits[1]}, warp_any((bits[0] & bits[1]) != kAll), entry};
+  }
+
+ private:
+  // Lane j takes the j-th column of each lane of a quad. A warp's rows have few different labels.
+  JAXKNN_DEVICE void from_labels(const uint32_t* labels, uint32_t (&bits)[2]) const {
+    const int lane = threadIdx.x % kWarpSize, own[2] = {own_[0].label, own_[8].label};
+    const Words columns =
+        reinterpret_cast<const Words*>(labels)[smaller(lane, Kernel::kWidth / 4 - 1)];
+    uint32_t met[2] = {};
+#pragma unroll 1
+    for (int label = warp_max(larger(own[0], own[1])); label >= 0;
+         label = warp_max(larger(own[0] < label ? own[0] : -1, own[1] < label ? own[1] : -1))) {
+      uint32_t found = 0;
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        const uint32_t votes = warp_ballot(static_cast<int>(columns.word[t]) == label);
+        found = lane % 4 == t ? votes : found;
+      }
+#pragma unroll
+      for (int h = 0; h < 2; ++h) met[h] = own[h] == label ? found : met[h];
+    }
+    bits[0] &= met[0], bits[1] &= met[1];
+  }
+
+  template <class Marks>
+  JAXKNN_DEVICE static void from_union(const Marks& marks, uint32_t (&bits)[2]) {
+    const int row =
+        (threadIdx.x - kWarpgroupThreads) / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
+    const auto* const masks =
+        reinterpret_cast<const WordsOf<8>*>(marks[row / Unions::kWordBits]) + threadIdx.x % 4;
+    bits[0] = bits[1] = 0;
+#pragma unroll
+    for (int first = 0; first < Kernel::kWidth / 4; first += 8) {
+      uint32_t both = 0;  // a byte for each row
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        both += (masks[(first + i) / 2 * 4].word[i % 2] >> row % Unions::kWordBits & 0x101) << i;
+      bits[0] |= (both & 0xff) << first, bits[1] |= both >> 8 << first;
+    }
+  }
+
+  JAXKNN_DEVICE void from_reach(const Corner corner, uint32_t (&bits)[2]) {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       if (!(unknown_axes_ >> a & 1)) continue;
       const TilePlan::Axis& axis = plan_.axes[a];
-      const Shared table = tables_ + (a == kAxes - 1 ? 0 : 16 * axis.table);
       const auto before = [&](int place) {
-        const int offset = add_and_clamp(place, -corner.place[a], axis.tile.value());
-        return shared_at<uint32_t>(table + 16 * offset);
+        return columns_before(a, add_and_clamp(place, -corner.place[a], axis.tile.value()));
       };
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const Interval reach = own_[8 * h].reach[a];
-        const uint32_t along =
-            before(reach.end) & ~before(a == 0 ? larger(reach.begin, corner.fresh) : reach.begin);
+        const uint32_t along = before(reach.end) & ~before(reach.begin);
         bits[h] &= along;
         if (!(tiled_axes_ >> a & 1)) fixed_[h] &= along;
       }
     }
     unknown_axes_ = tiled_axes_;
-    bits[0] &= fixed_[0], bits[1] &= fixed_[1];
-    return {{bits[0], bits[1]}, warp_any((bits[0] & bits[1]) != kAll)};
+    uint32_t stale = 0;
+    if (Memory<Kernel>::kIsWindow && corner.stale != 0) {
+#pragma unroll
+      for (int a = 0; a < kAxes; ++a) stale |= columns_before(a, corner.stale >> 8 * a & 0xff);
+    }
+    bits[0] &= fixed_[0] & ~stale, bits[1] &= fixed_[1] & ~stale;
   }
 
- private:
+  JAXKNN_DEVICE uint32_t columns_before(int a, int offset) const {
+    return shared_at<uint32_t>(tables_ +
+                               16 * (offset + (a == kAxes - 1 ? 0 : plan_.axes[a].table)));
+  }
+
   static constexpr uint32_t kAll = ~0u >> (32 - Kernel::kWidth / 4);
 
   const TilePlan& plan_;

@@ -21,24 +21,82 @@ struct Panels {
   }
 };
 
+// Where a work tile lies: see work_tile.cuh.
+struct alignas(16) WorkTile {
+  int entry, head;
+  int planes[2];  // where the entry starts on the first axis, in the other side's arrays
+  struct alignas(8) Axis {
+    int group, begin;
+    Interval halo;
+    int tiles, count;  // the latter is the line's
+  } axes[kAxes];
+  int layer;       // the tiles along all axes but the stacked one
+  int tiled_axes;  // a bit for each axis with more than one tile
+};
+
 // What a consumer is told about a work tile.
 struct alignas(16) WorkTileParams {
   int entry, head;
   float scale;
   int before, tiles, after;  // the consumer's run among the work tile's tiles
-  int tiled_axes;            // a bit for each axis with more than one tile
+  int tiled_axes;
 };
 
 struct alignas(16) OwnToken {
   Interval reach[kAxes];
   int token;  // negative past the grid's end
+  int label;
 };
 
-// Where a tile lies. On the first axis the batch would go on past the grid's end, so a tile there
-// is moved back, and the places before `fresh` have been seen already.
+// Where a tile lies. It may not run on into the next period, nor on the first axis into the next
+// batch entry. So it is moved back, over places that have been seen already.
 struct alignas(16) Corner {
   int place[kAxes];
-  int fresh;
+  uint32_t stale;  // their number, in a byte for each axis
+};
+
+// Where a column lies from its tile's corner.
+struct alignas(8) ColumnPlace {
+  uint32_t offsets;  // a byte for each axis
+  uint32_t token;
+};
+
+// See logits.cuh. Cells are in bytes, and columns are listed for each lane of a quad.
+template <class Kernel, bool = Kernel::kMayHaveBias>
+struct BiasTables {};
+
+template <class Kernel>
+struct alignas(16) BiasTables<Kernel, true> {
+  static constexpr bool kSums = Kernel::kCells > 0;
+  Words column_entries[4][Kernel::kWidth / 16], column_cells[4][Kernel::kWidth / 16];
+  uint32_t own_entries[2][Kernel::kConsumers][kConsumerTokens];
+  int row_cells[16];
+  uint32_t cell_entries[Kernel::kCells + 4];
+  float cells[kSums ? kSm90BiasParts : 1][16 * (Kernel::kCells + 1)];
+
+  // For the whole block.
+  JAXKNN_DEVICE void fill(const TilePlan& plan) {
+    const int i = threadIdx.x;
+    int in_tile[kAxes], in_warp[kAxes], distance[kAxes], column_cell = 0, row_cell = 0;
+    plan.locate_column(i, in_tile);
+    for (int a = kAxes - 1, rest = i, step = sizeof(float); a >= 0; --a) {
+      const TilePlan::Axis& axis = plan.axes[a];
+      const int last = axis.warp_extent(axis.own_bits, axis.inner_bits) - 1,
+                extent = axis.tile.value() + last;
+      in_warp[a] = i >> axis.inner_bits & last, distance[a] = rest % extent - last;
+      column_cell += in_tile[a] * step, row_cell += (last - in_warp[a]) * step;
+      rest /= extent, step *= extent;
+    }
+    if (i < Kernel::kWidth) {
+      const int t = i / 2 % 4, j = i / 8 * 2 + i % 2;
+      column_entries[t][j / 4].word[j % 4] = plan.entry_of(in_tile);
+      column_cells[t][j / 4].word[j % 4] = i < plan.tile_volume ? column_cell : -1;
+    }
+    if (i < 16) row_cells[i] = row_cell;
+    if (i < Kernel::kCells) cell_entries[i] = plan.entry_of(distance);
+    for (int at = i; kSums && at < kSm90BiasParts * 16 * (Kernel::kCells + 1); at += blockDim.x)
+      cells[at % kSm90BiasParts][at / kSm90BiasParts] = 0;
+  }
 };
 
 // The two halves of a tile's TileTerms, apart, so that one load gets the usual half of two queries.
@@ -64,6 +122,10 @@ struct Memory {
   using Tile = Panels<Kernel::kDim, Kernel::kWidth>;
   static constexpr int kConsumers = Kernel::kConsumers;
   static constexpr bool kByKey = Kernel::kSide == Side::kKeys;
+  static constexpr bool kIsWindow = std::is_same_v<typename Kernel::List, NoList>;
+  static constexpr bool kGathers = std::is_same_v<typename Kernel::List, Unions>;
+  static constexpr int kPipelineWarps = kGathers ? 4 : 1;
+  static constexpr int kWorkTilesAtOnce = 8;
   static constexpr int kAlignment = 1024, kLimit = 227 * 1024;
 
   // A stage holds one array of a tile, so a tile takes two.
@@ -71,6 +133,10 @@ struct Memory {
   struct SharedStorageOf {
     Corner corners[kStageCount];
     StagedTerms<kByKey ? Kernel::kWidth : 2> terms[kByKey ? kStageCount : 1];
+    // Each column's mask in a union, or its label in a window: see masks.cuh.
+    alignas(16)
+        uint32_t marks[kStageCount][kGathers ? kSm90Block / Unions::kWordBits : 1][Kernel::kWidth];
+    WorkTile work_tiles[4][kWorkTilesAtOnce];  // for each loading warp
     // For even and odd work tiles, so that the next can be prepared.
     WorkTileParams params[2][kConsumers];
     OwnToken tokens[2][kConsumers][kConsumerTokens];
@@ -78,6 +144,8 @@ struct Memory {
     // For each axis, offset in a tile and lane of a quad: a bit for each of the lane's columns
     // that lies before it.
     uint32_t columns_before[Kernel::kWidth + 2 * kAxes][4];
+    ColumnPlace columns[Kernel::kWidth];
+    BiasTables<Kernel> bias;
     Barriers<kStageCount> pipeline;
     Barriers<kConsumers> own;
     uint64_t head_start;
@@ -115,10 +183,10 @@ struct Memory {
   };
 
   // For the whole block.
-  JAXKNN_DEVICE void prepare(const TilePlan& plan) const {
+  JAXKNN_DEVICE void prepare(const Window& window, const TilePlan& plan) const {
     SharedStorage& shared = storage();
     if (threadIdx.x < kStages) {
-      make_barrier(shared_address(&shared.pipeline.full[threadIdx.x]), kWarpSize);
+      make_barrier(shared_address(&shared.pipeline.full[threadIdx.x]), kPipelineWarps * kWarpSize);
       make_barrier(shared_address(&shared.pipeline.empty[threadIdx.x]),
                    kConsumers * kWarpgroupThreads);
     }
@@ -129,6 +197,8 @@ struct Memory {
     if (threadIdx.x == 0) make_barrier(shared_address(&shared.head_start), kWarpgroupThreads);
     clear_spare_columns(plan.tile_volume);
     list_columns(plan);
+    if (!kGathers && threadIdx.x < Kernel::kWidth) place_column(window, plan);
+    if constexpr (Kernel::kMayHaveBias) shared.bias.fill(plan);
     publish_shared();
     sync_block();
   }
@@ -142,6 +212,18 @@ struct Memory {
       for (int at = first; at < Tile::kPanelBytes; at += kWarpSize * 16)
         shared_at<Words>(tile(0) + panel * Tile::kPanelBytes + at) = {};
     }
+  }
+
+  JAXKNN_DEVICE void place_column(const Window& window, const TilePlan& plan) const {
+    int offset[kAxes];
+    plan.locate_column(threadIdx.x, offset);
+    ColumnPlace place = {};
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      place.offsets |= offset[a] << 8 * a;
+      place.token += window.stored_part(opposite(Kernel::kSide), Line{}, a, offset[a]);
+    }
+    storage().columns[threadIdx.x] = place;
   }
 
   // A warp for each axis and lane of a quad, and a lane of that warp for each column.

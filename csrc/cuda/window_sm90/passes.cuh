@@ -5,6 +5,9 @@
 #include <array>
 #include <tuple>
 
+#include "cuda/window_sm90/by_key.cuh"
+#include "cuda/window_sm90/by_query.cuh"
+#include "cuda/window_sm90/forward.cuh"
 #include "cuda/window_sm90/kernel.cuh"
 
 namespace jaxknn::gpu {
@@ -22,7 +25,7 @@ struct Builds {
   }
 
   static bool run_here() {
-    return runs_here(tile_kernel<std::tuple_element_t<0, std::tuple<Kernels...>>, NoBlocks>);
+    return runs_here(tile_kernel<std::tuple_element_t<0, std::tuple<Kernels...>>>);
   }
 
   static void run(const Problem& p, const Window& window, Stream stream) {
@@ -36,19 +39,30 @@ struct Builds {
 template <class... Kernels>
 struct EachOf {
   static void run(const Problem& p, const Window& window, Stream stream) {
-    (launch_tiles<Kernels>(p, window, stream), ...);
+    (launch_tiles<Kernels>(p, window, stream, {}), ...);
   }
+};
+
+template <class T, int kDim, class List, Extras kExtras>
+struct Kernels {
+  template <int kWidth, int kConsumers>
+  using F = TileForward<TileShape<T, kDim, kWidth, kConsumers, List, kExtras>>;
+  template <int kWidth, int kConsumers>
+  using Q = TileBackwardByQuery<TileShape<T, kDim, kWidth, kConsumers, List, kExtras>>;
+  template <int kWidth, int kConsumers, Gradients kGradients = Gradients::kBoth>
+  using K = TileBackwardByKey<TileShape<T, kDim, kWidth, kConsumers, List, kExtras>, kGradients>;
 };
 
 // Each is as wide, or has as many consumers, as its registers and shared memory allow.
 template <class T, int kDim>
 struct BuildsFor {
+  using Bare = Kernels<T, kDim, NoList, Extras::kNone>;
   template <int kWidth, int kConsumers>
-  using F = TileForward<TileShape<T, kDim, kWidth, kConsumers>>;
+  using F = typename Bare::template F<kWidth, kConsumers>;
   template <int kWidth, int kConsumers>
-  using Q = TileBackwardByQuery<TileShape<T, kDim, kWidth, kConsumers>>;
+  using Q = typename Bare::template Q<kWidth, kConsumers>;
   template <int kWidth, int kConsumers, Gradients kGradients = Gradients::kBoth>
-  using K = TileBackwardByKey<TileShape<T, kDim, kWidth, kConsumers>, kGradients>;
+  using K = typename Bare::template K<kWidth, kConsumers, kGradients>;
   // For a dim of 64, 128, 192 and 256.
   template <class... Choices>
   using ByDim = std::tuple_element_t<kDim / 64 - 1, std::tuple<Choices...>>;
@@ -66,9 +80,32 @@ struct BuildsFor {
                       EachOf<K<64, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>,
                       EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
 
+  static constexpr bool kIsNarrow = kDim <= kSm90MaxDimForTwoSums;
+  using Extra = Kernels<T, kDim, NoList, Extras::kLogits>;
+  using ExtraForward = typename Extra::template F<kDim, kDim == 64 ? 3 : 2>;
+
+  static bool has_extras(const Problem& p) { return p.bias || p.mods.score.applies; }
+
+  static double cost(const Problem& p, const Window& window) {
+    if constexpr (kIsNarrow) {
+      if (has_extras(p)) return Builds<ExtraForward>::cost(window);
+    }
+    return Forward::cost(window);
+  }
+
   static void run(Pass pass, const Problem& p, const Window& window, Stream stream) {
+    if constexpr (kIsNarrow) {
+      using Summing = Kernels<T, kDim, NoList, Extras::kBiasSums>;
+      using F = ExtraForward;
+      using K = typename Extra::template K<64, 2>;
+      if (p.d_position_bias)
+        return launch_pass<F, typename Summing::template Q<4096 / kDim, 2>, K>(pass, p, window, {},
+                                                                               stream);
+      if (has_extras(p))
+        return launch_pass<F, typename Extra::template Q<64, 2>, K>(pass, p, window, {}, stream);
+    }
     if (pass == Pass::kForward) return Forward::run(p, window, stream);
-    if constexpr (kDim > kSm90MaxDimForTwoSums) {
+    if constexpr (!kIsNarrow) {
       Problem mean_keys = p;
       mean_keys.value = p.key, mean_keys.value_dim = p.dim, mean_keys.output = p.d_query;
       mean_keys.logsumexp = p.own_logsumexp, mean_keys.lse_lo = {};
@@ -78,13 +115,22 @@ struct BuildsFor {
     if (p.d_key) ByKey::run(p, window, stream);
   }
 
-  static void run(Pass pass, const Problem& p, const Blocks& blocks, Stream stream) {
-    if constexpr (kDim <= kSm90MaxDimForTwoSums) {
-      const Window window = whole_window(p);
-      if (pass == Pass::kForward) return launch_tiles<F<128, 2>>(p, window, stream, blocks);
-      launch_tiles<Q<64, 2>>(p, window, stream, blocks);
-      if (p.d_key) launch_tiles<K<64, 2>>(p, window, stream, blocks);
+  template <Extras kExtras, class List>
+  static void run_listed(Pass pass, const Problem& p, const List& list, Stream stream) {
+    using Listed = Kernels<T, kDim, List, kExtras>;
+    if constexpr (kIsNarrow) {
+      launch_pass<typename Listed::template F<128, 2>, typename Listed::template Q<64, 2>,
+                  typename Listed::template K<64, 2>>(pass, p, whole_window(p), list, stream);
     }
+  }
+
+ private:
+  template <class ForwardKernel, class QueryKernel, class KeyKernel>
+  static void launch_pass(Pass pass, const Problem& p, const Window& window,
+                          const typename KeyKernel::List& list, Stream stream) {
+    if (pass == Pass::kForward) return launch_tiles<ForwardKernel>(p, window, stream, list);
+    launch_tiles<QueryKernel>(p, window, stream, list);
+    if (p.d_key) launch_tiles<KeyKernel>(p, window, stream, list);
   }
 };
 
@@ -101,18 +147,24 @@ template <class T>
 std::optional<double> Sm90<T>::cost(const AttentionTask& task) {
   const Window* const window = std::get_if<Window>(&task.geometry);
   return with_builds<T>(task.problem, [&](auto builds) -> std::optional<double> {
-    using Forward = typename decltype(builds)::Forward;
-    if (!Forward::run_here()) return std::nullopt;
-    return window ? Forward::cost(*window) : 0;
+    if (!decltype(builds)::Forward::run_here()) return std::nullopt;
+    return window ? builds.cost(task.problem, *window) : 0;
   });
 }
 
 template <class T>
 void Sm90<T>::run(const AttentionTask& task, Stream stream) {
-  with_builds<T>(task.problem, [&](auto builds) {
+  const Pass pass = task.pass;
+  const Problem& p = task.problem;
+  with_builds<T>(p, [&](auto builds) {
     if (const Window* window = std::get_if<Window>(&task.geometry))
-      return builds.run(task.pass, task.problem, *window, stream);
-    builds.run(task.pass, task.problem, std::get<Blocks>(task.geometry), stream);
+      return builds.run(pass, p, *window, stream);
+    if (task.unions.words)
+      return builds.template run_listed<Extras::kNone>(pass, p, task.unions, stream);
+    const Blocks& blocks = std::get<Blocks>(task.geometry);
+    if (builds.has_extras(p))
+      return builds.template run_listed<Extras::kLogits>(pass, p, blocks, stream);
+    builds.template run_listed<Extras::kNone>(pass, p, blocks, stream);
   });
 }
 

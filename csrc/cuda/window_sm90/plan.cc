@@ -47,10 +47,30 @@ TilePlan plan_of(const Tiling& tiling, const Problem& p, const Window& window,
   for (int i = 0; i < 2; ++i) plan.other[i] = map(p, window, opposite(needs.side), other[i], tile);
 
   for (int a = 0; a < kAxes; ++a)
-    plan.real_axes |= (a == kAxes - 1 || window.axes[a].length + window.axes[a].surplus > 1) << a;
+    plan.real_axes |= (a == kAxes - 1 || !window.axes[a].is_point()) << a;
   plan.heads = Divisor(own->heads), plan.boxes = Divisor(boxes);
+  plan.has_labels = static_cast<bool>(window.labels[0]);
+  for (int a = kAxes - 1, step = 1; a >= 0 && p.bias; step *= window.axes[a--].offsets()) {
+    plan.entry_steps[a] = by_query ? step : -step;
+    plan.center_entry += (window.axes[a].size - 1) * step;
+  }
   plan.work_tiles = p.batch.size * own->heads * boxes;
   return plan;
+}
+
+// A block keeps to one (entry, head), whose parts of the bias's gradient are limited.
+void share_bias_parts(TilePlan& plan, const Problem& p, int offsets, const DeviceInfo& device) {
+  const int problems = p.batch.size * p.heads, boxes = plan.boxes.value();
+  const int64_t most = smaller<int64_t>(BiasParts::most(p, offsets) / kSm90BiasParts,
+                                        smaller(boxes, device.multiprocessors));
+  const auto cost = [&](int blocks) {
+    return ceil_div<int64_t>(int64_t{blocks} * problems, device.multiprocessors) *
+           (ceil_div(boxes, blocks) + 0.5);
+  };
+  int best = 1;
+  for (int blocks = 2; blocks <= most; ++blocks) best = cost(blocks) < cost(best) ? blocks : best;
+  plan.fast = Divisor(problems), plan.blocks = best * problems;
+  plan.bias_parts = BiasParts(p, offsets, best * kSm90BiasParts);
 }
 
 }  // namespace
@@ -61,17 +81,17 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
   // Short work tiles need a block that stays, so that their loads overlap, and heads that share
   // lines of memory. Long ones need the device to share them out, and one head's keys to stay in
   // L2.
-  constexpr int kLongWorkTile = 4096;
-  plan.heads_first = plan.tiles_per_work_tile * needs.tile_tokens < kLongWorkTile;
-  plan.blocks =
-      plan.heads_first ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;
+  constexpr int kLongWorkTile = 3072;
+  plan.is_long = plan.tiles_per_work_tile * needs.tile_tokens >= kLongWorkTile;
+  plan.fast = plan.is_long ? Divisor(1) : plan.heads;
+  plan.blocks = plan.is_long ? plan.work_tiles : smaller(plan.work_tiles, device.multiprocessors);
+  if (needs.cells > 0) share_bias_parts(plan, p, window.offsets, device), plan.is_long = false;
   return plan;
 }
 
 Window whole_window(const Problem& p) {
   Window window{};
-  for (WindowAxis& axis : window.axes) axis = WindowAxis(1, 1, 1, 1, 1, false, false);
-  window.axes[kAxes - 1] = WindowAxis(p.queries, p.keys, p.keys, 1, 1, false, false);
+  window.axes[kAxes - 1] = WindowAxis(p.queries, p.keys, p.keys, 1, 1, false, false, false, 0);
   window.complete();
   return window;
 }
@@ -86,10 +106,12 @@ TilePlan plan_listed_tiles(const Problem& p, const Window& window, const TileNee
                        kAxes - 1,
                        width,
                        0,
+                       0,
                        0};
   TilePlan plan = plan_of(line, p, window, needs, own_arrays);
   // Lists by key differ in length, and a backward pass staggers its consumers only once.
-  const bool stays = own_arrays == 1;
+  const bool stays = own_arrays == 1 && !p.mods.apply();
+  plan.is_long = true;
   plan.blocks = stays ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;
   return plan;
 }

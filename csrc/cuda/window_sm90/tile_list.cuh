@@ -1,22 +1,23 @@
-// For blocks: which tiles a work tile meets. The loading warps each work it out for themselves.
-//
-// Blocks are multiples of work tiles and of tiles, so only causality and the ends need a mask.
+// For blocks and tiled tables: which tiles a work tile meets. The loading warps each work it out
+// for themselves. An empty list has one tile of nothing, so that zeros are stored.
 #pragma once
 
 #include "cuda/window_sm90/work_tile.cuh"
 
 namespace jaxknn::gpu {
 
-struct NoBlocks {};
+template <class Kernel, class List = typename Kernel::List>
+class TileList;
 
+// Blocks are multiples of work tiles and of tiles, so only causality and the ends need a mask.
 template <class Kernel>
-class TileList {
+class TileList<Kernel, Blocks> {
  public:
   static constexpr bool kByQuery = Kernel::kSide == Side::kQueries;
 
-  JAXKNN_DEVICE TileList(const Problem& p, const Blocks& b, const WorkTile<Kernel::kSide>& work)
+  JAXKNN_DEVICE TileList(const Problem& p, const Blocks& b, const WorkTile& work)
       : b_(b), others_(kByQuery ? p.keys : p.queries) {
-    const int first = work.begin[kAxes - 1], lists = b.lists.value();
+    const int first = work.axes[kAxes - 1].begin, lists = b.lists.value();
     offset_ = Blocks::last_key(b.last_keys.at<const int>(p.batch, work.entry), 0);
     met_ = reach(kByQuery ? first + kSm90Block - 1 : first);
     if (kByQuery) {
@@ -37,8 +38,7 @@ class TileList {
     return {clamp(token - offset_, 0, others_), others_};
   }
 
-  // These two are for whole warps. An empty list has one tile past the end, so that it stores
-  // zeros.
+  // These two are for whole warps.
   JAXKNN_DEVICE int count() const {
     int own = 0;
 #pragma unroll 1
@@ -82,6 +82,28 @@ class TileList {
   Interval met_;
   const int* items_;
   int size_;
+};
+
+template <class Kernel>
+class TileList<Kernel, Unions> {
+ public:
+  JAXKNN_DEVICE TileList(const Problem& p, const Unions& unions, const WorkTile& work)
+      : pairs_(unions.pairs) {
+    const auto side = unions.of(Kernel::kSide, p.batch, work.entry);
+    const Range range = side.ranges.of(work.axes[kAxes - 1].begin / kSm90Block);
+    tokens_ = side.tokens + range.begin, size_ = range.size;
+  }
+
+  JAXKNN_DEVICE int count() const { return larger<int>(size_ - 1, 0) / Kernel::kWidth + 1; }
+  JAXKNN_DEVICE int token(uint32_t item) const { return item < size_ ? tokens_[item] : -1; }
+  JAXKNN_DEVICE const int* mask(uint32_t item, int word) const {
+    return tokens_ + int64_t{pairs_} * (1 + word) + item;
+  }
+
+ private:
+  const int pairs_;
+  const int* tokens_;
+  uint32_t size_;
 };
 
 }  // namespace jaxknn::gpu

@@ -20,28 +20,28 @@ int widest_box(const WindowAxis& axis) { return MapShape::kMaxSpan / axis.dilati
 // A cut for each extent of a tile, from 1.
 std::vector<Cut> cuts_of(const WindowAxis& axis, const TileNeeds& needs, int own, int consumers) {
   constexpr int kSample = 16;
-  const int count = axis.count(0), places = axis.count_on(needs.side, count);
+  const Line line = axis.line(0);
+  const int places = axis.places(needs.side);
   const int runs = ceil_div(places, own * consumers), looked = smaller(runs, kSample);
-  const int others = axis.count_on(opposite(needs.side), axis.count(axis.dilation.value() - 1));
+  const int others = axis.line(axis.dilation.value() - 1).stored(opposite(needs.side)).size();
   std::vector<Cut> cuts(smaller(smaller(needs.tile_tokens, others), widest_box(axis)), {runs});
   for (int i = 0; i < looked; ++i) {
     const int begin =
         static_cast<int>((2 * i + int64_t{1}) * runs / (2 * looked)) * own * consumers;
-    const auto reach = [&](int first, int length) {
-      return axis.reach(needs.side, Interval{first, smaller(first + length, places)}, count);
-    };
-    const Interval halo = reach(begin, own * consumers);
+    const Interval halo = axis.reach(needs.side, {begin, begin + own * consumers}, line);
     for (int tile = 1; tile <= static_cast<int>(cuts.size()); ++tile) {
+      const auto up_to = [&, divisor = Divisor(tile)](int end) {
+        return count_tiles(axis, line.count, divisor, {halo.begin, end});
+      };
       int busiest = 0;
       for (int first = begin; first < smaller(begin + own * consumers, places); first += own) {
-        const Interval met = reach(first, own);
-        busiest =
-            larger(busiest, ceil_div(met.end - halo.begin, tile) - (met.begin - halo.begin) / tile);
+        const Interval met = axis.reach(needs.side, {first, first + own}, line);
+        busiest = larger(busiest, up_to(met.end) - up_to(met.begin + 1) + 1);
       }
       Cut& cut = cuts[tile - 1];
       cut.busiest += 1.0 * busiest / looked;
-      cut.loaded += 1.0 * ceil_div(halo.size(), tile) / looked;
-      cut.spare += 1.0 * (ceil_div(halo.size(), tile) * tile - halo.size()) / halo.size() / looked;
+      cut.loaded += 1.0 * up_to(halo.end) / looked;
+      cut.spare += 1.0 * (up_to(halo.end) * tile - halo.size()) / halo.size() / looked;
     }
   }
   return cuts;
@@ -87,7 +87,7 @@ class Planner {
   }
 
   void consider(const Extents& bits, int stacked, const Extents& tile, const Cut (&cuts)[kAxes]) {
-    constexpr double kSetUp = 110, kStep = 16, kLoad = 0.3, kMask = 0.1;
+    constexpr double kSetUp = 110, kStep = 16, kLoad = 0.3, kMask = 0.1, kCell = 0.15;
     constexpr int kBusyTiles = 2;  // of the pipeline: one in use, and one on its way
     double work_tiles = 1, loaded = 1, busiest = 1, spare = 0;
     for (const WindowAxis& axis : window_.axes) work_tiles *= axis.dilation.value();
@@ -97,13 +97,18 @@ class Planner {
     const double steps = larger(busiest, loaded - larger(needs_.pipeline_tiles - kBusyTiles, 1));
     const int volume = tile[0] * tile[1] * tile[2];
     const bool masks = spare > 0 || volume < needs_.tile_tokens;
-    const double consumer = kSetUp + steps * (needs_.tile_tokens * (1 + kMask * masks) + kStep);
+    int cells = needs_.cells > 0;
+    for (int a = kAxes - 1, inner_bits = 0; a >= 0 && cells > 0; inner_bits += bits[a--])
+      cells *= tile[a] + Tiling::Axis::warp_extent(bits[a], inner_bits) - 1;
+    if (cells > needs_.cells) return;
+    const double consumer =
+        kSetUp + steps * (needs_.tile_tokens * (1 + kMask * masks) + kStep + kCell * cells);
     // Two consumers leave some of each other's waits unhidden.
     const double cost =
         work_tiles * (consumer * larger<double>(needs_.consumers, 2.25) + kLoad * loaded * volume);
     if (cost >= best.cost * (1 - 1e-6)) return;
 
-    best.stacked = stacked, best.tile_volume = volume;
+    best.stacked = stacked, best.tile_volume = volume, best.cells = cells;
     best.tiles_per_work_tile = busiest, best.cost = cost;
     for (int a = kAxes - 1, inner_bits = 0, table = 0; a >= 0; --a) {
       best.axes[a] = {bits[a],
@@ -129,10 +134,10 @@ Tiling find_tiling(const Window& window, const TileNeeds& needs) {
   constexpr size_t kMostKept = 1024;
   thread_local std::map<std::vector<int>, Tiling> known;
   std::vector<int> key = {static_cast<int>(needs.side), needs.consumers, needs.tile_tokens,
-                          needs.pipeline_tiles};
+                          needs.pipeline_tiles, needs.cells};
   for (const WindowAxis& a : window.axes)
-    key.insert(key.end(),
-               {a.length, a.surplus, a.size, a.dilation.value(), a.stride.value(), a.causal});
+    key.insert(key.end(), {a.queries, a.keys, a.size, a.dilation.value(), a.stride.value(),
+                           a.causal, a.periodic, a.clipped, a.lead});
   if (const auto found = known.find(key); found != known.end()) return found->second;
   if (known.size() == kMostKept) known.clear();
   return known[key] = Planner(window, needs).best;

@@ -14,6 +14,7 @@ using emulator::from_all_lanes;
 using std::fabs;
 using std::fma;
 using std::fmax;
+using std::fmin;
 using std::sqrt;
 
 template <class T>
@@ -85,6 +86,9 @@ inline int block_count(bool value) {
 }
 inline bool block_any(bool value) { return block_count(value) > 0; }
 inline int atomic_add(int* address, int value) { return (*address += value) - value; }
+inline void add_later(float* address, float value) { *address += value; }
+inline float select(bool condition, float a, float b) { return condition ? a : b; }
+inline float load_float(const float* address) { return *address; }
 
 template <class T>
 T* shared_memory() {

@@ -1,0 +1,85 @@
+// The forward pass: see kernel.cuh and task.cuh.
+#pragma once
+
+#include "cuda/window_sm90/task.cuh"
+
+namespace jaxknn::gpu {
+
+template <class Shape>
+class TileForward : public Shape {
+  using T = typename Shape::Element;
+
+ public:
+  static constexpr Side kSide = Side::kQueries;
+  static constexpr int kOwnArrays = 1;
+  static constexpr bool kDotsUseSecond = false, kSumsUseFirst = false, kSumsUseSecond = true;
+
+  JAXKNN_DEVICE TileForward(const Task&, float scale, Shared own, const RowTerms<float>*)
+      : queries_(own),
+        scale_(scale),
+        // The shuffle keeps the assembler from deriving it afresh for every pair.
+        softmaxes_(shuffle_xor(magnitude() * kLog2E, 1)),
+        flips_(warp_ballot(scale <= 0)) {}
+
+  JAXKNN_DEVICE void start_dots(Shared keys, Shared) {
+    x_.template start_dots<T, Shape::kDim>(queries_, keys);
+  }
+
+  template <class Logits>
+  JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<2>&, Logits& logits) {
+    pin(x_.at);
+    if constexpr (Shape::kIsBare) {
+      // The scale's sign goes into the scores, so that the largest has the largest logit.
+      seldom(flips_, [&] {
+#pragma unroll
+        for (int i = 0; i < x_.kSize; ++i) x_[i] *= scale_ == 0 ? 0 : -1;
+      });
+      if (mask.hides) mask.hide(x_, kMinusInfinity<float>);
+    } else {
+      logits.for_each(x_, mask, false, [&](int i, bool seen, float logit, float, bool) {
+        return x_[i] = BareHooks::masked(seen, logit);
+      });
+    }
+    softmaxes_.follow(x_, output_);
+    // In a wide tile of a small window, a warp meets only some of the lines.
+    constexpr bool kSkips = Shape::kWidth == 112;
+    const uint32_t met = kSkips ? warp_or(mask.bits[0] | mask.bits[1]) : ~0u;
+#pragma unroll
+    for (int step = 0; step < Shape::kWidth / 16; ++step) {
+      uint32_t (&words)[4] = weights_.words[step];
+      words[0] = words[1] = words[2] = words[3] = 0;
+      if (!(met >> 4 * step & 15)) continue;
+#pragma unroll
+      for (int i = 8 * step; i < 8 * step + 8; ++i) softmaxes_.weigh(x_, i);
+      weights_.take(x_, step);
+    }
+  }
+
+  JAXKNN_DEVICE void start_sums(Shared, Shared values) { weights_.start_adding(output_, values); }
+  JAXKNN_DEVICE void pin_sums() { pin(output_.sum), pin(weights_.words); }
+
+  JAXKNN_DEVICE void store(const Task& task) {
+    softmaxes_.normalize(output_);
+    task.store(output_, task.p.output, task.p.value_dim);
+    softmaxes_.for_own_row(task.token, [&](int query, auto softmax) {
+      softmax.row_max = product(magnitude(), softmax.row_max);
+      task.number(task.p.logsumexp, query) = softmax.logsumexp();
+      if (task.p.lse_lo) task.number(task.p.lse_lo, query) = softmax.lse_lo();
+    });
+  }
+
+ private:
+  JAXKNN_DEVICE float magnitude() const {
+    return !Shape::kIsBare || scale_ == 0 ? 1 : fabs(scale_);
+  }
+
+  const Shared queries_;
+  const float scale_;
+  RowSoftmaxes softmaxes_;  // of the scores in a bare kernel, and else of the logits
+  const uint32_t flips_;
+  PairNumbers<Shape::kWidth> x_;
+  PairWeights<T, Shape::kWidth> weights_;
+  PatchSums<T, Shape::kDim> output_;
+};
+
+}  // namespace jaxknn::gpu

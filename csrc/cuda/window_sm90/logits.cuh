@@ -1,0 +1,183 @@
+// A tile's logits under a soft cap or a position bias, and the bias's gradient.
+//
+// A pair's entry in the bias is the sum of a part from its row, one from its tile and one from its
+// column. The bias itself is read through L1.
+//
+// For the gradient, a warp writes its d_logits to shared memory askew, so that the pairs at one
+// distance share a *cell*. The places that no pair has stay 0.
+//
+//          cell 0  1  2  3  4
+//   row 0       .  .  a  b  c
+//   row 1       .  d  e  f  .
+//   row 2       g  h  i  .  .
+//
+// Each lane then adds up a cell, and adds that to the warp's own part of the gradient. No other
+// warp writes there, so the order is fixed.
+#pragma once
+
+#include "cuda/mma/softmax.cuh"
+#include "cuda/window_sm90/masks.cuh"
+
+namespace jaxknn::gpu {
+
+template <class Kernel>
+class Logits {
+ public:
+  // `row` is the lane's first among the consumer's.
+  JAXKNN_DEVICE Logits(const Problem& p, const TilePlan& plan, const Memory<Kernel>& memory,
+                       const WorkTileParams& params, uint32_t parity, int consumer, int row)
+      : p_(p), plan_(plan), tables_(memory.storage().bias), scale_(params.scale) {
+    if constexpr (Kernel::kMayHaveBias) {
+      const uint32_t* const entries = tables_.own_entries[parity][consumer];
+      const int head = params.head * (M::kByKey ? p.group.value() : 1);
+      bias_ = p.bias.at<const float>(p.batch, params.entry) + int64_t{head} * p.bias.head_stride;
+      entries_[0] = entries[row], entries_[1] = entries[row + 8];
+      if constexpr (Kernel::kCells > 0) {
+        warp_entry_ = entries[row / 16 * 16];
+        part_ = own_part(plan, params.entry, params.head);
+#pragma unroll
+        for (int h = 0; h < 2; ++h)
+          rows_[h] = cells() + start_of(row % 16 + 8 * h) + tables_.row_cells[row % 16 + 8 * h];
+      }
+    }
+  }
+
+  // For each warp, before its first work tile. All those of a block have one entry and head.
+  JAXKNN_DEVICE static void clear_part(const TilePlan& plan) {
+    int entry = blockIdx.x % plan.fast.value();
+    const int head = plan.heads.divide(entry);
+    float* const part = own_part(plan, entry, head);
+    for (int i = threadIdx.x % kWarpSize; i < plan.bias_parts.offsets; i += kWarpSize) part[i] = 0;
+    sync_warp();
+  }
+
+  // Calls `body(i, seen, logit, slope, is_general)` for each of the lane's pairs with a tile, which
+  // returns the pair's d_logit if the bias's gradient is summed. The last argument is a constant
+  // that holds at least if `needs_general` does.
+  template <class Body>
+  JAXKNN_DEVICE void for_each(PairNumbers<Kernel::kWidth>& scores, const Mask& mask,
+                              bool needs_general, Body body) {
+    const bool is_biased = Kernel::kMayHaveBias && p_.bias, is_capped = p_.mods.score.applies;
+    const BareHooks bare = {{}, scale_};
+    Mods mods = {p_.mods.score, {}};
+    mods.score.applies = true;
+    if (Kernel::kMayHaveBias && !is_capped && !needs_general) {
+      return with_biases(true, mask, [&](int i, float bias) {
+        return body(i, bias != kMinusInfinity<float>, bare.logit(scores[i], bias), 1.0f, false);
+      });
+    }
+    if (Kernel::kCells == 0 && !is_biased && !needs_general && are_small(scores)) {
+      const Hooks<SmallMath, float> hooks = {mods, scale_};
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i)
+        body(i, mask.sees(i), hooks.logit(scores[i]), hooks.slope(scores[i])(1.0f), false);
+      return;
+    }
+    const Hooks<Math, float> hooks = {mods, scale_};
+    with_biases(is_biased, mask, [&](int i, float bias) {
+      const float logit =
+          select(is_capped, hooks.logit(scores[i], bias), bare.logit(scores[i], bias));
+      const float slope = select(is_capped, hooks.slope(scores[i])(1.0f), 1);
+      return body(i, bias != kMinusInfinity<float>, logit, slope, true);
+    });
+  }
+
+  JAXKNN_DEVICE void end_tile(const Mask& mask) {
+    if (M::kByKey && ++member_ == p_.group.value()) member_ = 0;
+    if constexpr (Kernel::kCells > 0) {
+      sync_warp();
+#pragma unroll 2
+      for (int cell = threadIdx.x % kWarpSize; cell < plan_.cells; cell += kWarpSize) {
+        float sums[4] = {};
+#pragma unroll
+        for (int row = 0; row < 16; ++row)
+          sums[row % 4] += shared_at<float>(cells() + start_of(row) + cell * sizeof(float));
+        const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        // A cell outside the bias has no pair that meets.
+        if (sum != 0)
+          add_later(part_ + (warp_entry_ + mask.entry + tables_.cell_entries[cell]), sum);
+      }
+      sync_warp();
+    }
+  }
+
+ private:
+  using M = Memory<Kernel>;
+
+  JAXKNN_DEVICE static int warp() { return (threadIdx.x - kWarpgroupThreads) / kWarpSize; }
+  JAXKNN_DEVICE Shared cells() const { return shared_address(tables_.cells[warp()]); }
+  // Keeps 8 rows by 4 columns in different banks.
+  JAXKNN_DEVICE static int start_of(int row) {
+    return (row * (Kernel::kCells + 1) + row / 4 % 2) * sizeof(float);
+  }
+
+  JAXKNN_DEVICE static float* own_part(const TilePlan& plan, int entry, int head) {
+    const int block = plan.fast.quotient(blockIdx.x);
+    return plan.bias_parts.at<float>(entry, head, block * kSm90BiasParts + warp());
+  }
+
+  JAXKNN_DEVICE bool are_small(PairNumbers<Kernel::kWidth>& scores) const {
+    float largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) largest[i % 2] = fmax(largest[i % 2], fabs(scores[i]));
+    const float bound = fabs(scale_) * fmax(largest[0], largest[1]);
+    return warp_all(p_.mods.score.stays_within(bound, Math::kSmallTanh));
+  }
+
+  // Calls `body(i, bias)`, where a pair that does not meet has -inf. The loads run ahead as far as
+  // there are registers.
+  template <class Body>
+  JAXKNN_DEVICE void with_biases(bool is_biased, const Mask& mask, Body body) const {
+    constexpr int kSize = Kernel::kWidth / 2,
+                  kAhead = Kernel::kDim == 64 || Kernel::kCells > 0 ? smaller(kSize, 32) : 8;
+    const float* const table = bias_ + int64_t{member_} * p_.bias.head_stride;
+    const float* const rows[2] = {kept(table + static_cast<int>(entries_[0] + mask.entry)),
+                                  kept(table + static_cast<int>(entries_[1] + mask.entry))};
+#pragma unroll
+    for (int first = 0; first < kSize; first += kAhead) {
+      float numbers[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i)
+        numbers[i] = is_biased || !mask.sees(first + i) ? kMinusInfinity<float> : 0;
+      if constexpr (Kernel::kMayHaveBias) {
+        for_each_column<kAhead>(tables_.column_entries, first, [&](int i, int entry) {
+          if (is_biased && mask.sees(first + i))
+            numbers[i] = load_float(rows[Tile::row(i)] + entry);
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) numbers[i] = body(first + i, numbers[i]);
+      if constexpr (Kernel::kCells > 0) {
+        for_each_column<kAhead>(tables_.column_cells, first, [&](int i, int cell) {
+          if (cell >= 0) shared_at<float>(rows_[Tile::row(i)] + cell) = numbers[i];
+        });
+      }
+    }
+  }
+
+  // Calls `body(i, its column's number)` for so many pairs from `first` on.
+  template <int kCount, class Body>
+  JAXKNN_DEVICE static void for_each_column(const Words (&table)[4][Kernel::kWidth / 16], int first,
+                                            Body body) {
+    Words own[kCount / 8];
+#pragma unroll
+    for (int i = 0; i < kCount / 8; ++i) own[i] = table[threadIdx.x % 4][first / 8 + i];
+    // Or the compiler would load each where it is used.
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) pin(own[i / 4].word[i % 4]);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) body(i, own[Tile::column(i) / 4].word[Tile::column(i) % 4]);
+  }
+
+  const Problem& p_;
+  const TilePlan& plan_;
+  const decltype(M::SharedStorage::bias)& tables_;
+  const float scale_;
+  const float* bias_ = nullptr;
+  int member_ = 0;  // by key: which of a group's heads the tile has
+  uint32_t entries_[2] = {}, warp_entry_;
+  Shared rows_[2];
+  float* part_;
+};
+
+}  // namespace jaxknn::gpu
