@@ -13,6 +13,7 @@ from benchmarks import (
     pairs,
     report,
     search,
+    sequences,
     tables,
     tiles,
 )
@@ -26,6 +27,7 @@ CASES = [
     *layers.CASES,
     *pairs.CASES,
     *tiles.CASES,
+    *sequences.CASES,
 ]
 
 

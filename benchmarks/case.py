@@ -24,9 +24,10 @@ class Workload:
     pairs: int  # (query, key, head) triples
     stored_slots: int = 0  # those of an index table or edge list
     differentiable: bool = True
-    scipy: Callable[[], Any] | None = None  # on a CPU, it stands in for the plain forms
+    host: Callable[[], Any] | None = None  # another library, for a CPU with no plain form
     fused: bool = True  # whether the bound on temporary memory applies
     further_bytes: int = 0  # what that bound allows for an option
+    unread_bytes: int = 0  # of the inputs, which the floor leaves out
     cudnn: Function | None = None
     flex: dict[str, Any] | None = None  # the problem, for flex.py
 

@@ -47,7 +47,9 @@ def _by_gather(window: Window, x: _Inputs, _: None) -> jax.Array:
 
 
 def _line(window: Window, axis: int) -> Window:
-    return Window(**{k: v[axis : axis + 1] for k, v in dataclasses.asdict(window).items()})
+    given = dataclasses.asdict(window).items()
+    own: Any = {k: v[axis : axis + 1] if isinstance(v, tuple) else v for k, v in given}
+    return Window(**own)
 
 
 @functools.cache
@@ -69,10 +71,13 @@ def _by_tiles(window: Window, take: Take, x: _Inputs, _: None) -> jax.Array:
         extent = next(n for n in range(most, 0, -1) if length // step % n == 0)
         own = np.arange(length).reshape(-1, step).T.reshape(-1, extent)
         lowest, highest = np.where(keys < 0, length, keys).min(1)[own], keys.max(1)[own]
+        if line.periodic[0]:
+            lowest = keys[own, 0] - length * (keys[own, 0] > own)
+            highest = lowest + step * (line.size[0] - 1)
         first = lowest.min(1)
         width = ((highest.max(1) - first) // step).max() + 1
         seen = first[:, None] + step * np.arange(width)
-        tiles.append((own, np.minimum(seen, length - 1)))
+        tiles.append((own, seen % length))
         masks.append((lowest[..., None] <= seen[:, None]) & (seen[:, None] <= highest[..., None]))
         offsets.append(
             np.clip(
@@ -115,9 +120,8 @@ def grid_workload(
     tokens, slots = math.prod(shape[1:-2]), math.prod(window.size)
     rows = np.unique(np.linspace(0, tokens - 1, max(2**14 // slots, 8)).astype(int))
 
-    def ours(x: _Inputs, _: None) -> jax.Array:
-        arrays = x["query"], x["key"], x["value"]
-        return jaxknn.neighborhood_attention(*arrays, window, position_bias=x.get("position_bias"))
+    def ours(x: dict[str, Any], places: Any) -> jax.Array:
+        return jaxknn.neighborhood_attention(**x, window=window, **places or {})
 
     def reference(x: _Inputs, _: None) -> jax.Array:
         indices, bias = _slots(window, x, rows)
@@ -189,6 +193,7 @@ def _case(
         if max(v) > 1
     ]
     options += ["causal"] * any(window.causal) + ["position bias"] * bias
+    options += ["the last axis periodic"] * window.periodic[-1]
     return Case(
         name, ", ".join([times(shape[:-2]), f"{times(shape[-2:])} {dtype}", *options]), build, peer
     )
@@ -265,6 +270,9 @@ CASES = [
     _case("G8", (1, 30, 48, 80, 8, 128), _VIDEO, "bfloat16", "NATTEN 8.86 / 56.6"),
     Case("G8x", "G8 with 256 extra keys, which add 2.5% to its pairs", _with_extra_keys),
     _case("G9", (64, 56, 56, 2, 32), _SEVEN, "float32", "NATTEN 0.972 / 6.16"),
+    _case("L2", (1, 8, 180, 360, 8, 64), Window((5, 7, 7), periodic=(False, False, True)),
+          "bfloat16"),
+    _case("L3", (4, 128, 128, 4, 64), Window((33, 33)), "bfloat16", bias=True),
     _nearby("W1", (64, 56, 56, 2, 32), (5, 9)),
     _nearby("W2", (64, 50, 66, 2, 32), (7, 7)),
     _nearby("W3", (64, 56, 56, 3, 32), (7, 7)),

@@ -72,7 +72,7 @@ def products_per_millisecond() -> float:
 def _floor(work: Workload) -> list[float]:
     forward = work.inputs, work.fixed
     results = jax.eval_shape(work.ours, *forward)
-    moved = _nbytes((forward, results))
+    moved = _nbytes((forward, results)) - work.unread_bytes
     # The backward pass reads all of that again and the cotangents, and writes the gradients.
     sizes = [moved, 2 * moved + _nbytes((results, work.inputs))][: 1 + work.differentiable]
     floor = [size / bytes_per_millisecond() for size in sizes]
@@ -184,8 +184,8 @@ def _measure(
     if times:
         found["plain_ms"] = [min(column) for column in zip(*times.values(), strict=True)]
         found["plain_temporary_bytes"] = temporary[min(times, key=lambda name: times[name][-1])]
-    elif with_plain and work.scipy and not on_gpu():
-        found["plain_ms"] = [milliseconds(work.scipy)]
+    elif with_plain and work.host and not on_gpu():
+        found["plain_ms"] = [milliseconds(work.host)]
     return found
 
 

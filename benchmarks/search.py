@@ -49,7 +49,95 @@ def neighbors_workload(cloud: np.ndarray, k: int, radius: float | None = None) -
         cloud[..., 0].size * k,
         differentiable=False,
         fused=False,
-        scipy=host,
+        host=host,
+    )
+
+
+def embeddings_workload(cloud: np.ndarray, k: int, metric: Any, causal: bool = False) -> Workload:
+    """A causal search has queries of its own."""
+    given = {"queries": jnp.asarray(-cloud[::-1])} if causal else {}
+
+    def find(x: _Inputs, _: None, **options: Any) -> Any:
+        options |= x
+        return jaxknn.knn(k=k, metric=metric, causal=causal, **options)
+
+    def reference(x: _Inputs, _: None) -> jax.Array:
+        last = {"points": x["points"], "queries": x.get("queries", x["points"])[-64:]}
+        return find(last, None, implementation="reference").distances
+
+    def all_pairs(x: _Inputs, _: None) -> Any:
+        keys = x["points"]
+        if metric == "cosine":
+            keys /= jnp.linalg.norm(keys, axis=-1, keepdims=True)
+
+        def one(query: tuple[jax.Array, jax.Array]) -> Any:
+            products = jnp.matmul(keys, query[0], precision="highest")
+            sees = jnp.arange(len(keys)) <= query[1] if causal else True
+            return jax.lax.top_k(jnp.where(sees, products, -jnp.inf), k)
+
+        return jax.lax.map(one, (x.get("queries", keys), jnp.arange(len(keys))), batch_size=4096)
+
+    return Workload(
+        {"points": jnp.asarray(cloud)} | given,
+        None,
+        find,
+        {"all pairs": all_pairs},
+        ((lambda *x: find(*x).distances[-64:]), reference),
+        len(cloud) * k,
+        differentiable=False,
+        fused=False,
+    )
+
+
+def _vectors(small: bool) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((8192 if small else 65536, 128), "f")
+
+
+def crystals_workload(count: int, atoms: int, side: float) -> Workload:
+    """Uniform atoms in slanted cells, each with the volume of a cube of that side."""
+    random = np.random.default_rng(0)
+    cells = side * (np.eye(3) + np.tril(random.uniform(-0.5, 0.5, (count, 3, 3)), -1))
+    places = random.random((count, atoms, 3)) @ cells
+    ids = jnp.repeat(jnp.arange(count), atoms) if count > 1 else None
+
+    def find(x: _Inputs, ids: Any, **options: Any) -> Any:
+        return jaxknn.periodic_neighbors(
+            x["points"], x["cell"], 5.0, 96, segment_ids=ids, **options
+        )
+
+    def reference(x: _Inputs, ids: Any) -> jax.Array:
+        if ids is not None:
+            first = x | {"points": x["points"][:64]}
+            return find(first, ids[:64], implementation="reference").distances
+        # All pairs of a large crystal are too many: a few atoms among the adjacent cells.
+        shifts = jnp.mgrid[-1:2, -1:2, -1:2].reshape(3, -1, 1).astype("f")
+        queries = x["points"][:64, None] - (shifts * x["cell"][:, None]).sum(0)
+        near = jaxknn.radius_neighbors(
+            x["points"], 5.0, 97, queries=queries, implementation="reference"
+        )
+        return jnp.sort(near.distances.reshape(64, -1))[:, 1:97]
+
+    def finite(distances: jax.Array) -> jax.Array:
+        return jnp.minimum(distances[:64], 5.0)
+
+    def host() -> None:
+        import vesin
+
+        lists = vesin.NeighborList(cutoff=5.0, full_list=True)
+        for own, cell in zip(places, cells, strict=True):
+            lists.compute(own, cell, periodic=True, quantities="ijSdD", copy=False)
+
+    inputs = {"points": places.reshape(-1, 3), "cell": cells if count > 1 else cells[0]}
+    return Workload(
+        {name: jnp.asarray(x, "float32") for name, x in inputs.items()},
+        ids,
+        find,
+        {},
+        ((lambda *x: finite(find(*x).distances)), (lambda *x: finite(reference(*x)))),
+        count * atoms * 96,
+        differentiable=False,
+        fused=False,
+        host=host,
     )
 
 
@@ -119,5 +207,14 @@ CASES = [
          lambda _: _samples(points.shuffled(points.scan())[:100_000], 25_000), "pointops 475"),
     Case("S6", "sample 512 from each of 32 clouds of 2,048",
          lambda small: _samples(_clouds(small, 3), 512), "pointops 0.64"),
+    Case("S7", "`knn`, cosine, 65,536 normal vectors of 128, k 32",
+         lambda small: embeddings_workload(_vectors(small), 32, "cosine")),
+    Case("S7d", "S7 by inner product, causal, with queries of their own",
+         lambda small: embeddings_workload(_vectors(small), 32, "dot", causal=True)),
+    Case("S8", "`periodic_neighbors`, 524,288 atoms in a slanted cell, radius 5, at most 96",
+         lambda small: crystals_workload(1, *((65536, 86.85) if small else (524288, 173.7)))),
+    Case("S8b", "the same for 4,096 packed crystals of 8 atoms",
+         lambda _: crystals_workload(4096, 8, 4.3)),
+    Case("S9", "`knn`, motorcycle, k 128", lambda _: neighbors_workload(points.scan(), 128)),
 ]
 # fmt: on

@@ -9,12 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import edges, grids, matches, measure, points, search, steps, tables, tiles
+from benchmarks import (
+    edges,
+    grids,
+    matches,
+    measure,
+    points,
+    search,
+    sequences,
+    steps,
+    tables,
+    tiles,
+)
 from benchmarks.case import Case, Workload
 from jaxknn import Window
 
 # Each width that has kernels of its own, and the first past it.
 DIMS = (8, 16, 20, 32, 40, 64, 72, 96, 104, 128, 136, 192, 200, 256)
+OPTIONS = "", "key_mask", "", "segment_ids", "", "periodic"  # each beside the bare call
 HEADS = (1, 2, 3, 7, 16)
 
 
@@ -72,9 +84,25 @@ def _window(
     rank: int = 2,
     dtype: str = "bfloat16",
     bias: bool = False,
+    option: str = "",
 ) -> Workload:
+    """With an `option`, the plain form is still that of the bare window."""
     grid = [(16_415,), (119, 133), (15, 33, 33)][rank - 1]
-    return grids.grid_workload((1, *grid, heads, dim), Window((size,) * rank), dtype, bias)
+    window = Window(
+        (size,) * rank,
+        periodic=(False,) * (rank - 1) + (option == "periodic",),
+        border="clip" if option == "segment_ids" else "shift",
+    )
+    places = {
+        "key_mask": np.random.default_rng(0).random(grid) < 0.9,
+        "segment_ids": np.broadcast_to(np.arange(grid[-1], dtype="i") * 3 // grid[-1], grid),
+    }
+    work = grids.grid_workload((1, *grid, heads, dim), window, dtype, bias)
+    return dataclasses.replace(work, fixed={k: x for k, x in places.items() if k == option})
+
+
+def _decoding(batch: int = 16, queries: int = 1, size: int = 2049) -> Workload:
+    return sequences.decoding_workload(batch, queries, size)
 
 
 def _match(dim: int = 32, heads: int = 4, radius: int = 1, dtype: str = "float16") -> Workload:
@@ -91,9 +119,9 @@ def _unchecked(work: Workload) -> Workload:
 
 
 def _line(
-    build: Callable[..., Workload], varied: str, values: Sequence[int], **fixed: Any
+    build: Callable[..., Workload], varied: str, values: Sequence[Any], **fixed: Any
 ) -> list[Case]:
-    def case(value: int) -> Case:
+    def case(value: Any) -> Case:
         name = " ".join([build.__name__[1:], *(f"{k}={v}" for k, v in fixed.items()), varied])
         return Case(name, str(value), lambda _: _unchecked(build(**fixed, **{varied: value})))
 
@@ -128,6 +156,14 @@ CASES = [
     *_line(_window, "size", (3, 5, 8, 13, 21, 31)),
     *_line(_window, "size", (15, 64, 257, 1024), rank=1),
     *_line(_window, "size", (3, 5, 9), rank=3),
+    *(
+        case
+        for dim in (32, 64, 128)
+        for rank, size in [(1, 64), (1, 1024), (2, 5), (2, 21), (3, 5)]
+        for case in _line(_window, "option", OPTIONS, dim=dim, rank=rank, size=size)
+    ),
+    *_line(_decoding, "batch", (1, 16, 129)),
+    *_line(_decoding, "queries", (1, 4, 9, 513)),
     *_line(_match, "radius", (0, 1, 2, 4)),
     *_line(_knn, "dim", (3, 8, 9, 16, 32, 64, 128, 256)),
     *_line(_knn, "k", (1, 8, 32, 33, 128, 512)),

@@ -1,4 +1,4 @@
-"""Times one whole training step of each example, on the kernels and on the reference."""
+"""Times one whole step of each example, on the kernels and on the reference."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -6,10 +6,15 @@ from typing import Any
 import jax
 
 from benchmarks import measure
-from examples import denoise, digits, photos, stereo
+from examples import crystals, denoise, digits, gpt2, language, photos, stereo, weather
 
 
 def _compile(example: Any, implementation: str) -> tuple[Any, Any]:
+    if example is language:  # top-64 attention on 1,024 tokens, in a model of distilgpt2's shape
+        given = gpt2.Model.random(6, 768, 50257, 1024), jax.numpy.arange(1024)
+        return language.logits.lower(
+            *given, language.top_k, 64, False, implementation
+        ).compile(), given
     training = example.training(100, implementation)
     state = training.optimizer.init(training.parameters)
     arguments = jax.device_put((training.parameters, state, *next(iter(training.batches))))
@@ -20,7 +25,7 @@ def main() -> None:
     with ThreadPoolExecutor() as pool:
         programs = {
             f"{example.__name__}, {choice}": pool.submit(_compile, example, choice)
-            for example in (denoise, photos, digits, stereo)
+            for example in (denoise, photos, digits, stereo, weather, crystals, language)
             for choice in ("kernel", "reference")
         }
     for name, future in programs.items():

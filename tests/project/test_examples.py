@@ -1,12 +1,18 @@
 """A quick run of each example."""
 
+import dataclasses
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+import safetensors.numpy
+import tokenizers
 
-from examples import denoise, digits, photos, stereo
+from examples import crystals, denoise, digits, gpt2, language, photos, stereo, weather
 
 
 @pytest.fixture
@@ -40,11 +46,62 @@ def test_digits(run):
     assert run(digits, 80)["model"] > 0.4
 
 
+def test_weather(run):
+    errors = run(weather, 20)
+    assert errors["model"] < errors["persistence"] < errors["climatology"]
+
+
+def test_the_forecast_learns_nothing_from_its_target():
+    data = weather.ocean()
+    for target in 20, data.known + 3:
+        kelvin = data.kelvin.copy()
+        kelvin[target] = kelvin[max(target, data.known) :] = np.nan
+        assert np.isfinite(dataclasses.replace(data, kelvin=kelvin).inputs(target)).all()
+
+
+def test_crystals(run):
+    errors = run(crystals, 500)
+    assert errors["model"] < errors["Lennard-Jones"]
+    assert errors["drift"] < 1
+
+
+def test_language_on_a_small_random_model(tmp_path, capsys):
+    model = gpt2.Model.random(2, 128, 50, 256)
+    arrays = {f"h.{i}.{k}": x for i, own in enumerate(model.layers) for k, x in own.items()}
+    safetensors.numpy.save_file(jax.device_get(model.outer | arrays), tmp_path / language.FILES[0])
+    letters = {chr(97 + i): i for i in range(26)}
+    tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])).save(str(tmp_path / language.FILES[1]))
+    found = language.main([f"--folder={tmp_path}", "--tokens=256", f"--picture={tmp_path}/a.png"])
+    assert found["whole window", 256] == pytest.approx(found["dense", 256], rel=1e-4)
+    assert found["top-k", 8] != found["dense", 256]
+    assert "With a cache" in capsys.readouterr().out
+
+
+def test_generating_with_a_cache_follows_the_whole_sequence():
+    model, prompt = gpt2.Model.random(2, 64, 50, 32), np.arange(9)
+    with jax.default_matmul_precision("highest"):
+        written = language.generate(model, prompt, 12, 8, choices=1)
+        whole, _ = language.logits(model, np.append(prompt, written), language.window, 8, False)
+    np.testing.assert_array_equal(written, whole[8:-1].argmax(-1))
+
+
+def test_language_says_what_it_could_not_fetch(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "examples.language"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "Could not fetch model.safetensors of distilbert/distilgpt2" in done.stderr
+
+
 def test_two_processes_reach_the_loss_of_one():
     def errors(processes):
         command = [
             "-m",
-            "examples.weather",
+            "examples.split_grid",
             f"--processes={processes}",
             "--steps=25",
             "--timeout=200",
