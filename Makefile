@@ -40,7 +40,7 @@ NATIVE := $(shell find csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o
 SOURCES := CMakeLists.txt $(wildcard cmake/*) $(shell find csrc)
 SETTINGS := $(JAXKNN_CUDA) / $(JAXKNN_CUDA_ARCHITECTURES) / $(JAXKNN_KERNELS)
 
-.PHONY: demo test test-cuda test-newest benchmark growth lint format docs lock install always
+.PHONY: demo test test-cuda test-newest benchmark growth lint format docs figures lock install always
 demo: install
 	python -m examples.denoise
 
@@ -77,7 +77,9 @@ lock: $(VENV)/build-tools
 	  python -c 'from flax import linen, nnx'
 
 docs: install
-	python -m docs.make_api
+	sphinx-build -q -E -W --keep-going -c docs . build/site
+
+figures: install
 	python -m docs.draw_windows
 	python -m benchmarks --docs
 

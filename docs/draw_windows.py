@@ -15,12 +15,16 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "stride 3": {"stride": 3},
     "causal": {"causal": True},
     "periodic": {"periodic": True},
+    "clipped": {"border": "clip"},
+    "clipped, before 1": {"border": "clip", "before": 1},
 }
 
 
 def main() -> None:
-    figure = Figure(figsize=(11, 4.9), layout="constrained")
-    for column, (title, options) in zip(figure.subplots(2, 5).T, OPTIONS.items(), strict=True):
+    figure = Figure(figsize=(14, 4.6), layout="constrained")
+    for column, (title, options) in zip(
+        figure.subplots(2, len(OPTIONS)).T, OPTIONS.items(), strict=True
+    ):
         line = np.asarray(Window((5,), **options).indices((LENGTH,)))
         pairs = (line[..., None] == np.arange(LENGTH)).any(1) + np.eye(LENGTH)
         keys = np.asarray(Window((5, 5), **options).indices((LENGTH, LENGTH)))[QUERY]
@@ -31,7 +35,7 @@ def main() -> None:
             axes.set(aspect=1, xticks=[], yticks=[])
         column[0].set(title=title, xlabel="key")
     figure.axes[0].set_ylabel("1D: query")
-    figure.axes[5].set_ylabel("2D: the keys of the dark query")
+    figure.axes[len(OPTIONS)].set_ylabel("2D: the keys of the dark query")
     figure.savefig(Path(__file__).with_name("windows.png"), dpi=80)
 
 
