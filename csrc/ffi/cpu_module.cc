@@ -1,6 +1,7 @@
 #include <nanobind/stl/map.h>
 
 #include "cpu/backend.h"
+#include "cpu/pages.h"
 #include "cuda/choice.h"
 #include "ffi/handler.h"
 
@@ -14,10 +15,18 @@ struct PooledBackend : cpu::Backend {
             [pool](std::function<void()> task) mutable { pool.Schedule(std::move(task)); })} {}
 };
 
-XLA_FFI_DEFINE_HANDLER(kHandler, (handle<PooledBackend, ffi::ThreadPool, false>),
-                       bind_call<ffi::ThreadPool>());
-XLA_FFI_DEFINE_HANDLER(kRecorder, (handle<PooledBackend, ffi::ThreadPool, true>),
-                       bind_call<ffi::ThreadPool>());
+template <bool kRecords>
+ffi::Error handle_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results, ffi::Dictionary attributes) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = *results.get<ffi::AnyBuffer>(i).value();
+    cpu::prefer_huge_pages(result.untyped_data(), result.size_bytes());
+  }
+  return handle<PooledBackend, ffi::ThreadPool, kRecords>(pool, operands, results, attributes);
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, handle_on_cpu<false>, bind_call<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kRecorder, handle_on_cpu<true>, bind_call<ffi::ThreadPool>());
 
 // Each buffer is its dtype's name and its shape.
 int64_t size_workspace(const std::string& operation, const std::string& geometry, int batch_rank,
