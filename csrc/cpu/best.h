@@ -15,9 +15,14 @@ class Best {
  public:
   Item worst;  // only what comes before it can enter
 
-  explicit Best(int k) : k_(k), items_(2 * k), spare_(k > kMostInOrder ? kMostCounted : 0) {}
+  explicit Best(int k)
+      : k_(k),
+        items_(2 * k + (k > kMostInOrder ? kFan : 0)),
+        spare_(k > kMostInOrder ? 2 * k : 0) {}
 
   void start(const Item& limit) { filled_ = 0, worst = k_ == 0 ? Item::least() : limit; }
+
+  bool is_full() const { return filled_ >= k_; }
 
   void offer(const Item& item) {
     if (!(item < worst)) return;
@@ -31,10 +36,12 @@ class Best {
     if (filled_ == k_) worst = items_[k_ - 1];
   }
 
+  // Leaves the last one in `worst`.
   template <class Answer>
   void write(const Answer& answer) {
     if (filled_ > k_) cut();
     if (k_ > kMostInOrder) sort();
+    if (filled_ > 0) worst = items_[filled_ - 1];
     for (int rank = 0; rank < k_; ++rank)
       answer.write(rank, rank < filled_ ? items_[rank] : Item{});
   }
@@ -53,9 +60,30 @@ class Best {
     items_[place] = item;
   }
 
+  // A quickselect whose partition has no branch to mispredict. It leaves ties and runs of bad
+  // pivots to the library's.
   void cut() {
-    std::nth_element(items_.begin(), items_.begin() + k_ - 1, items_.begin() + filled_);
-    filled_ = k_, worst = items_[k_ - 1];
+    Item *begin = items_.data(), *end = begin + filled_, *const last = begin + k_ - 1;
+    Item* const rest = spare_.data();
+    for (int round = 0; round < 24 && end - begin > 3; ++round) {
+      const int64_t count = end - begin;
+      const float a = key_of(*begin), b = key_of(begin[count / 2]), c = key_of(end[-1]);
+      const float pivot = clamp(c, smaller(a, b), larger(a, b));
+      int64_t less = 0;
+      // Comparing ahead keeps each store's address from waiting for a load.
+      for (int64_t first = 0; first < count; first += kFan) {
+        uint32_t are_less = 0;
+        for (int i = 0; i < kFan; ++i)
+          are_less |= static_cast<uint32_t>(key_of(begin[first + i]) < pivot) << i;
+        for (int64_t i = first; i < smaller(first + kFan, count); ++i, are_less >>= 1)
+          begin[less] = rest[i - less] = begin[i], less += are_less & 1;
+      }
+      std::copy_n(rest, count - less, begin + less);
+      if (less == 0) break;
+      (begin + less <= last ? begin : end) = begin + less;
+    }
+    std::nth_element(begin, last, end);
+    filled_ = k_, worst = *last;
   }
 
   // Counting has no branch to mispredict. It leaves only the ties to be put in order.

@@ -19,11 +19,13 @@ class Selection {
   Selection(const Search& s, int entry)
       : s_(s), entry_(entry), limit_(squared_limit<Real>(s, entry)), best_(s.width) {}
 
-  void start(uint32_t query) {
+  // It looks no farther than the squared distance `guess`.
+  void start(uint32_t query, Real guess = kInfinity<Real>) {
     query_ = query, within = 0, sight = answer().sight();
-    best_.start({limit_, kNoIndex});
+    best_.start({smaller(guess, limit_), kNoIndex});
   }
 
+  bool is_full() const { return best_.is_full(); }
   const Candidate<Real>& worst() const { return best_.worst; }
   Real limit() const { return limit_; }
   bool counts() const { return static_cast<bool>(s_.counts); }
@@ -129,16 +131,22 @@ void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& locat
                     const Cloud<Real>& queries, int begin, int end) {
   const Tree<Real, kDim> tree = located.trees[s.cloud_of(entry)];
   Selection<Real> selection(s, entry);
-  for (int position = begin; position < end; ++position) {
+  // Sorted queries lie close together, so the last one's reach is a good guess at the next one's.
+  // That keeps most points out of the selection. A guess that finds too few is dropped.
+  const Real slack = s.has_queries ? kInfinity<Real> : 1 + 2 / std::sqrt(Real(s.width));
+  Real guess = kInfinity<Real>;
+  for (int position = begin; position < end;) {
     const Home& home = located.home(s, entry, position);
-    selection.start(queries.index(position));
+    selection.start(queries.index(position), guess);
     if (s.box || s.counts || s.last_points) {
       Descent<Real, kDim, false>{tree, {queries, position, Space<Real>(s, entry)}, home, selection}
           .run();
     } else {
       Descent<Real, kDim, true>{tree, {queries, position}, home, selection}.run();
     }
-    selection.write();
+    if (selection.is_full() || guess >= selection.limit()) selection.write(), ++position;
+    const Real reach = selection.worst().squared;
+    guess = selection.is_full() && reach > 0 ? slack * reach : kInfinity<Real>;
   }
 }
 
