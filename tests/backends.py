@@ -51,7 +51,7 @@ REFERENCE = Backend("reference", "reference")
 STEPS = Backend("steps", "steps")
 CPU = Backend("cpu", "kernel", "cpu")
 NARROW_CPU = Backend("narrow_cpu", "kernel", "cpu", narrow_vectors)
-# Windows and blocks alone have code for wider vectors than these.
+# The patch kernels alone have code for wider vectors than these.
 MIDDLE_CPU = Backend("middle_cpu", "kernel", "cpu", functools.partial(narrow_vectors, 32))
 # The CUDA source runs on the GPU if there is one, and in the emulator if not.
 CUDA = (

@@ -13,6 +13,7 @@ enum class Family {
   kWindowSm90,
   kWindowPatches,
   kBlockPatches,
+  kTablePatches,
   kMatch,
   kCountingSort,
   kRadixSort,
@@ -29,9 +30,9 @@ struct Choice {
 
   const char* name() const {
     constexpr const char* kNames[] = {
-        "gather",      "table_rows",  "short_scores",  "table_sm80", "table_gemm",    "window_sm80",
-        "window_sm90", "window",      "blocks",        "match",      "counting_sort", "radix_sort",
-        "merge_sort",  "brute_force", "tensor_filter", "tree",       "tree_packets"};
+        "gather",      "table_rows", "short_scores", "table_sm80",    "table_gemm", "window_sm80",
+        "window_sm90", "window",     "blocks",       "grouped_heads", "match",      "counting_sort",
+        "radix_sort",  "merge_sort", "brute_force",  "tensor_filter", "tree",       "tree_packets"};
     return kNames[static_cast<int>(family)];
   }
 };

@@ -110,6 +110,14 @@ struct Problem {
     queries *= parts, keys *= parts, heads /= parts, key_heads /= parts;
   }
 
+  // Reads each (token, head) as a token of its own.
+  void make_heads_tokens() {
+    for_each_query_array([&](Operand& array) { array.token_bytes /= heads; });
+    for (Operand* array : {&key, &d_key, &value, &d_value}) array->token_bytes /= key_heads;
+    queries *= heads, keys *= key_heads;
+    heads = key_heads = 1, group = Divisor(1);
+  }
+
   // Calls `body` with the function that gives a column's ScoreTerm.
   template <class Real, class Body>
   JAXKNN_PORTABLE void with_score(Body body) const {

@@ -50,13 +50,11 @@ struct Attention : AllFeatures<typename M::Element> {
     if (p.lse_lo) lse_lo[row_of(token, head)] = row.lse_lo();
   }
 
-  RowTerms<Real> start_backward(int token, int head) const {
+  // `along` is d_output . output.
+  RowTerms<Real> start_backward(int token, int head, Real along) const {
     const int64_t at = row_of(token, head);
     const Real d_logsumexp = p.d_logsumexp ? p.d_logsumexp.at<const Real>(p.batch, entry)[at] : 0;
-    Real dot = M::dot(this->d_output.row(token, head), this->output.row(token, head), p.value_dim);
-    if constexpr (PairTerms<M, Side::kQueries, kBare>::kMayHaveColumns)
-      dot += QueryColumns<T>(p, p.value_columns, entry, token, head).along();
-    return RowTerms<Real>::of(logsumexp[at], dot, d_logsumexp);
+    return RowTerms<Real>::of(logsumexp[at], along, d_logsumexp);
   }
 
   // Ends a row of the pass by query, and gives its excess.
@@ -133,7 +131,10 @@ struct BackwardByQuery {
   template <class Row>
   void run(const Row& row, int token, int head, Real* sums) const {
     const Problem& p = a.p;
-    const RowTerms<Real> terms = a.start_backward(token, head);
+    Real along = M::dot(a.d_output.row(token, head), a.output.row(token, head), p.value_dim);
+    if constexpr (PairTerms<M, kSide, kBare>::kMayHaveColumns)
+      along += QueryColumns<T>(p, p.value_columns, a.entry, token, head).along();
+    const RowTerms<Real> terms = a.start_backward(token, head, along);
     const Real lse_lo = a.lse_lo[a.row_of(token, head)];
     const int width = p.dim + (kBare ? 0 : p.key_columns.count);
     Real* const mean_key = sums + width;

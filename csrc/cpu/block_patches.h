@@ -10,19 +10,19 @@ namespace jaxknn::cpu {
 struct BlockPatching {
   const Blocks& blocks;
   int group;
-  int lists;  // one for each block and key head
-  int runs;   // of a block
+  int runs;  // of a block
+  int count, slots;
 
-  BlockPatching(const Blocks& blocks, int group, Side side, int lanes)
-      : blocks(blocks), group(group) {
+  BlockPatching(const Blocks& blocks, Problem& p, Side side, int lanes)
+      : blocks(blocks), group(p.heads) {
     const bool by_query = side == Side::kQueries;
     const int size = by_query ? blocks.query_block.value() * group
                               : smaller(blocks.key_block.value(), blocks.keys);
-    lists = (by_query ? blocks.query_blocks : blocks.key_blocks) * blocks.lists.value();
     runs = ceil_div(size, lanes);
+    count = (by_query ? blocks.query_blocks : blocks.key_blocks) * blocks.lists.value() * runs;
+    slots = blocks.table.slots.value() * blocks.key_block.value();
+    p.make_heads_tokens();
   }
-
-  int count() const { return lists * runs; }
 };
 
 template <class M, Side kSide>
@@ -97,7 +97,9 @@ class BlockPatch {
     for (int lane = 0; !kByQuery && lane < kLanes; ++lane) parts[lane] = first_ + lane;
     return parts;
   }
-  uint32_t slot_part(const Met<M>& met, int i) const { return met.place[i][0]; }
+  typename M::Words slot_parts(const Met<M>& met, int i) const {
+    return typename M::Words{} + static_cast<uint32_t>(met.place[i][0]);
+  }
 
  private:
   int query_token(const Range& queries, int i) const {

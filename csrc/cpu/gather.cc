@@ -21,37 +21,40 @@ void write_features(const FeatureGradients& task, const Workers& workers) {
   });
 }
 
+// What keeps each geometry from the patch kernels, or null. Both sides must fill their patches,
+// since all passes must round a score alike.
+constexpr int kFewestLanes = 8;
+
+const char* against_patches(const Problem& p, const Blocks& blocks) {
+  const int64_t queries = int64_t{blocks.query_block.value()} * p.heads;
+  return smaller<int64_t>(queries, blocks.key_block.value()) < kFewestLanes
+             ? "a block has fewer than 8 keys, or 8 queries times grouped heads"
+             : nullptr;
+}
+
+const char* against_patches(const Problem& p, const Table& table) {
+  if (p.group.value() < kFewestLanes) return "";
+  if (p.bias || p.has_pair_terms() || p.has_columns())
+    return "grouped_heads takes no bias, pair features or additive score";
+  return table.pairs == 0 || p.keys == 0 || table.slots.value() < p.keys / 8
+             ? "grouped_heads needs a query to pick an eighth of the keys"
+             : nullptr;
+}
+
 Choice choose(Pass pass, const Problem& p, const Geometry& geometry) {
-  constexpr int kFewestLanes = 8, kMostRows = 1 << 29;
-  if (!is_fused(pass)) return {Family::kGather};
+  if (!is_fused(pass) || std::holds_alternative<Edges>(geometry)) return {Family::kGather};
   if (std::holds_alternative<Window>(geometry)) return {Family::kWindowPatches};
   const Blocks* blocks = std::get_if<Blocks>(&geometry);
-  if (!blocks) return {Family::kGather};
-  // Both sides must fill a patch, since all passes must round a score alike.
-  if (smaller<int64_t>(int64_t{blocks->query_block.value()} * p.heads, blocks->key_block.value()) <
-      kFewestLanes)
-    return {Family::kGather, "a block has fewer than 8 keys, or 8 queries times grouped heads"};
-  if (int64_t{p.queries} * p.heads > kMostRows)
-    return {Family::kGather, "there are too many queries times heads"};
-  return {Family::kBlockPatches};
+  if (const char* reason =
+          blocks ? against_patches(p, *blocks) : against_patches(p, std::get<Table>(geometry)))
+    return {Family::kGather, reason};
+  if (larger(int64_t{p.queries} * p.heads, int64_t{p.keys} * p.key_heads) > 1 << 29)
+    return {Family::kGather, "there are too many tokens times heads"};
+  return {blocks ? Family::kBlockPatches : Family::kTablePatches};
 }
 
-}  // namespace
-
-int vector_bytes() {
-  return with_widest_target([](auto target) { return target.kVectorBytes; });
-}
-
-void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
-
-Choice Backend::attend(const AttentionTask& task) const {
-  const Pass pass = task.pass;
-  const Problem problem = task.for_gathers().problem;
-  const Geometry& geometry = task.geometry;
-  const Choice choice = choose(pass, problem, geometry);
-  if (problem.batch.size == 0) return choice;
-  if (choice.family != Family::kGather)
-    return attend_in_patches(pass, problem, geometry, workers), choice;
+void attend_by_gathers(Pass pass, const Problem& problem, const Geometry& geometry,
+                       const Workers& workers) {
   if (const Edges* edges = std::get_if<Edges>(&geometry)) {
     ClearEmptyEdges::for_each(pass, problem, *edges, [&](const ClearEmptyEdges& clear) {
       for (int entry = 0; entry < problem.batch.size; ++entry) clear(entry, 0, 1);
@@ -74,6 +77,24 @@ Choice Backend::attend(const AttentionTask& task) const {
     (problem.dtype == DType::kBFloat16 ? write_features<BFloat16> : write_features<float>)(features,
                                                                                            workers);
   });
+}
+
+}  // namespace
+
+int vector_bytes() {
+  return with_widest_target([](auto target) { return target.kVectorBytes; });
+}
+
+void limit_vector_bytes(int bytes) { vector_bytes_limit = bytes; }
+
+Choice Backend::attend(const AttentionTask& task) const {
+  const Pass pass = task.pass;
+  const Problem problem = task.for_gathers().problem;
+  const Geometry& geometry = task.geometry;
+  const Choice choice = choose(pass, problem, geometry);
+  if (problem.batch.size == 0) return choice;
+  (choice.family == Family::kGather ? attend_by_gathers : attend_in_patches)(pass, problem,
+                                                                             geometry, workers);
   check_seal(task.seal, workers);
   return choice;
 }

@@ -95,9 +95,8 @@ struct Links {
 template <class M, class Body>
 void for_each_columns(int dim, Body body) {
   int column = 0;
-  for (; column + M::kWidth <= dim; column += M::kWidth)
-    body(std::integral_constant<int, M::kWidth>(), column);
-  for (; column < dim; ++column) body(std::integral_constant<int, 1>(), column);
+  for (; column + M::kWidth <= dim; column += M::kWidth) body(Constant<M::kWidth>(), column);
+  for (; column < dim; ++column) body(Constant<1>(), column);
 }
 
 // Calls `body` on each non-empty block. A link whose entry in `numbers` is `empty` is left out.

@@ -1,11 +1,9 @@
 // The tokens that a patch meets, and their rows.
-//
-// With the patch's rows transposed, each number of a met row is loaded once for all its lanes.
 #pragma once
 
 #include <vector>
 
-#include "cpu/links.h"
+#include "cpu/columns.h"
 
 namespace jaxknn::cpu {
 
@@ -19,93 +17,119 @@ struct Met {
   int token[kBlock];
   int place[kBlock][kAxes];        // what the geometry needs to tell the slot
   V bias[kBlock];                  // -inf for the lanes that do not meet the token
-  typename M::Ints entry[kBlock];  // in the position bias, if there is one; 0 for those lanes
+  typename M::Ints entry[kBlock];  // in a window's position bias, or 0; a table's slot
 };
 
-// The rows of some met tokens, and their products with a patch's transposed rows.
+// The rows of some met tokens, and their products with a patch's columns.
 template <class M>
 class MetRows {
  public:
   using T = typename M::Element;
   using Real = typename M::Real;
   using V = typename M::V;
+  using U = Unit<M>;
 
   explicit MetRows(const Features<T>& array)
-      : array_(array), widened_(std::is_same_v<T, Real> ? 0 : kBlock * array.dim) {}
+      : array_(array),
+        units_(ceil_div(array.dim, U::kColumns)),
+        is_in_place_(std::is_same_v<T, Real> && array.dim % U::kColumns == 0),
+        copies_(is_in_place_ ? 0 : int64_t{kBlock} * units_ * U::kColumns) {}
 
   void point(const Met<M>& met, int head) {
-    count_ = met.count, bias_ = met.bias;
-    for (int i = 0; i < count_; ++i) {
-      const T* row = array_.row(met.token[i], head);
-      if constexpr (std::is_same_v<T, Real>) {
-        rows_[i] = row;
-      } else {
-        Real* const wide = widened_.data() + i * array_.dim;
-        int c = 0;
-        for (; c + kLanes <= array_.dim; c += kLanes)
-          store<kLanes>(wide + c, load<kLanes>(row + c));
-        for (; c < array_.dim; ++c) wide[c] = widen(row[c]);
-        rows_[i] = wide;
-      }
+    const int count = count_ = met.count;
+    const T* const first = array_.row(0, head);
+    const int64_t stride = array_.stride;
+    bias_ = met.bias;
+    for (int i = 0; i < count; ++i) {
+      const T* const row = first + met.token[i] * stride;
+      rows_[i] = is_in_place_ ? reinterpret_cast<const Real*>(row) : copy(row, i);
     }
-    for (int i = count_; i % kAtOnce != 0; ++i) rows_[i] = rows_[0];
+    for (int i = count; i % kAtOnce != 0; ++i) rows_[i] = rows_[0];
   }
 
-  void dots(const Real* columns, V* result) const {
-    for (int first = 0; first < count_; first += kAtOnce) {
-      V sums[kAtOnce] = {};
-      for (int c = 0; c < array_.dim; ++c) {
-        const V own = load<kLanes>(columns + c * kLanes);
+  void dots(const Columns<M>& columns, V* result) const {
+    const auto some = [&](auto count, int first) {
+      constexpr int kCount = count;
+      U sums[kCount] = {};
+      // Wide rows come from far away, and the processor does not follow so many short streams.
+      const Real* const* const next = rows_ + (first + kAtOnce < count_ ? first + kAtOnce : first);
+      for (int u = 0; u < units_; ++u) {
+        const U& own = columns.units()[u];
+        __builtin_prefetch(next[u & (kAtOnce - 1)] + (u & -kAtOnce) * U::kColumns);
         JAXKNN_UNROLL_ALL
-        for (int i = 0; i < kAtOnce; ++i) sums[i] += own * rows_[first + i][c];
+        for (int i = 0; i < kCount; ++i) sums[i].add(own, rows_[first + i] + u * U::kColumns);
       }
       JAXKNN_UNROLL_ALL
-      for (int i = 0; i < kAtOnce; ++i) result[first + i] = sums[i];
-    }
+      for (int i = 0; i < kCount; ++i) result[first + i] = sums[i].total();
+    };
+    int first = 0;
+    for (; count_ - first > kAtOnce / 2; first += kAtOnce) some(Constant<kAtOnce>(), first);
+    if (first < count_) some(Constant<kAtOnce / 2>(), first);
   }
 
   // columns = decay * columns + the weighted sum of the rows.
-  void accumulate(Real* columns, V decay, const V* weights) const {
+  void accumulate(Columns<M>& columns, V decay, const V* weights) const {
+    U factors[kBlock];
+    for (int i = 0; i < count_; ++i) factors[i] = U::of(weights[i]);
+    const U decays = U::of(decay);
+    const auto finish = [&](int u, U sum) {
+      sum.add(decays, columns.units()[u]), columns.units()[u] = sum;
+    };
     int first = 0;
     const auto some = [&](auto count) {
-      constexpr int kCount = decltype(count)::value;
-      for (; first + kCount <= array_.dim; first += kCount) {
-        V sums[kCount] = {};
+      constexpr int kCount = count;
+      for (; first + kCount <= units_; first += kCount) {
+        U sums[kCount] = {};
         for (int i = 0; i < count_; ++i) {
+          const Real* const row = rows_[i] + first * U::kColumns;
+          __builtin_prefetch(row + 128 / sizeof(Real), 0, 2);
           JAXKNN_UNROLL_ALL
-          for (int c = 0; c < kCount; ++c) sums[c] += weights[i] * rows_[i][first + c];
+          for (int u = 0; u < kCount; ++u) sums[u].add(factors[i], row + u * U::kColumns);
         }
-        // A NaN or infinity in a row shows in every lane, also in those that do not meet it.
+        // A NaN or infinity in a row shows for every token, also for those that do not meet it.
         V probe = {};
         JAXKNN_UNROLL_ALL
-        for (int c = 0; c < kCount; ++c) probe += sums[c];
-        if (__builtin_expect(!std::isfinite(probe[0]), false)) {
+        for (int u = 0; u < kCount; ++u) probe += sums[u].parts[0];
+        if (__builtin_expect(std::isfinite(probe[0] + probe[1]), true)) {
           JAXKNN_UNROLL_ALL
-          for (int c = 0; c < kCount; ++c) sums[c] = sum_where_met(weights, first + c);
-        }
-        JAXKNN_UNROLL_ALL
-        for (int c = 0; c < kCount; ++c) {
-          Real* const column = columns + (first + c) * kLanes;
-          store<kLanes>(column, decay * load<kLanes>(column) + sums[c]);
+          for (int u = 0; u < kCount; ++u) finish(first + u, sums[u]);
+        } else {
+          for (int u = first; u < first + kCount; ++u) finish(u, sum_where_met(weights, u));
         }
       }
     };
-    some(std::integral_constant<int, kAtOnce>());
-    some(std::integral_constant<int, 1>());
+    some(Constant<kAtOnce>()), some(Constant<kAtOnce / 2>()), some(Constant<1>());
   }
 
  private:
-  static constexpr int kLanes = M::kWidth, kAtOnce = 8;
+  // So many units' sums take half the registers.
+  static constexpr int kAtOnce = sizeof(V) == 64 ? 8 : 8 / U::kColumns;
 
-  V sum_where_met(const V* weights, int column) const {
-    V sum = {};
-    for (int i = 0; i < count_; ++i)
-      sum += weights[i] * (bias_[i] == kMinusInfinity<Real> ? V{} : V{} + rows_[i][column]);
-    return sum;
+  // Widens a row, and pads it to whole units.
+  const Real* copy(const T* row, int i) {
+    Real* const wide = copies_.data() + int64_t{i} * units_ * U::kColumns;
+    for_each_columns<M>(array_.dim, [&](auto count, int at) {
+      constexpr int kCount = count;
+      store<kCount>(wide + at, load<kCount>(row + at));
+    });
+    return wide;
+  }
+
+  U sum_where_met(const V* weights, int unit) const {
+    V sums[U::kColumns] = {};
+    for (int i = 0; i < count_; ++i) {
+      for (int c = 0; c < U::kColumns; ++c) {
+        const V number = V{} + rows_[i][unit * U::kColumns + c];
+        sums[c] += weights[i] * (bias_[i] == kMinusInfinity<Real> ? V{} : number);
+      }
+    }
+    return U::of(sums[0], sums[U::kColumns - 1]);
   }
 
   const Features<T> array_;
-  std::vector<Real> widened_;
+  const int units_;
+  const bool is_in_place_;
+  std::vector<Real> copies_;
   const Real* rows_[kBlock];
   const V* bias_ = nullptr;
   int count_ = 0;

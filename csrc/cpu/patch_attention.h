@@ -1,5 +1,4 @@
-// Fused attention over a window or blocks, a patch at a time. A kernel is built for one batch
-// entry.
+// Fused attention, a patch at a time. A kernel is built for one batch entry.
 #pragma once
 
 #include <algorithm>
@@ -19,15 +18,15 @@ struct PatchKernel : Attention<M> {
   static constexpr Side kSide = kOwnSide;
   static constexpr bool kByQuery = kSide == Side::kQueries;
 
-  PatchKernel(const Problem& p, const Window* window, int entry)
+  PatchKernel(const Problem& p, int offsets, int entry)
       : Attention<M>(p, entry),
-        offsets(window ? window->offsets : 0),
+        offsets(offsets),
         first(kByQuery ? this->key : this->query),
         second(kByQuery ? this->value : this->d_output),
-        own_first(p.dim * M::kWidth),
-        own_second(p.value_dim * M::kWidth),
-        first_sums(own_first),
-        second_sums(larger(p.dim, p.value_dim) * M::kWidth) {}
+        own_first(p.dim),
+        own_second(p.value_dim),
+        first_sums(p.dim),
+        second_sums(p.value_dim) {}
 
   const Real* bias_of(int head) const {
     const Problem& p = this->p;
@@ -48,7 +47,7 @@ struct PatchKernel : Attention<M> {
   }
 
   // Applies dropout to a vector for each met token.
-  void drop(const Patch<M, kSide>& patch, const Met<M>& met, int head, V* numbers) const {
+  void drop(Patch<M, kSide>& patch, const Met<M>& met, int head, V* numbers) const {
     if (!this->hooks.drops()) return;
     const auto seed_of = [&](int query) { return this->seeds[this->row_of(query, head)]; };
     typename M::Words seeds = {}, slots = patch.own_slot_parts();
@@ -56,14 +55,14 @@ struct PatchKernel : Attention<M> {
       seeds[lane] = seed_of(larger(patch.token[lane], 0));
     for (int i = 0; i < met.count; ++i) {
       numbers[i] *= this->hooks.template dropout<V>(
-          kByQuery ? seeds : seeds + seed_of(met.token[i]), slots + patch.slot_part(met, i));
+          kByQuery ? seeds : seeds + seed_of(met.token[i]), slots + patch.slot_parts(met, i));
     }
   }
 
-  const int offsets;
+  const int offsets;  // in a head's position bias
   // The first are as wide as the key, and the second as the value.
   MetRows<M> first, second;
-  std::vector<Real> own_first, own_second, first_sums, second_sums;
+  Columns<M> own_first, own_second, first_sums, second_sums;
   Real* bias_sums = nullptr;  // this task's part of the bias's gradient, [heads, offsets]
 };
 
@@ -73,27 +72,27 @@ struct PatchForward : PatchKernel<M, Side::kQueries> {
   using V = typename M::V;
   using PatchKernel<M, Side::kQueries>::PatchKernel;
 
-  void run(const Patch<M, Side::kQueries>& patch, int head) {
+  void run(Patch<M, Side::kQueries>& patch, int head) {
     auto& k = *this;
-    patch.read(k.query, head, k.own_first.data());
+    k.own_first.read(k.query, patch.token, head);
     V row_max = kLowest<Real> + V{}, row_sum = {};
     patch.for_each_met(
         k.bias_of(head), [](int) { return true; },
         [&](const Met<M>& met) {
           V x[kBlock], top = row_max, sum = {};
           k.first.point(met, k.p.group.quotient(head));
-          k.second.point(met, k.p.group.quotient(head));
-          k.first.dots(k.own_first.data(), x);
+          k.first.dots(k.own_first, x);
           for (int i = 0; i < met.count; ++i)
             x[i] = k.logits(x[i], met.bias[i]), top = x[i] > top ? x[i] : top;
           for (int i = 0; i < met.count; ++i) sum += x[i] = k.hooks.weight(x[i], top);
           const V decay = Math::exp(row_max - top);
           row_sum = decay * row_sum + sum, row_max = top;
           k.drop(patch, met, head, x);
-          k.second.accumulate(k.second_sums.data(), decay, x);
+          k.second.point(met, k.p.group.quotient(head));
+          k.second.accumulate(k.second_sums, decay, x);
         });
-    patch.flush(k.output, head, RowSoftmax<Math, V>{row_max, row_sum}.normalizer(),
-                k.second_sums.data());
+    k.second_sums.flush(k.output, patch.token, head,
+                        RowSoftmax<Math, V>{row_max, row_sum}.normalizer());
     for (int lane = 0; lane < M::kWidth; ++lane) {
       if (patch.token[lane] >= 0) k.save(patch.token[lane], head, {row_max[lane], row_sum[lane]});
     }
@@ -105,19 +104,25 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
   using T = typename M::Element;
   using Real = typename M::Real;
   using V = typename M::V;
-  using PatchKernel<M, Side::kQueries>::PatchKernel;
 
-  void run(const Patch<M, Side::kQueries>& patch, int head) {
+  Columns<M> mean_key;
+
+  PatchBackwardByQuery(const Problem& p, int offsets, int entry)
+      : PatchKernel<M, Side::kQueries>(p, offsets, entry),
+        mean_key(kCorrectsDelta<T> ? p.dim : 0) {}
+
+  void run(Patch<M, Side::kQueries>& patch, int head) {
     auto& k = *this;
     const Problem& p = k.p;
-    patch.read(k.query, head, k.own_first.data());
-    patch.read(k.d_output, head, k.own_second.data());
+    k.own_second.read(k.d_output, patch.token, head);
+    k.second_sums.read(k.output, patch.token, head);
+    const V along = k.own_second.dots(k.second_sums);
+    k.own_first.read(k.query, patch.token, head);
     V logsumexp = {}, lse_lo = {}, delta = {}, excess = {};
     LogitSums<V> row_sums = {{}, {}, {}};
-    Real *const d_query = k.first_sums.data(), *const mean_key = k.second_sums.data();
     for (int lane = 0; lane < M::kWidth; ++lane) {
       if (patch.token[lane] < 0) continue;
-      const RowTerms<Real> terms = k.start_backward(patch.token[lane], head);
+      const RowTerms<Real> terms = k.start_backward(patch.token[lane], head, along[lane]);
       logsumexp[lane] = terms.logsumexp, delta[lane] = terms.delta;
       lse_lo[lane] = k.lse_lo[k.row_of(patch.token[lane], head)];
     }
@@ -125,9 +130,8 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
         k.bias_of(head), [](int) { return true; },
         [&](const Met<M>& met) {
           V score[kBlock], d_score[kBlock], sloped[kBlock];
-          k.first.point(met, p.group.quotient(head)), k.second.point(met, p.group.quotient(head));
-          k.first.dots(k.own_first.data(), score);
-          k.second.dots(k.own_second.data(), d_score);
+          k.second.point(met, p.group.quotient(head)), k.second.dots(k.own_second, d_score);
+          k.first.point(met, p.group.quotient(head)), k.first.dots(k.own_first, score);
           k.drop(patch, met, head, d_score);
           for (int i = 0; i < met.count; ++i) {
             const V weight = k.weights(score[i], met.bias[i], logsumexp, lse_lo);
@@ -144,7 +148,7 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
                 sums[met.entry[i][lane]] += d_logit[lane];
             }
           }
-          k.first.accumulate(d_query, 1 + V{}, d_score);
+          k.first.accumulate(k.first_sums, 1 + V{}, d_score);
           if (kCorrectsDelta<T>) k.first.accumulate(mean_key, 1 + V{}, sloped);
         });
     for (int lane = 0; lane < M::kWidth; ++lane) {
@@ -154,12 +158,9 @@ struct PatchBackwardByQuery : PatchKernel<M, Side::kQueries> {
                             LogitSums<Real>{row_sums.excess[lane], row_sums.by_score[lane],
                                             row_sums.mean_score[lane]});
     }
-    for (int at = 0; kCorrectsDelta<T> && at < p.dim * M::kWidth; at += M::kWidth) {
-      store<M::kWidth>(d_query + at,
-                       load<M::kWidth>(d_query + at) - excess * load<M::kWidth>(mean_key + at));
-      store<M::kWidth>(mean_key + at, V{});
-    }
-    patch.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, head, k.hooks.scale + V{}, d_query);
+    if (kCorrectsDelta<T>) k.first_sums.take_away(excess, mean_key);
+    k.first_sums.flush({p, p.d_query, k.entry, Side::kQueries, p.dim}, patch.token, head,
+                       k.hooks.scale + V{});
   }
 };
 
@@ -169,12 +170,12 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
   using V = typename M::V;
   using PatchKernel<M, Side::kKeys>::PatchKernel;
 
-  void run(const Patch<M, Side::kKeys>& patch, int key_head) {
+  void run(Patch<M, Side::kKeys>& patch, int key_head) {
     auto& k = *this;
     const Problem& p = k.p;
     const auto* row_terms = p.row_terms.at<const RowTerms<Real>>(k.entry);
-    patch.read(k.key, key_head, k.own_first.data());
-    patch.read(k.value, key_head, k.own_second.data());
+    k.own_first.read(k.key, patch.token, key_head);
+    k.own_second.read(k.value, patch.token, key_head);
     for (int head = key_head * p.group.value(); head < (key_head + 1) * p.group.value(); ++head) {
       // A query that sees no key may hold anything.
       const auto has_keys = [&](int query) {
@@ -182,9 +183,8 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
       };
       patch.for_each_met(k.bias_of(head), has_keys, [&](const Met<M>& met) {
         V weight[kBlock], d_logit[kBlock];
-        k.first.point(met, head), k.second.point(met, head);
-        k.first.dots(k.own_first.data(), weight);
-        k.second.dots(k.own_second.data(), d_logit);
+        k.second.point(met, head), k.second.dots(k.own_second, d_logit);
+        k.first.point(met, head), k.first.dots(k.own_first, weight);
         k.drop(patch, met, head, d_logit);
         for (int i = 0; i < met.count; ++i) {
           const int64_t row = k.row_of(met.token[i], head);
@@ -195,14 +195,14 @@ struct PatchBackwardByKey : PatchKernel<M, Side::kKeys> {
               k.hooks.slope(score)(k.d_logits(weight[i], d_logit[i], V{} + row_terms[row].delta));
         }
         k.drop(patch, met, head, weight);
-        k.first.accumulate(k.first_sums.data(), 1 + V{}, d_logit);
-        k.second.accumulate(k.second_sums.data(), 1 + V{}, weight);
+        k.first.accumulate(k.first_sums, 1 + V{}, d_logit);
+        k.second.accumulate(k.second_sums, 1 + V{}, weight);
       });
     }
-    patch.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, key_head, k.hooks.scale + V{},
-                k.first_sums.data());
-    patch.flush({p, p.d_value, k.entry, Side::kKeys, p.value_dim}, key_head, 1 + V{},
-                k.second_sums.data());
+    k.first_sums.flush({p, p.d_key, k.entry, Side::kKeys, p.dim}, patch.token, key_head,
+                       k.hooks.scale + V{});
+    k.second_sums.flush({p, p.d_value, k.entry, Side::kKeys, p.value_dim}, patch.token, key_head,
+                        1 + V{});
   }
 };
 
@@ -211,28 +211,24 @@ template <class Target, template <class> class KernelOf, class M>
 void run_patch_kernel(Problem p, const Geometry& geometry, bool sums_bias, const Workers& workers) {
   using Kernel = KernelOf<M>;
   using Real = typename M::Real;
-  const Window* window = std::get_if<Window>(&geometry);
-  const Blocks* blocks = std::get_if<Blocks>(&geometry);
-  const Patching patching = window ? Patching(WindowPatching(*window, Kernel::kSide, M::kWidth))
-                                   : BlockPatching(*blocks, p.heads, Kernel::kSide, M::kWidth);
-  if (blocks) p.queries *= std::exchange(p.heads, 1), p.group = Divisor(1);
-  const int patches = std::visit([](const auto& kind) { return kind.count(); }, patching);
-  const int slots =
-      window ? window->slots : blocks->table.slots.value() * blocks->key_block.value();
+  const Patching patching = cut_into_patches(geometry, p, Kernel::kSide, M::kWidth);
+  const int patches = std::visit([](const auto& kind) { return kind.count; }, patching);
+  const int slots = std::visit([](const auto& kind) { return kind.slots; }, patching);
+  const int offsets = p.bias ? std::get<Window>(geometry).offsets : 0;
   const int heads = Kernel::kByQuery ? p.heads : p.key_heads;
   const double work = 1.0 * p.queries * slots * p.heads * p.dim / (1 << 19);
   int parts = static_cast<int>(clamp<double>(work, 1, patches));
-  if (sums_bias) parts = BiasParts(p, window->offsets, smaller(parts, 256)).count;
-  const int64_t size = sums_bias ? int64_t{p.heads} * window->offsets : 0;
+  if (sums_bias) parts = BiasParts(p, offsets, smaller(parts, 256)).count;
+  const int64_t size = sums_bias ? int64_t{p.heads} * offsets : 0;
   Real* const sums = reinterpret_cast<Real*>(p.workspace.data);
 
   workers.run(int64_t{p.batch.size} * parts, [&](int64_t task) {
     Target::run([&] {
-      Kernel kernel(p, window, static_cast<int>(task / parts));
+      Kernel kernel(p, offsets, static_cast<int>(task / parts));
       if (sums_bias) std::fill_n(kernel.bias_sums = sums + task * size, size, 0);
       const auto bound = [&](int64_t part) { return static_cast<int>(part * patches / parts); };
       for (int i = bound(task % parts), end = bound(task % parts + 1); i < end; ++i) {
-        const Patch<M, Kernel::kSide> patch(patching, p.batch, kernel.entry, i);
+        Patch<M, Kernel::kSide> patch(patching, p.batch, kernel.entry, i);
         for (int head = 0; head < heads; ++head) kernel.run(patch, head);
       }
     });

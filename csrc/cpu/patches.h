@@ -5,94 +5,70 @@
 #include <variant>
 
 #include "cpu/block_patches.h"
+#include "cpu/table_patches.h"
 #include "cpu/window_patches.h"
 
 namespace jaxknn::cpu {
 
-using Patching = std::variant<WindowPatching, BlockPatching>;
+// Each has the `count` of a batch entry's patches, and the `slots` of a query.
+using Patching = std::variant<WindowPatching, BlockPatching, TablePatching>;
 
-// One type serves both geometries, so that the kernels are compiled once.
+// It may read the problem's heads as tokens.
+inline Patching cut_into_patches(const Geometry& geometry, Problem& p, Side side, int lanes) {
+  if (const auto* window = std::get_if<Window>(&geometry))
+    return WindowPatching(*window, side, lanes);
+  if (const auto* blocks = std::get_if<Blocks>(&geometry))
+    return BlockPatching(*blocks, p, side, lanes);
+  return TablePatching(std::get<Table>(geometry), p, side, lanes);
+}
+
+// One type serves all geometries, so that the kernels are compiled once.
 template <class M, Side kSide>
 class Patch {
  public:
-  using T = typename M::Element;
-  using Real = typename M::Real;
-  using V = typename M::V;
-  static constexpr int kLanes = M::kWidth;
+  using Words = typename M::Words;
 
-  int token[kLanes];  // negative if the lane has none
+  int token[M::kWidth];  // negative if the lane has none
 
   Patch(const Patching& patching, const Batch& batch, int entry, int number) {
     if (const auto* boxes = std::get_if<WindowPatching>(&patching)) {
       window_.emplace(*boxes, batch, entry, number, token);
+    } else if (const auto* runs = std::get_if<BlockPatching>(&patching)) {
+      blocks_.emplace(*runs, batch, entry, number, token);
     } else {
-      blocks_.emplace(std::get<BlockPatching>(patching), batch, entry, number, token);
+      table_.emplace(std::get<TablePatching>(patching), batch, entry, number, token);
     }
   }
 
   // Calls `body` on runs of the tokens for which `is_visible` holds. `bias` may be null.
   template <class IsVisible, class Body>
-  void for_each_met(const Real* bias, IsVisible is_visible, Body body) const {
+  void for_each_met(const typename M::Real* bias, IsVisible is_visible, Body body) {
     Met<M> met;
     do {
       met.count = 0;
-      window_ ? window_->find_more(met, bias, is_visible)
-              : blocks_->find_more(met, bias, is_visible);
+      visit([&](auto& kind) { kind.find_more(met, bias, is_visible); });
       if (met.count > 0) body(met);
     } while (met.count == kBlock);
   }
 
   // The number of a pair's slot is the sum of these two parts.
-  typename M::Words own_slot_parts() const {
-    return window_ ? window_->own_slot_parts() : blocks_->own_slot_parts();
+  Words own_slot_parts() {
+    return visit([](const auto& kind) { return kind.own_slot_parts(); });
   }
-  uint32_t slot_part(const Met<M>& met, int i) const {
-    return window_ ? window_->slot_part(met, i) : blocks_->slot_part(met, i);
-  }
-
-  // The lanes' rows as `dim` vectors.
-  void read(const Features<T>& array, int head, Real* columns) const {
-    const T* rows[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) rows[lane] = array.row(larger(token[lane], 0), head);
-    int c = 0;
-    for (; c + kLanes <= array.dim; c += kLanes) {
-      V square[kLanes];
-      JAXKNN_UNROLL_ALL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load<kLanes>(rows[lane] + c);
-      transpose(square);
-      JAXKNN_UNROLL_ALL
-      for (int i = 0; i < kLanes; ++i) store<kLanes>(columns + (c + i) * kLanes, square[i]);
-    }
-    for (; c < array.dim; ++c) {
-      for (int lane = 0; lane < kLanes; ++lane) columns[c * kLanes + lane] = widen(rows[lane][c]);
-    }
-  }
-
-  // Writes the vectors times `factor`, and clears them.
-  void flush(const Features<T>& array, int head, V factor, Real* columns) const {
-    int c = 0;
-    for (; c + kLanes <= array.dim; c += kLanes) {
-      V square[kLanes];
-      JAXKNN_UNROLL_ALL
-      for (int i = 0; i < kLanes; ++i)
-        square[i] = factor * load<kLanes>(columns + (c + i) * kLanes);
-      transpose(square);
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (token[lane] >= 0) store<kLanes>(array.row(token[lane], head) + c, square[lane]);
-      }
-    }
-    for (; c < array.dim; ++c) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (token[lane] < 0) continue;
-        array.row(token[lane], head)[c] = narrow<T>(factor[lane] * columns[c * kLanes + lane]);
-      }
-    }
-    std::fill_n(columns, array.dim * kLanes, 0);
+  Words slot_parts(const Met<M>& met, int i) {
+    return visit([&](const auto& kind) { return kind.slot_parts(met, i); });
   }
 
  private:
+  // std::visit may call through a table, and so leave the instruction set.
+  template <class Body>
+  auto visit(Body body) {
+    return window_ ? body(*window_) : blocks_ ? body(*blocks_) : body(*table_);
+  }
+
   std::optional<WindowPatch<M, kSide>> window_;
   std::optional<BlockPatch<M, kSide>> blocks_;
+  std::optional<TablePatch<M, kSide>> table_;
 };
 
 }  // namespace jaxknn::cpu

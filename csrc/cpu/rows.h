@@ -107,10 +107,6 @@ struct RowMath {
     }
     for (; column < dim; ++column) sum[column] -= factor * std::exchange(other[column], 0);
   }
-
- private:
-  template <int kValue>
-  using Constant = std::integral_constant<int, kValue>;
 };
 
 }  // namespace jaxknn::cpu

@@ -18,6 +18,9 @@ struct VectorOf {
 template <class T, int kCount>
 using Vector = typename VectorOf<T, kCount>::type;
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 template <class To>
 inline To load_bytes(const void* address) {
   To value;

@@ -1,6 +1,8 @@
 // A window's patches are boxes of its grid. See patches.h for what the members do.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/met.h"
 
 namespace jaxknn::cpu {
@@ -8,33 +10,32 @@ namespace jaxknn::cpu {
 // How a grid is cut into patches.
 struct WindowPatching {
   const Window& window;
-  int extent[kAxes];
-  int boxes[kAxes];  // along each axis, with those of every dilation group
+  int bits[kAxes];      // of a lane's number, that tell its place along each axis
+  Divisor runs[kAxes];  // of a line
+  int count, slots;
 
-  WindowPatching(const Window& window, Side side, int lanes) : window(window) {
+  WindowPatching(const Window& window, Side side, int lanes) : window(window), slots(window.slots) {
+    const int all = __builtin_ctz(lanes);
     double lowest = INFINITY;
-    for (int first = 1; first <= lanes; first *= 2) {
-      for (int second = 1; first * second <= lanes; second *= 2) {
-        const int tried[kAxes] = {first, second, lanes / first / second};
-        int runs[kAxes];
+    for (int first = 0; first <= all; ++first) {
+      for (int second = 0; first + second <= all; ++second) {
+        const int tried[kAxes] = {first, second, all - first - second};
         double patches = 1, met = 1;
         for (int a = 0; a < kAxes; ++a) {
-          const WindowAxis& axis = window.axes[a];
-          const int places = axis.places(side);
-          runs[a] = ceil_div(places, tried[a]);
-          patches *= runs[a];
-          met *= axis.typical_reach(side, places / 2 / tried[a] * tried[a], tried[a]);
+          const int places = window.axes[a].places(side), extent = 1 << tried[a];
+          patches *= ceil_div(places, extent);
+          met *= window.axes[a].typical_reach(side, places / 2 / extent * extent, extent);
         }
         if (patches * (met + 16) >= lowest) continue;
-        lowest = patches * (met + 16);
-        for (int a = 0; a < kAxes; ++a) {
-          extent[a] = tried[a], boxes[a] = runs[a] * window.axes[a].dilation.value();
-        }
+        lowest = patches * (met + 16), std::copy_n(tried, kAxes, bits);
       }
     }
+    count = 1;
+    for (int a = 0; a < kAxes; ++a) {
+      runs[a] = Divisor(ceil_div(window.axes[a].places(side), 1 << bits[a]));
+      count *= runs[a].value() * window.axes[a].dilation.value();
+    }
   }
-
-  int count() const { return boxes[0] * boxes[1] * boxes[2]; }
 };
 
 template <class M, Side kSide>
@@ -48,28 +49,34 @@ class WindowPatch {
   WindowPatch(const WindowPatching& patching, const Batch& batch, int entry, int box, int* token)
       : window_(patching.window), mask_(window_.mask(kSide, batch, entry)) {
     const int* const frame = window_.frames.at<const int>(batch, entry);
-    for (int lane = 0; lane < kLanes; ++lane) token[lane] = 0;
-    for (int a = kAxes - 1, inner = 1, step = 1; a >= 0; --a) {
+    // The patches of one sublattice follow each other, since they meet the same rows.
+    int run[kAxes];
+    for (int a = kAxes - 1; a >= 0; --a) run[a] = patching.runs[a].divide(box);
+    Ints lanes, tokens = {}, past = {};
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    for (int a = kAxes - 1, step = 1; a >= 0; --a) {
       const WindowAxis& axis = window_.axes[a];
-      int run = box % patching.boxes[a];
-      box /= patching.boxes[a];
-      const Line& line = in_[a] = window_.line(frame, a, axis.dilation.divide(run));
-      const int begin = line.stored(kSide).begin + run * patching.extent[a];
-      reach_[a] = axis.reach(kSide, {begin, begin + patching.extent[a]}, line);
+      const Line& line = in_[a] = window_.line(frame, a, axis.dilation.divide(box));
+      const int extent = 1 << patching.bits[a], begin = line.stored(kSide).begin + run[a] * extent;
+      reach_[a] = axis.reach(kSide, {begin, begin + extent}, line);
       steps_[a] = kSign * step;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const int own = place_[lane][a] = begin + lane / inner % patching.extent[a];
+      // By place, and then for each lane.
+      Ints begins = {}, ends = {}, offsets = {}, parts = {};
+      for (int i = 0, own = begin; i < extent; ++i, ++own) {
         const Interval met = line.real(kSide).has(own) ? axis.reach(kSide, own, line) : Interval{};
-        begins_[a][lane] = met.begin, ends_[a][lane] = met.end;
-        if (met.size() > 0)
-          offset_[lane] += (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
-        if (own >= line.stored(kSide).end) token[lane] = -1;
+        begins[i] = met.begin, ends[i] = met.end;
+        if (met.size() > 0) offsets[i] = (axis.size - 1 - kSign * (own - reach_[a].begin)) * step;
+        if (own < line.stored(kSide).end) parts[i] = window_.stored_part(kSide, line, a, own);
       }
-      inner *= patching.extent[a], step *= axis.offsets();
+      const Ints place = lanes & (extent - 1);
+      begins_[a] = look_up(begins, place), ends_[a] = look_up(ends, place);
+      offset_ += look_up(offsets, place), tokens += look_up(parts, place);
+      places_[a] = place + begin, past |= line.stored(kSide).end - 1 - places_[a];
+      lanes >>= patching.bits[a], step *= axis.offsets();
     }
     for (int lane = 0; lane < kLanes; ++lane) {
+      token[lane] = past[lane] < 0 ? -1 : tokens[lane];
       if (token[lane] < 0) continue;
-      token[lane] = window_.token_at(kSide, in_, place_[lane]);
       const int label = labels_[lane] = mask_.label(token[lane]);
       if (label >= 0) lowest_ = smaller(lowest_, label), highest_ = larger(highest_, label);
     }
@@ -113,24 +120,33 @@ class WindowPatch {
 
   typename M::Words own_slot_parts() const {
     typename M::Words parts = {};
-    for (int lane = 0; lane < kLanes; ++lane)
-      parts[lane] = window_.slot_part(kSide, in_, place_[lane]);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      int place[kAxes];
+      for (int a = 0; a < kAxes; ++a) place[a] = places_[a][lane];
+      parts[lane] = window_.slot_part(kSide, in_, place);
+    }
     return parts;
   }
-  uint32_t slot_part(const Met<M>& met, int i) const {
-    return window_.slot_part(opposite(kSide), in_, met.place[i]);
+  typename M::Words slot_parts(const Met<M>& met, int i) const {
+    return typename M::Words{} + window_.slot_part(opposite(kSide), in_, met.place[i]);
   }
 
  private:
+  static Ints look_up(const Ints& table, const Ints& at) {
+    Ints found;
+    JAXKNN_UNROLL_ALL
+    for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[at[lane]];
+    return found;
+  }
+
   const Window& window_;
   const MaskMod mask_;
   Ints labels_ = {};
   int lowest_ = INT32_MAX, highest_ = -1;  // of those that meet anything
   Window::Sublattice in_;
-  int place_[kLanes][kAxes];
   Interval reach_[kAxes];
   int steps_[kAxes];
-  Ints begins_[kAxes], ends_[kAxes];
+  Ints places_[kAxes], begins_[kAxes], ends_[kAxes];
   Ints offset_ = {};  // each lane's entry in the position bias, for the first token in reach
 };
 

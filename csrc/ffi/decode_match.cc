@@ -34,15 +34,6 @@ Match decode_geometry(const std::string& text, Problem& p) {
   return m;
 }
 
-void make_heads_tokens(Problem& p) {
-  for (Operand* array : {&p.query, &p.d_query, &p.output, &p.d_output}) {
-    array->token_bytes /= p.heads;
-  }
-  for (Operand* array : {&p.key, &p.d_key, &p.value, &p.d_value}) array->token_bytes /= p.key_heads;
-  p.queries *= p.heads, p.keys *= p.key_heads;
-  p.heads = p.key_heads = 1, p.group = Divisor(1);
-}
-
 }  // namespace
 
 MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
@@ -51,7 +42,7 @@ MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
   Match m = decode_geometry(in.call.geometry, p);
   m.centers = in["centers"], m.d_centers = in["d_centers"];
   p.pairs = in.pairs(pass == Pass::kForward ? "weights" : "d_weights", p.queries, m.slots);
-  make_heads_tokens(p);
+  p.make_heads_tokens();
 
   const auto integers = [&](int64_t count) { return arena.array(p.batch, count, sizeof(int)); };
   if (pass == Pass::kBackward) {

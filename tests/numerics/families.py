@@ -178,6 +178,7 @@ ROUTES = {
     "cpu-edges": Route(edges(190, 150), CPU, "gather", 24),
     "cpu-blocks": Route(blocks(90, (4, 8), 3), CPU, "gather", 32),
     "cpu-wide_blocks": Route(blocks(90, (20, 40), 2), CPU, "blocks", 32),
+    "cpu-grouped_heads": Route(grouped(6, 16, 9), CPU, "grouped_heads", 24),
     "cpu-line": Route(line(190, 70), CPU, "window", 64),
     "cpu-image": Route(image((11, 13), 5), CPU, "window", 16),
     "cpu-extra_keys": Route(line(90, 20, extras=3), CPU, None, 32),
