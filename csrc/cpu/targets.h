@@ -8,12 +8,16 @@
 
 namespace jaxknn::cpu {
 
-// SSE2 on x86-64, NEON on Arm.
+// NEON on Arm. On x86-64 it is SSE2, which too few processors need to be worth the time that
+// inlining everything takes to compile.
 struct Baseline {
   static constexpr int kVectorBytes = 16;
 
   template <class Body>
-  __attribute__((flatten)) static void run(Body body) {
+#ifndef __x86_64__
+  __attribute__((flatten))
+#endif
+  static void run(Body body) {
     body();
   }
 };
