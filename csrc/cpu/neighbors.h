@@ -125,6 +125,24 @@ struct Descent {
   }
 };
 
+// From two queries to a leaf's points. One has too few sums to keep the multipliers busy.
+template <Ruler kRuler, class Real>
+void measure_leaf(const Space<Real>& space, const Cloud<Real>& cloud, int first, const Real* one,
+                  const Real* two, Real (&squared)[2][kFan]) {
+  const Real* others = cloud.point(first);
+  Real of_one[kFan] = {}, of_two[kFan] = {};
+  for (int a = 0; a < cloud.axes; ++a, one += kFan, two += kFan, others += kFan) {
+    const Real period = space.period(a);
+    JAXKNN_UNROLL  // or the sums stay in memory
+        for (int i = 0; i < kFan; ++i) {
+      of_one[i] = add_axis<kRuler>(of_one[i], *one, others[i], period);
+      of_two[i] = add_axis<kRuler>(of_two[i], *two, others[i], period);
+    }
+  }
+  JAXKNN_UNROLL
+  for (int i = 0; i < kFan; ++i) squared[0][i] = of_one[i], squared[1][i] = of_two[i];
+}
+
 // Each of these two answers the queries [begin, end) of one batch entry.
 template <class Real, int kDim>
 void find_neighbors(const Search& s, int entry, const Located<Real, kDim>& located,
@@ -165,21 +183,26 @@ void find_neighbors(const Search& s, int entry, const Scanned<Real>& scanned,
   for (int first = home.begin / kFan * kFan; first < home.end; first += kFan) {
     const uint32_t* segments = cloud.segments + first;
     const auto [low, high] = std::minmax_element(segments, segments + kFan);
-    for (int q = begin; q < end; ++q) {
+    const auto may_see = [&, low = *low, high = *high](int q) {
       const uint32_t segment = queries.segments[q];
-      if (segment < *low || segment > *high || segment == kNoSegment) continue;
-      Real squared[kFan] = {};
+      return segment >= low && segment <= high && segment != kNoSegment;
+    };
+    for (int q = begin; q < end; q += 2) {
+      const int both[2] = {q, smaller(q + 1, end - 1)};
+      if (!may_see(both[0]) && !may_see(both[1])) continue;
+      Real squared[2][kFan];
       space.with_ruler([&](auto ruler) {
-        const Real *own = queries.point(q), *others = cloud.point(first);
-        for (int a = 0; a < cloud.axes; ++a, own += kFan, others += kFan) {
-          const Real period = space.period(a);
-          for (int i = 0; i < kFan; ++i)
-            squared[i] = add_axis<ruler.value>(squared[i], *own, others[i], period);
-        }
+        measure_leaf<ruler.value>(space, cloud, first, queries.point(both[0]),
+                                  queries.point(both[1]), squared);
       });
-      const auto wanted = [&](int i) { return segments[i] == segment; };
-      selections[q - begin].count(squared, wanted);
-      selections[q - begin].offer(cloud, first, squared, wanted);
+      for (int own = q; own <= both[1]; ++own) {
+        if (!may_see(own)) continue;
+        const auto wanted = [&, segment = queries.segments[own]](int i) {
+          return segments[i] == segment;
+        };
+        selections[own - begin].count(squared[own - q], wanted);
+        selections[own - begin].offer(cloud, first, squared[own - q], wanted);
+      }
     }
   }
   for (Selection<Real>& selection : selections) selection.write();

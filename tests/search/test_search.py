@@ -13,6 +13,7 @@ from jax.test_util import check_grads
 from scipy.spatial import cKDTree
 
 import jaxknn
+from jaxknn._ops import searches
 
 inf, nan, FAR = np.inf, np.nan, 2.0**60
 pytestmark = pytest.mark.usefixtures("either_method")
@@ -123,6 +124,17 @@ def test_against_scipy(x64, implementation, box):
         np.testing.assert_array_equal(
             counts[entry], tree.query_ball_point(cloud, 0.05, return_length=True)
         )
+
+
+@pytest.mark.parametrize("k", [1, 16, 50, 300])
+def test_densities_that_change_from_one_query_to_the_next(k):
+    """The CPU's tree starts from the last query's reach. Whole numbers make exact ties."""
+    random = np.random.default_rng(0)
+    points = random.integers(-2, 3, (1500, 3)) * 5 ** random.integers(0, 4, (1500, 1))
+    squared = np.square(points[:, None] - points).sum(-1)
+    with searches.forced_method("tree"):
+        found = CPU.run_on(["tree"], functools.partial(jaxknn.knn, k=k), points.astype("f"))
+    np.testing.assert_array_equal(found.indices, np.argsort(squared, stable=True)[:, :k])
 
 
 def test_counting_alone_in_a_cloud_of_several_chunks():
