@@ -30,10 +30,8 @@ _Axes = tuple[reference.Axis, ...]
 
 def _frames(axes: _Axes, x: Arrays) -> jax.Array:
     keys, queries = np.array([(axis.keys, axis.queries) for axis in axes], np.int32).T
-    lengths, offset = (
-        x.get("lengths", jnp.asarray(keys)),
-        x.get("query_offset", jnp.asarray(0 * keys)),
-    )
+    lengths = x.get("lengths", jnp.asarray(keys))
+    offset = x.get("query_offset", jnp.asarray(0 * keys))
     offset = jnp.clip(offset, *(with_rank(jnp.asarray(n), offset.ndim) for n in (-queries, keys)))
     parts = [sharding.unsplit(y, -1) for y in (lengths, offset)]
     parts = sharding.broadcast_alike(parts, jnp.broadcast_shapes(*(y.shape for y in parts))[:-1])
@@ -70,9 +68,8 @@ def _pattern(axes: _Axes, x: Arrays, strict: bool, hooks: reference.Hooks) -> tu
         shown = jnp.maximum(ids, _HIDDEN_KEY)
         arrays["key_labels"] = keep(x["key_mask"], shown, _HIDDEN_KEY) if "key_mask" in x else shown
         arrays["query_labels"] = jnp.where(labels < 0, _PADDED_QUERY, labels)
-    return dataclasses.replace(pattern, arrays=arrays), None if x.keys() == {
-        "key_mask"
-    } else labels >= 0
+    real = None if x.keys() == {"key_mask"} else labels >= 0
+    return dataclasses.replace(pattern, arrays=arrays), real
 
 
 def _as_table(pattern: Pattern, x: Arrays, prefix: int) -> tuple[Pattern, Arrays]:
@@ -132,10 +129,8 @@ def attention(
     x: Arrays, axes: _Axes, prefix: int, hooks: reference.Hooks, implementation: FusedImplementation
 ) -> Arrays:
     """As `fused.attention`, on flat tokens. `x` may also have extra keys, and any of `_PLACES`."""
-    places, is_plain = (
-        {k: x[k] for k in _PLACES if k in x},
-        implementation in ("steps", "reference"),
-    )
+    is_plain = implementation in ("steps", "reference")
+    places = {k: x[k] for k in _PLACES if k in x}
     extras = {name: y for name, y in x.items() if name.startswith("extra_")}
     x = {name: y for name, y in x.items() if name not in places | extras}
     pattern, real = _pattern(axes, places, implementation == "kernel", hooks)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxknn.reference.search import EMPTY_DISTANCE, length
+from jaxknn.reference.search import EMPTY_DISTANCE, length, without_slots
 
 MOST_CELLS = 100  # within the radius, across a pair of faces
 _FARTHEST = 2**20  # cells from the origin
@@ -40,8 +40,8 @@ def duals(rows: jax.Array) -> jax.Array:
 
 def neighbors(x: dict[str, jax.Array], k: int, dtype: Any) -> dict[str, jax.Array]:
     """Distances count and rank as rounded to `dtype`."""
-    if k == 0:  # `lax.map` cannot join empty results
-        return {name: y[:, :0] if y.ndim > 1 else y for name, y in neighbors(x, 1, dtype).items()}
+    if k == 0:
+        return without_slots(neighbors(x, 1, dtype))
     points, radius, (count, dim) = x["points"], x["radius"], x["points"].shape
     periodic = x["periodic"][..., None] != 0
     cells = jnp.where(periodic, x["cells"], 0)

@@ -48,12 +48,16 @@ def distance(a: jax.Array, b: jax.Array, box: jax.Array | None, metric: str) -> 
     return length(nearest_image(a - b, box)[0])
 
 
+def without_slots(found: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """For a search for no neighbors, since `lax.map` cannot join empty results."""
+    return {name: y[:, :0] if y.ndim > 1 else y for name, y in found.items()}
+
+
 def neighbors(
     x: dict[str, jax.Array], k: int, metric: str, exclude_self: bool
 ) -> dict[str, jax.Array]:
-    if k == 0:  # `lax.map` cannot join empty results
-        found = neighbors(x, 1, metric, exclude_self)
-        return {name: y[:, :0] if y.ndim > 1 else y for name, y in found.items()}
+    if k == 0:
+        return without_slots(neighbors(x, 1, metric, exclude_self))
     points, box = x["points"], x.get("box")
     queries = x.get("queries", points)
 
