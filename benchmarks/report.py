@@ -14,7 +14,6 @@ from benchmarks.case import Case
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 README = PAGE.parents[1] / "README.md"
-_START, _END = "<!-- results -->\n", "<!-- end of results -->\n"
 _HEADLINES = {
     "K1": "343,274 points, 16 neighbors, 1x64 float32",
     "G1": "64 images of 56x56, window 7x7, 2x32 bfloat16",
@@ -22,6 +21,10 @@ _HEADLINES = {
     "E1": "800,000 edges, 6x16 float32",
     "M1": "stereo matches, 2x384x384, 4x32 float16",
     "S1": "16 nearest of a million points",
+    "A1": "a weather model's encoder: 725,760 edges with features, 16x64 bfloat16",
+    "T4": "GenCast's mesh: 40,962 nodes, 3,072 neighbors, 4x128 bfloat16",
+    "L1": "a language model's window: 4,096 of 32,768 tokens, 32x128 bfloat16",
+    "S7": "32 nearest of 65,536 embeddings of 128",
 }
 
 
@@ -104,12 +107,17 @@ def page(cases: list[Case]) -> str:
     files = [json.loads(path.read_text()) for path in paths]
     tables = [_table(file["device"], file["cases"], cases) for file in files]
     legend = _markdown([{"case": case.name, "work": case.description} for case in cases])
-    return _with_results(PAGE, "\n".join([legend, *tables]))
+    text = _filled(PAGE.read_text(), "results", "\n".join([legend, *tables]))
+    return _filled(text, "headlines", _headlines(cases))
 
 
 def readme(cases: list[Case]) -> str:
+    return _filled(README.read_text(), "headlines", _headlines(cases))
+
+
+def _headlines(cases: list[Case]) -> str:
     results, rows = h100_results(), []
-    for case in (case for case in cases if case.name in _HEADLINES):
+    for case in (case for case in cases if case.name in _HEADLINES.keys() & results.keys()):
         result = results[case.name]
         others = peer_times(case, result) | {"plain JAX": result.get("plain_ms", [])}
         best = [
@@ -124,9 +132,10 @@ def readme(cases: list[Case]) -> str:
                 "which is": " / ".join(dict.fromkeys(name for _, name in best)).replace("*", "\\*"),
             }
         )
-    return _with_results(README, _markdown(rows))
+    return _markdown(rows)
 
 
-def _with_results(path: Path, results: str) -> str:
-    before, _, rest = path.read_text().partition(_START)
-    return before + _START + results + _END + rest.partition(_END)[2]
+def _filled(text: str, name: str, table: str) -> str:
+    start, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->\n"
+    before, _, rest = text.partition(start)
+    return before + start + table + end + rest.partition(end)[2]

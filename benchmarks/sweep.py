@@ -35,7 +35,7 @@ def _nearest(k: int) -> np.ndarray:
     return points.nearest(points.in_morton_order(points.uniform(100_003, 3)), k)
 
 
-def _table(dim: int = 32, heads: int = 4, k: int = 16, dtype: str = "bfloat16") -> Workload:
+def table(dim: int = 32, heads: int = 4, k: int = 16, dtype: str = "bfloat16") -> Workload:
     return tables.table_workload(_nearest(k), heads, dim, dtype)
 
 
@@ -56,7 +56,7 @@ def _blocks(dim: int = 128, query_block: int = 64, key_block: int = 64) -> Workl
     return tiles.picked_workload(indices, 12_288, (8, 2), (dim, dim), "bfloat16", size)
 
 
-def _edges(dim: int = 32, heads: int = 4, degree: int = 20, dtype: str = "bfloat16") -> Workload:
+def graph(dim: int = 32, heads: int = 4, degree: int = 20, dtype: str = "bfloat16") -> Workload:
     return edges.edge_workload("sorted", (35_003, heads, dim), 35_003 * degree, dtype)
 
 
@@ -65,9 +65,9 @@ def _table_step(step: str, dim: int) -> Workload:
 
 
 def _window_step(step: str, dim: int) -> Workload:
-    window = Window((7, 7))
+    seven = Window((7, 7))
     return steps.step_workload(
-        step, np.asarray(window.indices((179, 183))), 4, dim, "bfloat16", window
+        step, np.asarray(seven.indices((179, 183))), 4, dim, "bfloat16", seven
     )
 
 
@@ -77,7 +77,7 @@ def _edge_scores(dim: int) -> Workload:
     )
 
 
-def _window(
+def window(
     dim: int = 64,
     heads: int = 8,
     size: int = 9,
@@ -88,7 +88,7 @@ def _window(
 ) -> Workload:
     """With an `option`, the plain form is still that of the bare window."""
     grid = [(16_415,), (119, 133), (15, 33, 33)][rank - 1]
-    window = Window(
+    own = Window(
         (size,) * rank,
         periodic=(False,) * (rank - 1) + (option == "periodic",),
         border="clip" if option == "segment_ids" else "shift",
@@ -97,7 +97,7 @@ def _window(
         "key_mask": np.random.default_rng(0).random(grid) < 0.9,
         "segment_ids": np.broadcast_to(np.arange(grid[-1], dtype="i") * 3 // grid[-1], grid),
     }
-    work = grids.grid_workload((1, *grid, heads, dim), window, dtype, bias)
+    work = grids.grid_workload((1, *grid, heads, dim), own, dtype, bias)
     return dataclasses.replace(work, fixed={k: x for k, x in places.items() if k == option})
 
 
@@ -105,7 +105,7 @@ def _decoding(batch: int = 16, queries: int = 1, size: int = 2049) -> Workload:
     return sequences.decoding_workload(batch, queries, size)
 
 
-def _match(dim: int = 32, heads: int = 4, radius: int = 1, dtype: str = "float16") -> Workload:
+def match(dim: int = 32, heads: int = 4, radius: int = 1, dtype: str = "float16") -> Workload:
     return matches.match_workload((1, 129, 129, heads, dim), radius, dtype)
 
 
@@ -118,11 +118,13 @@ def _unchecked(work: Workload) -> Workload:
     return dataclasses.replace(work, checked=None)
 
 
-def _line(
+def line(
     build: Callable[..., Workload], varied: str, values: Sequence[Any], **fixed: Any
 ) -> list[Case]:
     def case(value: Any) -> Case:
-        name = " ".join([build.__name__[1:], *(f"{k}={v}" for k, v in fixed.items()), varied])
+        name = " ".join(
+            [build.__name__.strip("_"), *(f"{k}={v}" for k, v in fixed.items()), varied]
+        )
         return Case(name, str(value), lambda _: _unchecked(build(**fixed, **{varied: value})))
 
     return [case(value) for value in values]
@@ -131,42 +133,42 @@ def _line(
 CASES = [
     *(
         case
-        for build in (_table, _edges, _window, _match)
-        for case in _line(build, "dim", DIMS)
-        + _line(build, "dim", DIMS, dtype="float32")
-        + _line(build, "heads", HEADS)
+        for build in (table, graph, window, match)
+        for case in line(build, "dim", DIMS)
+        + line(build, "dim", DIMS, dtype="float32")
+        + line(build, "heads", HEADS)
     ),
-    *_line(_window, "dim", DIMS[3:], dtype="float16", bias=True),
-    *_line(_edge_scores, "dim", DIMS),
+    *line(window, "dim", DIMS[3:], dtype="float16", bias=True),
+    *line(_edge_scores, "dim", DIMS),
     *(
         case
         for build in (_table_step, _window_step)
         for step in ("scores", "aggregate")
-        for case in _line(build, "dim", DIMS, step=step)
+        for case in line(build, "dim", DIMS, step=step)
     ),
-    *_line(_table, "k", (3, 7, 16, 33, 64)),
-    *(case for build in (_tiled, _grouped, _blocks) for case in _line(build, "dim", DIMS[3::2])),
-    *_line(_tiled, "k", (16, 33, 64, 129)),
-    *_line(_grouped, "group", (4, 7, 16, 48, 128)),
-    *_line(_grouped, "k", (33, 257, 2049)),
-    *_line(_grouped, "queries", (1, 65, 4099), k=2049),
-    *_line(_blocks, "query_block", (1, 16, 64, 128), key_block=128),
-    *_line(_blocks, "key_block", (4, 16, 64, 512)),
-    *_line(_edges, "degree", (2, 7, 20, 65)),
-    *_line(_window, "size", (3, 5, 8, 13, 21, 31)),
-    *_line(_window, "size", (15, 64, 257, 1024), rank=1),
-    *_line(_window, "size", (3, 5, 9), rank=3),
+    *line(table, "k", (3, 7, 16, 33, 64)),
+    *(case for build in (_tiled, _grouped, _blocks) for case in line(build, "dim", DIMS[3::2])),
+    *line(_tiled, "k", (16, 33, 64, 129)),
+    *line(_grouped, "group", (4, 7, 16, 48, 128)),
+    *line(_grouped, "k", (33, 257, 2049)),
+    *line(_grouped, "queries", (1, 65, 4099), k=2049),
+    *line(_blocks, "query_block", (1, 16, 64, 128), key_block=128),
+    *line(_blocks, "key_block", (4, 16, 64, 512)),
+    *line(graph, "degree", (2, 7, 20, 65)),
+    *line(window, "size", (3, 5, 8, 13, 21, 31)),
+    *line(window, "size", (15, 64, 257, 1024), rank=1),
+    *line(window, "size", (3, 5, 9), rank=3),
     *(
         case
         for dim in (32, 64, 128)
         for rank, size in [(1, 64), (1, 1024), (2, 5), (2, 21), (3, 5)]
-        for case in _line(_window, "option", OPTIONS, dim=dim, rank=rank, size=size)
+        for case in line(window, "option", OPTIONS, dim=dim, rank=rank, size=size)
     ),
-    *_line(_decoding, "batch", (1, 16, 129)),
-    *_line(_decoding, "queries", (1, 4, 9, 513)),
-    *_line(_match, "radius", (0, 1, 2, 4)),
-    *_line(_knn, "dim", (3, 8, 9, 16, 32, 64, 128, 256)),
-    *_line(_knn, "k", (1, 8, 32, 33, 128, 512)),
+    *line(_decoding, "batch", (1, 16, 129)),
+    *line(_decoding, "queries", (1, 4, 9, 513)),
+    *line(match, "radius", (0, 1, 2, 4)),
+    *line(_knn, "dim", (3, 8, 9, 16, 32, 64, 128, 256)),
+    *line(_knn, "k", (1, 8, 32, 33, 128, 512)),
 ]
 
 
