@@ -133,8 +133,9 @@ void measure_leaf(const Space<Real>& space, const Cloud<Real>& cloud, int first,
   Real of_one[kFan] = {}, of_two[kFan] = {};
   for (int a = 0; a < cloud.axes; ++a, one += kFan, two += kFan, others += kFan) {
     const Real period = space.period(a);
-    JAXKNN_UNROLL  // or the sums stay in memory
-        for (int i = 0; i < kFan; ++i) {
+    // Unrolled, so that the sums stay in registers.
+    JAXKNN_UNROLL
+    for (int i = 0; i < kFan; ++i) {
       of_one[i] = add_axis<kRuler>(of_one[i], *one, others[i], period);
       of_two[i] = add_axis<kRuler>(of_two[i], *two, others[i], period);
     }
