@@ -1,6 +1,7 @@
 // Shares the tokens of a problem out among threads, and runs the kernels of a pass on them.
 #pragma once
 
+#include <cstdlib>
 #include <vector>
 
 #include "cpu/any_geometry.h"
@@ -14,9 +15,16 @@ namespace jaxknn::cpu {
 
 // Asks for the rows that a token will gather. Without this, a cloud in no order waits for memory.
 template <Side kSide, class T, class Row>
-void prefetch(const AllFeatures<T>& all, const Row& row) {
-  constexpr int kLine = 64, kMaxBytes = 1024;
+void prefetch(const Problem& p, const AllFeatures<T>& all, const Row& row) {
+  constexpr int kLine = 64, kMaxBytes = 1024, kSmall = 8 << 20, kNear = 1 << 19;
   constexpr bool kByQuery = kSide == Side::kQueries;
+  const Features<T>& one = kByQuery ? all.key : all.query;
+  const Features<T>& two = kByQuery ? all.value : all.d_output;
+  // A small array is in the cache already, and so are links that lie close together.
+  const int64_t width = larger(one.stride, two.stride) * sizeof(T);
+  if (row.size == 0 || (kByQuery ? p.keys : p.queries) * width < kSmall) return;
+  if (std::abs(int64_t{link_at(row, 0).token} - link_at(row, row.size / 2).token) * width < kNear)
+    return;
   for (int position = 0; position < smaller(row.size, kBlock); ++position) {
     const int token = link_at(row, position).token;
     const auto fetch = [&](const Features<T>& array) {
@@ -24,8 +32,9 @@ void prefetch(const AllFeatures<T>& all, const Row& row) {
       const char* first = reinterpret_cast<const char*>(array.row(token, 0));
       const int64_t bytes = smaller<int64_t>(array.stride * sizeof(T), kMaxBytes);
       for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(first + at, 0, 2);
+      asm volatile("");  // or GCC removes the whole function as having no effect
     };
-    fetch(kByQuery ? all.key : all.query), fetch(kByQuery ? all.value : all.d_output);
+    fetch(one), fetch(two);
   }
 }
 
@@ -46,7 +55,7 @@ void run_tokens(const Problem& p, const G& geometry, int64_t begin, int64_t end)
     for (int token = static_cast<int>(larger<int64_t>(begin - offset, 0)); token < last; ++token) {
       if constexpr (std::is_same_v<G, Table> || std::is_same_v<G, Edges> ||
                     std::is_same_v<G, AnyGeometry>) {
-        if (token + 1 < last) prefetch<kSide>(features, row_of(token + 1));
+        if (token + 1 < last) prefetch<kSide>(p, features, row_of(token + 1));
       }
       const auto row = row_of(token);
       for (int head = 0; head < heads; ++head) kernel.run(row, token, head, sums.data());
