@@ -21,6 +21,10 @@ set_source_files_properties(cpu/seal.cc PROPERTIES COMPILE_OPTIONS -ftree-vector
 # The search leaves its vectors to the compiler, and must round exactly as it is written.
 set_source_files_properties(cpu/search.cc PROPERTIES COMPILE_OPTIONS
                             "-ftree-vectorize;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # It also joins its conditions without branches on purpose.
+  set_property(SOURCE cpu/search.cc APPEND PROPERTY COMPILE_OPTIONS -Wno-bitwise-instead-of-logical)
+endif()
 
 if(CMAKE_CUDA_COMPILER)
   add_library(cuda_kernels STATIC ${CUDA_SOURCES})

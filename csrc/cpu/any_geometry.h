@@ -27,7 +27,7 @@ class AnyGeometry {
     __attribute__((noinline)) Row operator()(int token) const {
       std::vector<Link>& links = links_[token % 2];
       const auto list = [&](const auto& row) {
-        links.resize(row.size);
+        links.resize(row.size, {-1, -1});
         for (int position = 0; position < row.size; ++position)
           links[position] = link_at(row, position);
       };

@@ -63,7 +63,7 @@ Reader::Reader(const Call& call) : call(call), batch_shape_(call.batch_rank, 1) 
 void Reader::check(const std::string& name) {
   const auto& [type, option, axes] = kBuffers.at(kBuffers.count(name) ? name : name.substr(2));
   const Buffer& buffer = call.buffers.at(name);
-  const auto is_float = [&] {
+  const auto is_float = [&, &type = type] {
     if (type == "column")
       return buffer.dtype == (dtype == DType::kBFloat16 ? dtype : real_of(dtype));
     return (type != "real" && buffer.dtype == dtype) ||

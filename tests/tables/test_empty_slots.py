@@ -40,6 +40,13 @@ def test_wild_indices_are_empty(fused_backend):
     assert not got[1]["bias"][empty].any()
 
 
+def test_wild_indices_among_more_rows_than_the_cache_holds():
+    """Only then do the CPU's kernels look ahead at the next row's links."""
+    inputs, indices = table_problem(queries=17_000, keys=17_000, slots=3, dim=64)
+    indices[::5, 0], indices[::7, 1] = 2**31 - 1, -(2**31)
+    assert_close(jax.jit(BOTH)(inputs, indices), oracle(BOTH, inputs, indices))
+
+
 @pytest.mark.parametrize("implementation", ["kernel", "steps", "reference"])
 @pytest.mark.parametrize(
     ("dtype", "wild"),
