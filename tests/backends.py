@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 
 import emulator
@@ -60,7 +61,9 @@ CUDA = (
 # The emulator is an Ampere device unless it is told otherwise.
 HOPPER = CUDA if ON_GPU else dataclasses.replace(CUDA, context=emulator.as_hopper)
 # What that backend runs on a large window in 16 bits.
-_HAS_SM90 = not ON_GPU or jax.devices()[0].compute_capability == "9.0"
+_HAS_SM90 = not ON_GPU or (
+    jax.devices()[0].compute_capability == "9.0" and os.environ.get("CUDA_FORCE_PTX_JIT") != "1"
+)
 LARGE_WINDOW_KERNEL = "window_sm90" if _HAS_SM90 else "window_sm80"
 LARGE_BLOCK_KERNEL = "window_sm90" if _HAS_SM90 else "table_sm80"
 KERNELS = [CPU, NARROW_CPU, CUDA]

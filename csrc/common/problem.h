@@ -65,6 +65,7 @@ struct Problem {
   // call's own d_logits added.
   Operand prior_excess, excess;
   Operand row_terms;      // workspace of RowTerms or TileTerms
+  Operand slot_terms;     // workspace, if there is room: what each slot leaves for the pass by key
   Operand own_logsumexp;  // workspace: that of the call's keys alone
 
   int* leak_flag;  // see cuda/gather/leaks.h

@@ -201,14 +201,16 @@ struct MatchBackwardByQuery : MatchByQuery<M> {
         score[i] = slot.score, d_score[i] = k.hooks.slope(score[i])(d_logit);
         if (p.d_scale) row_sums.add(k.sum(weights), d_logit, k.hooks.slope(score[i])(score[i]));
       }
+      if (!p.d_query) return;
       links.point(k.key, 0, rows);
       k.add_slopes(k.query.row(token, 0), rows, links.count, score, d_score, sums);
     });
-    M::flush(Features<T>(p, p.d_query, k.entry, Side::kQueries, p.dim).row(token, 0), k.hooks.scale,
-             sums, p.dim);
+    const Features<T> d_query(p, p.d_query, k.entry, Side::kQueries, p.dim);
+    if (p.d_query) M::flush(d_query.row(token, 0), k.hooks.scale, sums, p.dim);
 
-    CornerTerms<Real>::template save<Math>(p, k.entry, token, softmaxes.row_max, softmaxes.factor,
-                                           delta);
+    if (p.row_terms)
+      CornerTerms<Real>::template save<Math>(p, k.entry, token, softmaxes.row_max, softmaxes.factor,
+                                             delta);
     match.cells.at<int>(k.entry)[token] = row.cell();
     row.spot.write_gradient(delta, match.d_centers.at<Real>(k.entry) + 2 * int64_t{token});
     save_sums<Real>(p, k.entry, token, 0, row_sums);

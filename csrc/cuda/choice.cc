@@ -108,13 +108,6 @@ Choice choose(const AttentionTask& task, const std::function<std::optional<doubl
   return {Family::kGather};
 }
 
-// Every block of the counting sort reads its whole table, so it pays only while that needs few.
-Choice choose(const Transposition& t) {
-  const int64_t blocks = ceil_div<int64_t>(t.buckets(), kCountingBlockKeys);
-  const bool is_small = t.pairs <= (1 << 17) && (blocks <= 12 || blocks * t.tables <= 128);
-  return {is_small ? Family::kCountingSort : Family::kRadixSort};
-}
-
 Choice choose(const Search& s, int multiprocessors) {
   if (s.filters) return {Family::kTensorFilter};
   if (!s.use_tree() || s.task != Search::Task::kNeighbors) return s.method;

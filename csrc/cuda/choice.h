@@ -13,7 +13,6 @@ namespace jaxknn::gpu {
 inline constexpr int kSm90MaxDim = 256;
 inline constexpr int kSm90MaxDimForTwoSums = 128;  // wider rows leave registers for one
 inline constexpr int kShortScoreBytes = 48;
-inline constexpr int kCountingBlockKeys = 704;
 inline constexpr int kMostBytesIn8ByteChunks = 64;
 
 // The gathers have a layout for short 16-bit rows of a multiple of 8 bytes.
@@ -59,7 +58,6 @@ inline const char* against_table_sm80(const AttentionTask& task) {
 
 // `sm90_cost` is `Sm90::cost`. It is asked only about a call that those kernels could take.
 Choice choose(const AttentionTask& task, const std::function<std::optional<double>()>& sm90_cost);
-Choice choose(const Transposition& transposition);
 Choice choose(const Search& search, int multiprocessors);
 
 }  // namespace jaxknn::gpu

@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "cuda/device/sort.h"
+#include "cuda/transpose/plan.h"
 
 namespace jaxknn {
 namespace {
@@ -145,7 +145,8 @@ Transposition decode_transposition(const Reader& in, Arena& arena, bool on_gpu) 
   require(t.keys >= 0 && (t.tables == 1 || !in.is_shared("indices")), "indices",
           "do not fit their orders");
   in.expect("pairs", t.pairs);
-  if (on_gpu) t.workspace = arena.bytes(gpu::Sort::workspace_bytes(int64_t{t.tables} * t.pairs));
+  if (on_gpu)
+    t.workspace = arena.bytes(gpu::SortPlan(t.pairs, t.keys).workspace_bytes(t.tables, t.pairs));
   return t;
 }
 

@@ -1,6 +1,6 @@
 #include <sstream>
 
-#include "cuda/device/sort.h"
+#include "cuda/transpose/plan.h"
 #include "ffi/decode.h"
 
 namespace jaxknn {
@@ -21,6 +21,7 @@ Match decode_geometry(const std::string& text, Problem& p) {
     const int extent = a == 0 ? m.rows : columns;
     require(extent <= 1 << 24 && in_range(m.radius[a], larger(extent, 0) / 2), "the window",
             "does not fit its image");
+    m.lowest[a] = m.radius[a], m.highest[a] = extent - 1 - m.radius[a];
   }
   require(int64_t{m.rows} * columns == p.keys, "the image", "differs from the arrays'");
   p.metric = metrics.at(metric);
@@ -45,19 +46,25 @@ MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
   p.make_heads_tokens();
 
   const auto integers = [&](int64_t count) { return arena.array(p.batch, count, sizeof(int)); };
-  if (pass == Pass::kBackward) {
-    p.row_terms = arena.array(p.batch, p.queries, 2 * kCorners * size_of(real_of(p.dtype)));
-    p.lse_lo = arena.array(p.batch, p.queries, kCorners * size_of(real_of(p.dtype)));
-    m.cells = integers(p.queries);
-  }
+  if (pass == Pass::kBackward) m.cells = integers(p.queries);
   if (!in.has("d_key")) return {pass, p, m};
   m.cell_order = integers(p.queries), m.sorted_cells = integers(p.queries);
   m.pair_offsets = integers(p.keys + int64_t{1}), m.cell_offsets = integers(p.keys + int64_t{1});
   // First for the sort, and then for the splits of the keys that many queries see.
   const int64_t rows = int64_t{p.batch.size} * p.queries;
   if (on_gpu)
-    p.workspace =
-        arena.bytes(larger(gpu::Sort::workspace_bytes(rows), rows * p.dim * size_of(p.dtype) / 2));
+    p.workspace = arena.bytes(
+        larger(gpu::SortPlan(p.queries, p.keys).workspace_bytes(p.batch.size, p.queries),
+               rows * p.dim * size_of(p.dtype) / 2));
+
+  // The slots' terms may take twice the queries' bytes, and always fit for a radius of 1.
+  const int real_bytes = size_of(real_of(p.dtype));
+  const int64_t term_bytes = int64_t{2} * real_bytes * m.slots;
+  if (on_gpu && (m.slots <= 16 || term_bytes <= int64_t{2} * p.dim * size_of(p.dtype)))
+    p.slot_terms = {arena.bytes_if_free(rows * term_bytes).data, p.queries * term_bytes};
+  if (p.slot_terms) return {pass, p, m};
+  p.row_terms = arena.array(p.batch, p.queries, 2 * kCorners * real_bytes);
+  p.lse_lo = arena.array(p.batch, p.queries, kCorners * real_bytes);
   return {pass, p, m};
 }
 

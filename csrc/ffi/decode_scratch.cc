@@ -16,6 +16,17 @@ void take_gather_scratch(Problem& p, int64_t pairs, bool has_long_rows, Arena& a
   if (has_long_rows) p.workspace = arena.bytes(smaller<int64_t>(p.batch.size * pairs, 1 << 19) * 8);
 }
 
+// Those of cuda/gather/slot_terms.cuh. With the rows' own terms, they stay within three times the
+// query's size.
+bool suits_slot_terms(const AttentionTask& task, int64_t pairs) {
+  const Problem& p = task.problem;
+  const bool is_listed =
+      std::holds_alternative<Table>(task.geometry) || std::holds_alternative<Edges>(task.geometry);
+  return is_listed && p.dtype == DType::kBFloat16 && p.heads == p.key_heads &&
+         !p.mods.score.applies && !p.has_pair_terms() && !p.has_columns() &&
+         4 * pairs <= int64_t{p.queries} * (6 * p.dim - 24);
+}
+
 }  // namespace
 
 void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena& arena,
@@ -37,6 +48,10 @@ void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena&
   if (p.d_position_bias) p.workspace = arena.bytes(BiasParts::bytes(p, in.count("offsets")));
   if (on_gpu && (has_edges || std::holds_alternative<Table>(task.geometry)))
     take_gather_scratch(p, pairs, in.has("d_key") || is_to_keys(pass) || has_edges, arena);
+  if (on_gpu && !may_tile && in.has("d_key") && suits_slot_terms(task, pairs)) {
+    const int bytes = p.heads * sizeof(uint32_t);
+    p.slot_terms = {arena.bytes_if_free(p.batch.size * pairs * bytes).data, pairs * bytes, bytes};
+  }
   if (has_lists) {
     // With less room than the rule gives, as under symbolic shapes, chunks are smaller.
     for (task.most_partials = gpu::kMostPartials; task.most_partials > 0; task.most_partials /= 2) {

@@ -113,7 +113,7 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
   const std::string gather = "4 queries slots indices + 4 pairs senders";
   const std::string tree = "300 points + 8 points axes + 600 axes + 16384";
   return std::map<std::string, OperationSpec>{
-      {"transpose", {"indices", "key_offsets key_order", "13 queries slots"}},
+      {"transpose", {"indices", "key_offsets key_order", "16 queries slots"}},
       {"attention_forward", {fused + by_query, "output logsumexp lse_lo? output_columns?", gather}},
       {"attention_backward",
        {fused +
@@ -133,8 +133,8 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
       {"pick_to_keys", {"query winners" + by_key, "key", gather}},
       {"match_forward", {match, "output weights?", "0"}},
       {"match_backward",
-       {match + " d_output d_weights?", "d_query d_centers d_key? d_value? d_scale?",
-        "122 queries heads + 8 queries heads dim + 8 keys key_heads + 8"}},
+       {match + " d_output d_weights?", "d_query? d_centers d_key? d_value? d_scale?",
+        "128 queries heads + 8 queries heads dim + 8 keys key_heads + 8"}},
       {"neighbors",
        {"points segment_ids? queries? query_segment_ids? box? radius? last_points?",
         "distances neighbors counts?", tree + " + 112 queries + 8 queries axes"}},

@@ -3,7 +3,7 @@
 // So a token here is a (query, head) or a (pixel, key head), numbered as in memory, and the problem
 // has one head. A query's cell is its window's top left corner, numbered by (key head, row,
 // column). With the queries sorted by cell, those that see a key are one run for each line of the
-// window: nothing is stored for a pair.
+// window: no list of pairs is needed.
 #pragma once
 
 #include "common/problem.h"
@@ -52,6 +52,12 @@ struct alignas(16) CornerTerms {
     return has_lse_lo(offset[0]) || has_lse_lo(offset[1]) || has_lse_lo(offset[2]) ||
            has_lse_lo(offset[3]);
   }
+};
+
+// What it needs to know about each slot instead, where there is room.
+template <class Real>
+struct alignas(2 * sizeof(Real)) SlotTerms {
+  Real weight, step;  // the factors of the output's cotangent, and of the score's slope
 };
 
 // Where a query's window lies.
@@ -107,7 +113,8 @@ struct Match {
   int rows, pixels;
   Divisor columns;
   int radius[2];
-  int height, slots;  // of the window
+  float lowest[2], highest[2];  // of a center, which are exact
+  int height, slots;            // of the window
   Divisor width;
   Divisor heads, key_heads, group;
   int pairs;
@@ -118,10 +125,8 @@ struct Match {
 
   // Bit c is set if corner c has the slot.
   JAXKNN_PORTABLE int corners_of(int slot) const {
-    const int column = width.divide(slot);
-    return corners_at(slot, column);
-  }
-  JAXKNN_PORTABLE int corners_at(int line, int column) const {
+    int line = slot;
+    const int column = width.divide(line);
     return ((line < height - 1 ? 0b0011 : 0) | (line > 0 ? 0b1100 : 0)) &
            ((column < width.value() - 1 ? 0b0101 : 0) | (column > 0 ? 0b1010 : 0));
   }
@@ -132,11 +137,11 @@ struct Match {
     Spot<Real> found = {};
     JAXKNN_UNROLL
     for (int a = 0; a < 2; ++a) {
-      const int extent = a == 0 ? rows : columns.value(), last = extent - 1 - radius[a];
-      const Real x = center[a] < radius[a] ? radius[a] : center[a] > last ? last : center[a];
-      const int floor = x == x ? smaller(static_cast<int>(x), last - 1) : radius[a];
-      found.pixel = found.pixel * extent + floor - radius[a];
-      found.t[a] = x - floor, found.moves[a] = x == center[a];
+      const Real low = lowest[a], high = highest[a], given = center[a];
+      const Real inside = given > low ? smaller(given, high) : low;
+      const int floor = static_cast<int>(smaller(inside, high - 1));
+      found.pixel = found.pixel * columns.value() + floor - radius[a];
+      found.t[a] = (given == given ? inside : given) - floor, found.moves[a] = inside == given;
     }
     return found;
   }
@@ -168,6 +173,7 @@ struct Match {
   struct QueriesOfKey {
     struct Stored {
       int query, cell;
+      int slot_at_0;  // the key's slot in a window whose cell were 0
     };
 
     const Match* match;
@@ -186,13 +192,12 @@ struct Match {
         const Range next = run(++line);
         shift = next.begin - end, end += next.size;
       }
-      return {order[position + shift], cells[position + shift]};
+      return {order[position + shift], cells[position + shift],
+              own_cell - line * (match->columns.value() - match->width.value())};
     }
 
     JAXKNN_PORTABLE Link link(const Stored& stored, int) const {
-      int lines = own_cell - stored.cell;
-      const int column = match->columns.divide(lines);
-      return {stored.query, lines * match->width.value() + column};
+      return {stored.query, stored.slot_at_0 - stored.cell};
     }
   };
 
@@ -265,7 +270,7 @@ JAXKNN_PORTABLE int reordered_token(const MatchIn<Real>& match, Side side, int i
 }
 
 // In `problem`, `pairs` holds the weights or their cotangent, if any, by the true queries and
-// heads, and `row_terms` holds CornerTerms. Without `d_key`, there is no pass by key.
+// heads, and `row_terms` holds CornerTerms, if any. Without `d_key`, there is no pass by key.
 struct MatchTask {
   Pass pass;
   Problem problem;

@@ -66,7 +66,7 @@ def _forward(pattern: Pattern, x: Arrays) -> Arrays:
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
     summed = shared_keys.axes_of(x, x["key"], x["value"])
     gradients = _BACKWARD(
-        pattern, x, wanted=vjp.wanted_gradients(perturbed, "scale"), summed=summed
+        pattern, x, wanted=vjp.wanted_gradients(perturbed, "scale", "query"), summed=summed
     )
     return vjp.input_cotangents(gradients, x, perturbed)
 

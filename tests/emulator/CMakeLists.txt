@@ -11,7 +11,7 @@ set_source_files_properties("${CUDA_FOLDER}/backend.cc" PROPERTIES COMPILE_DEFIN
                             "${KERNEL_FILES}")
 list(FILTER KERNELS EXCLUDE REGEX "/cuda/device/")
 file(GLOB DECODERS CONFIGURE_DEPENDS "${CSRC}/ffi/decode*.cc" "${CSRC}/ffi/reader.cc")
-set(CHECKED ${KERNELS} ${DECODERS} main.cc sort.cc planted.cu)
+set(CHECKED ${KERNELS} ${DECODERS} main.cc planted.cu)
 
 add_executable(emulator fibers.cc hopper.cc ${CHECKED})
 # The headers in include/ hide those of the same name in csrc/.

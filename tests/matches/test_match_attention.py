@@ -79,6 +79,7 @@ def test_every_metric_and_dtype(kernels, dtype, metric):
         ((0, 3), "l2", {"dim": 1}),
         (1, "l1", {"dim": 40, "dtype": "bfloat16", "queries": (6, 9), "batch": (2,)}),
         (1, "l2", {"dim": 96, "value_dim": 72, "dtype": "bfloat16", "queries": (9, 2)}),
+        (2, "dot", {"dim": 48, "dtype": "float16", "queries": (5,)}),
         (2, "l1", {"dim": 80, "dtype": "float16", "center_heads": 1}),
         (1, "l1", {"dim": 72, "value_dim": 96, "queries": (5,)}),
         (1, "l2", {"dim": 128, "queries": ()}),
@@ -147,6 +148,19 @@ def test_a_sub_window_far_below_another(backend, gap):
     _, weights = backend.run(attend_match(1), inputs)
     assert_close(weights[[0, 15], 0], np.array([1 / 4, 1 / 36]))
     assert_close(weights.sum(), 1)
+
+
+@pytest.mark.parametrize("radius", [1, 2])
+def test_steep_logits_in_one_query_leave_the_bits_of_the_others(kernels, radius):
+    inputs = match_problem()
+    (output, weights), gradients = agrees(kernels, inputs, radius, "dot")
+    inputs["query"][3] *= 40
+    (steep_output, steep_weights), steep = agrees(kernels, inputs, radius, "dot")
+    others = np.arange(23) != 3
+    assert_same_bits(
+        [x[others] for x in (steep_output, steep_weights, steep["query"], steep["centers"])],
+        [x[others] for x in (output, weights, gradients["query"], gradients["centers"])],
+    )
 
 
 def test_centers_on_and_past_the_border(backend):

@@ -186,6 +186,7 @@ ROUTES = {
     "cuda-table": Route(table(90, 20), CUDA, "gather", 32),
     "cuda-wide_table": Route(table(30, 9), CUDA, "gather", 528),
     "cuda-edges": Route(edges(190, 150), CUDA, "gather", 24),
+    "cuda-edges_with_terms": Route(edges(190, 150), CUDA, "gather", 80),
     "cuda-tiled": Route(table(90, 20, tiled=True), CUDA, "table_sm80", 32),
     "cuda-blocks": Route(blocks(90, (20, 40), 2), CUDA, "table_sm80", 64),
     "cuda-split_blocks": Route(blocks(50, (8, 16), 17), CUDA, "table_sm80", 16),

@@ -32,6 +32,8 @@ SHAPES = {
     "dim_20_in_half_chunks": {"dim": 20, "value_dim": 28, "heads": 3, "bias": True},
     "dim_24_idle_lanes": {"dim": 24, "heads": 3},
     "dim_32": {"dim": 32, "heads": 4, "slots": 16, "queries": 70, "bias": True},
+    "dim_40_in_three_half_chunks": {"dim": 40, "value_dim": 48, "bias": True},
+    "dim_80_in_five_half_chunks": {"dim": 80, "value_dim": 72, "bias": True},
     "dim_64_one_key_head": {"dim": 64, "heads": 4, "key_heads": 1},
     "wider_values": {"dim": 16, "value_dim": 96, "bias": (1, 6, 2)},
     "narrower_values": {"dim": 128, "value_dim": 8},
@@ -72,12 +74,20 @@ def test_every_implementation(fused_backend, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("dim", [16, 20, 32, 64, 72, 136, 256])
+@pytest.mark.parametrize("dim", [16, 20, 32, 48, 64, 72, 96, 136, 256])
 @pytest.mark.cuda
 def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dim, dtype):
     inputs, indices = table_problem(dtype, heads=3, dim=dim)
     del inputs["scale"]
     assert_close(CUDA.run(BOTH, inputs, indices), oracle(BOTH, inputs, indices), dtype)
+
+
+@pytest.mark.parametrize(("dim", "bias"), [(32, False), (32, True), (48, False), (80, False)])
+@pytest.mark.cuda
+def test_more_slots_than_can_leave_their_terms_to_the_pass_by_key(dim, bias):
+    inputs, indices = table_problem("bfloat16", queries=5, dim=dim, slots=2 * dim, bias=bias)
+    del inputs["scale"]
+    assert_close(CUDA.run(BOTH, inputs, indices), oracle(BOTH, inputs, indices), "bfloat16")
 
 
 def test_reference_against_a_loop():

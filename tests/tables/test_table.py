@@ -24,16 +24,29 @@ import jaxknn
         ((5, 3), 0),
         ((0, 5, 3), 4),
         ((300, 7), 2),
-        ((3, 2, 100, 9), 1500),  # several blocks of the counting sort for each table
+        ((3, 2, 100, 9), 1500),
         ((2, 0, 3), 100_000),
-        ((50, 4), 100_000),  # the radix sort, with far more keys than slots
-        ((2, 15_000, 10), 200),  # the radix sort, in an even number of passes
+        ((50, 4), 100_000),  # the GPU's sort has two levels
+        ((2, 900, 10), 2559),  # the most digits of one level
+        ((900, 10), 2560),
+        ((2, 15_000, 10), 200),
         ((20_000, 8), 70_000),  # several CPU threads on one table
     ],
     ids=str,
 )
 def test_order_is_the_stable_sort_by_key(kernels, shape, keys):
-    indices = random_indices(shape, keys)
+    assert_sorts(kernels, random_indices(shape, keys), keys)
+
+
+@pytest.mark.parametrize(("slots", "keys"), [(8192, 4096), (300_000, 9000), (40_000, 2560 << 10)])
+def test_hubs_and_padding_keep_their_order(kernels, slots, keys):
+    rng = np.random.default_rng(0)
+    kinds = rng.integers(0, keys, slots), rng.integers(1020, 1030, slots), keys - 1, -1
+    assert_sorts(kernels, np.choose(rng.integers(0, 4, slots), kinds).reshape(-1, 4), keys)
+
+
+def assert_sorts(kernels, indices, keys):
+    shape = indices.shape
     table = kernels.run(lambda x, implementation: jaxknn.Table(x, keys), indices)
     _, offsets, order, _ = jax.tree.leaves(table)
     for entry in np.ndindex(shape[:-2]):

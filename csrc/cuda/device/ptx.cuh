@@ -38,8 +38,16 @@ JAXKNN_DEVICE bool warp_any(bool value) { return __any_sync(kAllLanes, value); }
 
 JAXKNN_DEVICE uint32_t warp_ballot(bool value) { return __ballot_sync(kAllLanes, value); }
 
-// The lanes that hold the same value as this one.
-JAXKNN_DEVICE uint32_t warp_match(int value) { return __match_any_sync(kAllLanes, value); }
+// Those of `lanes` whose `bit` is 0 if this lane's is, and else those whose is not.
+JAXKNN_DEVICE uint32_t agreeing_lanes(uint32_t lanes, int bit) {
+  uint32_t same;
+  asm volatile(
+      "{.reg .pred set; setp.ne.s32 set, %1, 0; vote.sync.ballot.b32 %0, set, -1;"
+      " @!set not.b32 %0, %0;}"
+      : "=r"(same)
+      : "r"(bit));
+  return lanes & same;
+}
 
 JAXKNN_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 JAXKNN_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
@@ -259,13 +267,29 @@ JAXKNN_DEFINE_PACKED(packed_max, Float16, "max.NaN.f16x2")
 #undef JAXKNN_DEFINE_PACKED
 
 // For each half of two words, adds `step` times the sign of a - b to its sum.
+#define JAXKNN_ADD_SIGNS(type)                                                        \
+  asm("{.reg .pred p, q;"                                                             \
+      " setp.gt." type                                                                \
+      " p|q, %3, %4; @p add.f32 %0, %0, %2; @q add.f32 %1, %1, %2;"                   \
+      " setp.lt." type " p|q, %3, %4; @p sub.f32 %0, %0, %2; @q sub.f32 %1, %1, %2;}" \
+      : "+f"(low), "+f"(high)                                                         \
+      : "f"(step), "r"(a), "r"(b))
 JAXKNN_DEVICE void add_signs(Float16, float& low, float& high, float step, uint32_t a, uint32_t b) {
-  asm("{.reg .pred p, q;"
-      " setp.gt.f16x2 p|q, %3, %4; @p add.f32 %0, %0, %2; @q add.f32 %1, %1, %2;"
-      " setp.lt.f16x2 p|q, %3, %4; @p sub.f32 %0, %0, %2; @q sub.f32 %1, %1, %2;}"
-      : "+f"(low), "+f"(high)
-      : "f"(step), "r"(a), "r"(b));
+  JAXKNN_ADD_SIGNS("f16x2");
 }
+JAXKNN_DEVICE void add_signs(BFloat16 type, float& low, float& high, float step, uint32_t a,
+                             uint32_t b) {
+#if __CUDA_ARCH__ >= 900
+  JAXKNN_ADD_SIGNS("bf16x2");
+#else
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (unpack(type, a, half) > unpack(type, b, half)) (half ? high : low) += step;
+    if (unpack(type, a, half) < unpack(type, b, half)) (half ? high : low) -= step;
+  }
+#endif
+}
+#undef JAXKNN_ADD_SIGNS
 
 // c += a b on the tensor cores, for a 16x16 `a` and a 16x8 `b`, in the fragments of mma.m16n8k16.
 #define JAXKNN_DEFINE_MMA(T, ptx_type)                                                         \

@@ -19,6 +19,7 @@
 
 #include "cuda/gather/column_terms.cuh"
 #include "cuda/gather/pair_terms.cuh"
+#include "cuda/gather/slot_terms.cuh"
 
 namespace jaxknn::gpu {
 
@@ -32,7 +33,8 @@ template <class L>
 struct Forward {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
-  static constexpr int kLeanRegisters = kStaysPacked<L> && L::kMaxLanes == 4 ? 72 : 80;
+  static constexpr int kLeanRegisters =
+      kStaysPacked<L> && L::kMaxLanes == 4 && L::kOption != Options::kBias ? 72 : 80;
   // Logits may pass the maximum by this much before it moves, so that rescaling is rare.
   static constexpr Real kSlack = 5;
 
@@ -123,7 +125,8 @@ struct BackwardByQuery {
   using Real = typename L::Real;
   static constexpr Side kSide = Side::kQueries;
   static constexpr bool kCorrects = kCorrectsDelta<typename L::Element>;
-  static constexpr int kLeanRegisters = kCorrects && L::kMaxLanes > 4 ? 128 : 96;
+  static constexpr int kLeanRegisters =
+      kCorrects && (L::kMaxLanes > 4 || L::kOption == Options::kBias) ? 128 : 96;
 
   static RowSums results(const Problem& p) {
     const FeatureColumns& more = p.key_columns;
@@ -164,6 +167,7 @@ struct BackwardByQuery {
 
       typename decltype(pairs)::Sums d_query, mean_key;
       LogitSums<Real> sums;
+      const SlotWords<L> words(at, job, token);
       const auto read = [&](const Link& link) { return biases.fetch(link); };
       links.template for_each<L>(read, [&](Link link, Real fetched) {
         const Real bias = biases.number(fetched, link, kMinusInfinity<Real>);
@@ -178,6 +182,7 @@ struct BackwardByQuery {
         pairs.leave(job, score, d_weight);
         if (link.token >= 0) sums.add(pair.weight, pair.d_logit, pair.sloped_score);
         if (job.writes_pairs()) d_biases.write(link, pair.d_logit);
+        words.write(link, pair.weight, kept != 0, pair.d_score);
       });
 
       const bool has_sums = kCorrects || at.has(p.d_scale);
@@ -198,6 +203,7 @@ struct BackwardByQuery {
       // A long row has no links here, and the merge completes it.
       if (has_sums && links.size > 0)
         complete_excess(p, at.entry, token, at.head, logsumexp, sums.excess);
+      if (kMayLeaveTerms<L> && p.slot_terms) terms.delta = 0;
       if (kCorrects) d_query.take_away(sums.excess, mean_key), terms.delta += sums.excess;
       d_query.scale(hooks.scale);
       d_queries.store(token, d_query), pairs.store(d_query, p.key_columns.d_rows, p.key_columns);

@@ -6,15 +6,24 @@
 
 namespace jaxknn::gpu {
 
-// Calls `body` with a value of the layout. kAnyLength builds only those for rows of any length.
-template <class T, bool kAnyLength = false, class Body>
+// Which of them a kernel is built for.
+enum class Layouts { kAnyLength, kCommon, kAll };
+
+// Calls `body` with a value of the layout.
+template <class T, Layouts kBuilt, class Body>
 void with_layout(const Problem& p, Body body) {
+  constexpr bool kAnyLength = kBuilt == Layouts::kAnyLength;
   const int bytes = larger(p.dim, p.value_dim) * sizeof(T);
   if constexpr (sizeof(T) <= 4) {
     if (p.alignment == 16) {
       if constexpr (!kAnyLength) {
         if (bytes <= 32) return body(Layout<T, 16, 1, 2, 2, 2>{});
         if (bytes <= 64) return body(Layout<T, 16, 1, 4, 4, 4>{});
+        if constexpr (sizeof(T) == 2 && kBuilt == Layouts::kAll) {
+          // With smaller chunks, a quad fits a row that would leave much of two quads idle.
+          if (bytes <= 96) return body(Layout<T, 8, 3, 4, 4, 4>{});
+          if (128 < bytes && bytes <= 160) return body(Layout<T, 8, 5, 4, 4, 4>{});
+        }
         if (bytes <= 128) return body(Layout<T, 16, 1, 8, 8, 4>{});
         // A third chunk halves the lanes, where two would leave a quarter or more of them idle.
         if (bytes <= 192 || (256 < bytes && bytes <= 384) || (512 < bytes && bytes <= 768))

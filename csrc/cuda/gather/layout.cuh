@@ -47,13 +47,14 @@ struct Layout {
 
   // Only the common layouts have a build for plain problems.
   static constexpr bool kHasPlain = kPacked && !kDimSplits && kMinLanes >= 4;
-  // Rows that would fill lanes of 8-byte chunks are multiples of 16 bytes, and get another layout.
-  static constexpr bool kNeverFull = kPacked && kChunkBytes == 8;
+  // Rows that would fill lanes of two 8-byte chunks are multiples of 16 bytes, and get another
+  // layout.
+  static constexpr bool kNeverFull = kPacked && kChunkBytes == 8 && kChunks == 2;
 
   static constexpr bool kIsWide = kLaneBytes > 32;
   // A kernel's limit, given what it takes with 16 bytes in each lane, and with over 32.
   static constexpr int registers(int lean = 128, int wide = 168) {
-    return kIsWide ? wide : kLaneBytes == 32 ? 128 : lean;
+    return kIsWide ? wide : kLaneBytes > 16 ? 128 : lean;
   }
 
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");

@@ -102,28 +102,36 @@ struct Gathered {
   }
 };
 
-// Loads the rows of the links in flight from one or more arrays. Each lane brings its own token.
+// What a load must be kept from: columns past a row's end, or also empty slots.
+enum class Guard { kNothing, kColumns, kAll };
+
+// Loads the rows of the links in flight from one or more arrays.
+template <class L, Guard kGuard, class TokenOf, class... Arrays>
+JAXKNN_DEVICE void load_rows(TokenOf token_of, Arrays&... arrays) {
+#pragma unroll
+  for (int i = 0; i < L::kInFlight; ++i) {
+    const int token = token_of(i);
+    const auto fill = [&](Gathered<L>& into) {
+      into.token[i] = token;
+      into.fragment[i] = kGuard == Guard::kNothing
+                             ? into.rows.load_unguarded(token)
+                             : into.rows.template load<kGuard == Guard::kAll>(token);
+    };
+    (fill(arrays), ...);
+  }
+}
+
+// The same, where each lane brings its own token.
 template <class L, class... Arrays>
 JAXKNN_DEVICE void gather(int own_token, const Lanes& lanes, Arrays&... arrays) {
-  const auto load = [&](auto load_row) {
-#pragma unroll
-    for (int i = 0; i < L::kInFlight; ++i) {
-      const int token = shuffle_within<L::kInFlight>(own_token, i);
-      const auto fill = [&](Gathered<L>& into) {
-        into.token[i] = token;
-        into.fragment[i] = load_row(into.rows, token);
-      };
-      (fill(arrays), ...);
-    }
-  };
+  const auto token_of = [&](int i) { return shuffle_within<L::kInFlight>(own_token, i); };
   // Guarding the loads takes a sixth of the forward pass's instructions.
   if constexpr (L::kNeverFull) {
-    if (warp_all(own_token >= 0))
-      return load([](const Rows<L>& rows, int token) { return rows.template load<false>(token); });
+    if (warp_all(own_token >= 0)) return load_rows<L, Guard::kColumns>(token_of, arrays...);
   } else if (L::kPacked && warp_all(own_token > (lanes.fill_rows ? -1 : INT32_MAX))) {
-    return load([](const Rows<L>& rows, int token) { return rows.load_unguarded(token); });
+    return load_rows<L, Guard::kNothing>(token_of, arrays...);
   }
-  load([](const Rows<L>& rows, int token) { return rows.load(token); });
+  load_rows<L, Guard::kAll>(token_of, arrays...);
 }
 
 }  // namespace jaxknn::gpu

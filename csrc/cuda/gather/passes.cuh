@@ -42,6 +42,10 @@ void launch_fused(Pass pass, const Problem& p, const G& geometry, Stream stream)
   if (pass == Pass::kForward)
     return launch_gather<Forward<L>, L, Forward<General>>(p, geometry, stream);
   launch_gather<BackwardByQuery<L>, L, BackwardByQuery<General>>(p, geometry, stream);
+  if constexpr (kMayLeaveTerms<L>) {
+    if (p.slot_terms)
+      return launch_gather<BackwardFromTerms<General>, General>(p, geometry, stream);
+  }
   if (p.d_key) launch_gather<BackwardByKey<L>, L, BackwardByKey<General>>(p, geometry, stream);
   if constexpr (std::is_same_v<G, Window>) {
     if (p.d_position_bias) launch_offsets<L>(p, geometry, stream);
@@ -67,7 +71,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
         return with_general_layout<T>(
             p, [&](auto layout) { launch_pooling<decltype(layout)>(pass, p, kind, stream); });
       if (!is_fused(pass))
-        return with_layout<T>(
+        return with_layout<T, Layouts::kCommon>(
             p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
     }
     // The tensor cores take most fused passes of the others.
@@ -77,7 +81,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
         return with_terms_layout<T>(
             p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
     }
-    with_layout<T, kAnyLength>(
+    with_layout<T, kAnyLength ? Layouts::kAnyLength : Layouts::kAll>(
         p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
   };
   std::visit(run, task.geometry);

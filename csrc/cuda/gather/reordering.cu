@@ -5,7 +5,7 @@
 #include "cuda/gather/reordering.h"
 
 #include "cuda/device/launch.cuh"
-#include "cuda/device/prefix_sum.cuh"
+#include "cuda/device/warp.cuh"
 
 namespace jaxknn::gpu {
 namespace {

@@ -48,7 +48,8 @@ struct Splits {
   static constexpr int kMinLength = 128;
 
   Divisor length;
-  int count;  // for each batch entry
+  int longest_whole;  // of the rows that are not cut, and at least `length`
+  int count;          // for each batch entry
   int heads;
   int record_size;
   // [batch]: a token whose row is long, if there is one, and else anything. Checking it spares the
@@ -59,13 +60,16 @@ struct Splits {
 
   // The shortest splits whose records fit in the problem's workspace.
   static Splits plan(const Problem& p, const RowSums& sums, int heads, int pairs) {
-    Splits splits{Divisor(INT32_MAX), 0, heads, sums.record_size()};
+    Splits splits{Divisor(INT32_MAX), INT32_MAX, 0, heads, sums.record_size()};
     const int64_t real_bytes = larger(size_of(p.dtype), 4);
     const int64_t bytes = sizeof(SplitLead) + real_bytes * heads * splits.record_size;
     const int64_t room = (p.workspace.bytes / p.batch.size - 8) / bytes;
     if (room < 2 || pairs <= kMinLength) return splits;
     const int64_t length = larger<int64_t>(ceil_div<int64_t>(pairs, room), kMinLength);
     splits.length = Divisor(static_cast<int>(length));
+    // In a large problem, the work on other rows hides a longer one.
+    splits.longest_whole =
+        static_cast<int>(clamp<int64_t>(int64_t{pairs} * heads >> 15, length, INT32_MAX));
     splits.count = static_cast<int>(ceil_div<int64_t>(pairs, length));
     splits.witnesses = reinterpret_cast<int*>(p.workspace.data);
     splits.leads = reinterpret_cast<SplitLead*>(p.workspace.data) + p.batch.size;
@@ -73,7 +77,7 @@ struct Splits {
     return splits;
   }
 
-  JAXKNN_DEVICE bool is_long(int size) const { return size > length.value(); }
+  JAXKNN_DEVICE bool is_long(int size) const { return size > longest_whole; }
 
   template <class G>
   JAXKNN_DEVICE bool any_long(const G& geometry, Side side, const Problem& p, int entry) const {

@@ -174,15 +174,24 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   Lanes lanes = L::lanes(larger(larger(p.dim, p.value_dim), for_columns));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.dim_splits * lanes.count * L::kSize;
   const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
-  TileWishes wishes = {heads, 128, is_one_round ? 1 : sizeof(typename L::Element) == 2 ? 4 : 2};
+  const bool is_light = !kByQuery && std::is_base_of_v<OneBuild, Kernel>;    // it waits more for L2
+  TileWishes wishes = {heads, 128,
+                       is_one_round                                    ? 1
+                       : sizeof(typename L::Element) == 2 && !is_light ? 4
+                                                                       : 2};
   // Wide tokens would leave a block too few of them to share rows.
   const int row_bytes = larger(p.dim, p.value_dim) * size_of(p.dtype);
   const int threads = L::kIsWide ? 128 : Tiles::kMaxThreads;  // so that several blocks fit
   if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), threads, 4};
+  // So would many short rows in a forward pass, which waits the most for L2.
+  if (const int few = 256 / row_bytes;
+      sums.numbers == RowSums::Numbers::kSoftmax && few >= 4 && heads > 2 * few && heads % few == 0)
+    wishes.heads = few;
   if constexpr (L::kTerms != TermKind::kNone) {
     // These take so many registers that large blocks wait for their last warp. Rounds pay for short
     // rows, and spread long ones over more of L2.
-    const int64_t rounds = int64_t{32} * tokens / larger(geometry.pairs, 1);
+    const int64_t rounds =
+        int64_t{L::kTerms == TermKind::kRows ? 16 : 32} * tokens / larger(geometry.pairs, 1);
     wishes = {clamp(128 / lanes.count, 1, heads), 128,
               static_cast<int>(clamp<int64_t>(rounds, 1, 16))};
   }

@@ -33,33 +33,39 @@ JAXKNN_DEVICE typename L::Real score_of(Metric metric, const OwnRow<L>& own,
   return -dot<L, AbsoluteDifference>(own, others, lanes);
 }
 
-// Adds the scores' gradients in the own row. Each lane brings its own link's score and cotangent.
+// A score's gradient is this *step* times the differences' signs, the differences, or the other
+// row.
+template <class Real>
+JAXKNN_DEVICE Real step_of(Metric metric, Real score, Real d_score) {
+  if (metric != Metric::kL2) return d_score;
+  return score == 0 ? 0 : d_score / -score;
+}
+
+// Adds the scores' gradients in the own row. Each lane brings its own link's step.
 template <class L, class Real>
 JAXKNN_DEVICE void add_slopes(Metric metric, const OwnRow<L>& own, const Gathered<L>& others,
-                              Real score, Real d_score, Sum<L>& sum) {
-  const auto add = [&](Real own_factor, auto add_term) {
+                              Real step, Sum<L>& sum) {
+  const auto add = [&](auto add_term) {
 #pragma unroll
     for (int link = 0; link < L::kInFlight; ++link) {
-      const Real factor = shuffle_within<L::kInFlight>(own_factor, link);
+      const Real factor = shuffle_within<L::kInFlight>(step, link);
 #pragma unroll
       for (int i = 0; i < L::kSize; ++i) {
         add_term(sum.element[i], factor, own.fragment[i], others.fragment[link][i]);
       }
     }
   };
-  if constexpr (L::kPacked && std::is_same_v<typename L::Element, Float16>) {
-    if (metric == Metric::kL1) return add_packed_signs(own.fragment, others, d_score, sum);
-  }
-  if (metric == Metric::kL1) {
-    add(d_score, [](Real& total, Real factor, Real mine, Real other) {
+  if (metric == Metric::kDot) {
+    others.add_to(sum, step);
+  } else if (metric == Metric::kL2) {
+    add([](Real& total, Real factor, Real mine, Real other) { total += factor * (other - mine); });
+  } else if constexpr (L::kPacked && sizeof(typename L::Element) == 2) {
+    add_packed_signs(own.fragment, others, step, sum);
+  } else {
+    add([](Real& total, Real factor, Real mine, Real other) {
       if (other > mine) total += factor;
       if (other < mine) total -= factor;
     });
-  } else if (metric == Metric::kL2) {
-    add(score == 0 ? 0 : d_score / -score,
-        [](Real& total, Real factor, Real mine, Real other) { total += factor * (other - mine); });
-  } else {
-    others.add_to(sum, d_score);
   }
 }
 

@@ -26,7 +26,7 @@ JAXKNN_DEVICE float packed_l1(const Fragment<L>& own, const Gathered<L>& others,
   });
 }
 
-// The gradient of that in the own row. Only float16 has packed comparisons on every device.
+// The gradient of that in the own row.
 template <class L>
 JAXKNN_DEVICE void add_packed_signs(const Fragment<L>& own, const Gathered<L>& others,
                                     float d_score, Sum<L>& sum) {
@@ -35,7 +35,7 @@ JAXKNN_DEVICE void add_packed_signs(const Fragment<L>& own, const Gathered<L>& o
     const float step = shuffle_within<L::kInFlight>(d_score, link);
 #pragma unroll
     for (int i = 0; i < L::kSize / 2; ++i) {
-      add_signs(Float16{}, sum.element[2 * i], sum.element[2 * i + 1], step,
+      add_signs(typename L::Element{}, sum.element[2 * i], sum.element[2 * i + 1], step,
                 others.fragment[link].word(i), own.word(i));
     }
   }

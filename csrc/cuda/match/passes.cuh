@@ -3,7 +3,8 @@
 
 #include "cuda/gather/choice.cuh"
 #include "cuda/gather/tiles.cuh"
-#include "cuda/match/attention.cuh"
+#include "cuda/match/by_key.cuh"
+#include "cuda/match/by_query.cuh"
 
 namespace jaxknn::gpu {
 
@@ -11,7 +12,7 @@ template <class T>
 void run_match(const MatchTask& task, Stream stream) {
   const Problem& p = task.problem;
   const MatchIn<RealOf<T>> match = {task.match};
-  with_layout<T>(p, [&](auto layout) {
+  with_layout<T, Layouts::kAll>(p, [&](auto layout) {
     using L = decltype(layout);
     if (task.pass == Pass::kForward) {
       using Kernel = MatchForward<L>;
@@ -21,7 +22,8 @@ void run_match(const MatchTask& task, Stream stream) {
     launch_gather<Kernel, L>(p, match, stream, Kernel::Kept::bytes(match.slots));
     if (!p.d_key) return;
     sort_cells(p, match, stream);
-    launch_gather<MatchBackwardByKey<L>, L>(p, match, stream);
+    if (p.slot_terms) return launch_gather<MatchBackwardByKey<L, false>, L>(p, match, stream);
+    launch_gather<MatchBackwardByKey<L, true>, L>(p, match, stream);
   });
 }
 

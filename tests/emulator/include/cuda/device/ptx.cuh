@@ -63,11 +63,9 @@ inline int warp_sum(int value) {
 inline bool warp_all(bool value) { return warp_sum(value) == 32; }
 inline bool warp_any(bool value) { return warp_sum(value) > 0; }
 
-inline uint32_t warp_match(int value) {
-  const auto values = from_all_lanes("match", value);
-  uint32_t lanes = 0;
-  for (int lane = 0; lane < 32; ++lane) lanes |= uint32_t{values[lane] == value} << lane;
-  return lanes;
+inline uint32_t agreeing_lanes(uint32_t lanes, int bit) {
+  const uint32_t set = warp_ballot(bit != 0);
+  return lanes & (bit != 0 ? set : ~set);
 }
 
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
@@ -251,9 +249,10 @@ uint32_t packed_max(T, uint32_t a, uint32_t b) {
   return choose_halves<T>(a, b, std::greater<float>());
 }
 
-inline void add_signs(Float16, float& low, float& high, float step, uint32_t a, uint32_t b) {
+template <class T>
+void add_signs(T, float& low, float& high, float step, uint32_t a, uint32_t b) {
   for (int half = 0; half < 2; ++half) {
-    const float x = unpack(Float16{}, a, half), y = unpack(Float16{}, b, half);
+    const float x = unpack(T{}, a, half), y = unpack(T{}, b, half);
     (half ? high : low) += x > y ? step : x < y ? -step : 0;
   }
 }
