@@ -12,20 +12,20 @@ JAXKNN_PORTABLE int highest_difference(Real a, Real b) {
   using Bits = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
   constexpr int kBits = 8 * sizeof(Real), kMantissa = sizeof(Real) == 8 ? 52 : 23;
   const Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
-  if (x == y) return -1;
 #ifdef __CUDA_ARCH__
   const int top = sizeof(Real) == 8 ? 63 - __clzll(x ^ y) : 31 - __clz(x ^ y);
 #else
-  const int top = 63 - __builtin_clzll(x ^ y);
+  const int top = 63 - __builtin_clzll((x ^ y) | 1);
 #endif
-  if (top == kBits - 1) return INT32_MAX;
   const int exponent = static_cast<int>(larger<Bits>(x << 1, y << 1) >> (kMantissa + 1));
-  return larger(exponent, 1) + smaller(top, kMantissa);
+  const int place = larger(exponent, 1) + smaller(top, kMantissa);
+  // Neighbors in a sort take these ways at random, so there is no branch.
+  return top == kBits - 1 ? INT32_MAX : place | -(x == y);
 }
 
 // A point while it is being sorted. Axes past its own are 0.
 template <class Real, int kDim>
-struct Record {
+struct alignas(8) Record {
   Real coordinates[kDim];
   int cloud;
   uint32_t segment;
@@ -43,18 +43,19 @@ struct Record {
   }
 
   JAXKNN_PORTABLE bool operator<(const Record& other) const {
-    if (cloud != other.cloud) return cloud < other.cloud;
-    if (segment != other.segment) return segment < other.segment;
     int highest = -1;
     bool less = index < other.index;
     JAXKNN_UNROLL
     for (int axis = 0; axis < kDim; ++axis) {
       const int place = highest_difference(coordinates[axis], other.coordinates[axis]);
-      less = place > highest ? coordinates[axis] < other.coordinates[axis] : less;
+      const bool decides = place > highest;
+      less = (decides & (coordinates[axis] < other.coordinates[axis])) | (!decides & less);
       highest = larger(highest, place);
     }
-    return less;
+    return (group() < other.group()) | ((group() == other.group()) & less);
   }
+
+  JAXKNN_PORTABLE uint64_t group() const { return static_cast<uint64_t>(cloud) << 32 | segment; }
 };
 
 }  // namespace jaxknn

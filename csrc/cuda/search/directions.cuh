@@ -72,9 +72,8 @@ struct RoundRows {
       for (int i = 0; i < 8; ++i)
         rounded.at[i] =
             narrow<Float16>(static_cast<float>(has_direction ? factor * centered.at[i] : 0));
-      *reinterpret_cast<Eight<Float16>*>(side.directions + at * f.depth + first) = rounded;
-      if (first < f.exact_width)
-        *reinterpret_cast<Eight<Real>*>(side.exact + at * f.exact_width + first) = exact;
+      rounded.store(side.directions + at * f.depth + first);
+      if (first < f.exact_width) exact.store(side.exact + at * f.exact_width + first);
     }
 
     const float n = is_tame ? length : 0;
@@ -110,6 +109,16 @@ struct RoundRows {
   template <class T>
   struct alignas(16) Eight {
     T at[8];
+
+    // Without `kept`, the compiler stores each element on its own.
+    JAXKNN_DEVICE void store(T* first) const {
+      JAXKNN_UNROLL
+      for (int i = 0; i < 8; i += 16 / sizeof(T)) {
+        Words words;
+        __builtin_memcpy(&words, at + i, 16);
+        store_words(kept(first) + i, words);
+      }
+    }
   };
 };
 

@@ -65,11 +65,16 @@ struct MergeSort {
     int left = first_where(larger(begin, sum - end), smaller(middle, first),
                            [&](int at) { return precedes(sum - 1 - at, at); });
     int right = sum - left;
+    // Past the end of its run, an item is read and never taken.
+    const auto item_at = [&](int at) { return Item(items[number(smaller(at, end - 1))]); };
+    Item of_left = item_at(left), of_right = item_at(right);
 #pragma unroll 1
     for (int place = first; place < smaller(first + kOwn, end); ++place) {
-      const bool from_left = right == end || (left < middle && precedes(left, right));
+      const bool from_left = right == end || (left < middle && of_left < of_right);
       order[place] = number(from_left ? left : right);
       left += from_left, right += !from_left;
+      const Item next = item_at(from_left ? left : right);
+      of_left = from_left ? next : of_left, of_right = from_left ? of_right : next;
     }
   }
 };
@@ -103,17 +108,6 @@ __global__ void __launch_bounds__(MergeSort<Item>::kThreads)
   }
   sync_block();
   Sort::store(to + tile.start + tile.first, memory.items, memory.order[turn], tile.count);
-}
-
-// The same as `first_where`, with a guess from each lane.
-template <class Holds>
-JAXKNN_DEVICE int warp_first_where(int low, int high, Holds holds) {
-  while (low < high) {
-    const int step = ceil_div(high - low, kWarpSize), guess = low + (lane_index() + 1) * step - 1;
-    low = smaller(low + step * count_bits(warp_ballot(guess < high && !holds(guess))), high);
-    high = smaller(low + step - 1, high);
-  }
-  return low;
 }
 
 template <class Item>

@@ -1,13 +1,10 @@
 // The best k candidates of one query, kept in order by a whole warp.
 #pragma once
 
-#include "cuda/device/grid.h"
-#include "cuda/device/ptx.cuh"
+#include "cuda/device/warp.cuh"
 #include "search/steps.h"
 
 namespace jaxknn::gpu {
-
-JAXKNN_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Adjacent numbers that one instruction loads.
 template <class T, int kCount>
@@ -106,24 +103,49 @@ class ListSelection {
   }
 
   JAXKNN_DEVICE void offer(const Item& item, bool exists) {
-    append(item, exists && item < worst);
-    if (filled_ > capacity(k_) - kWarpSize) cut();
+    append(list_, filled_, item, exists && item < worst);
+    if (filled_ > capacity(k_) - kWarpSize) cut(true);
   }
 
   template <class Answer>
   JAXKNN_DEVICE void write(const Answer& answer) {
-    if (filled_ > k_ + k_ / 8 + kWarpSize) cut();
-    sort();
+    const Pivot below = filled_ > larger(k_, kWarpSize) ? cut(false) : Pivot{};
+    // Just over k items would double the network, so the last few are sorted apart.
+    const int all = filled_;
+    Item* const rest = list_ + all;
+    if (below.count > 0 && 2 * all - below.count <= capacity(k_)) keep_up_to(below.item, rest);
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part) sort(part ? rest : list_, part ? all - filled_ : filled_);
 #pragma unroll 1
     for (int i = lane_index(); i < k_; i += kWarpSize)
-      answer.write(i, i < filled_ ? list_[i] : Item{});
+      answer.write(i, i < filled_ ? list_[i] : i < all ? rest[i - filled_] : Item{});
   }
 
  private:
-  JAXKNN_DEVICE void append(const Item& item, bool enters) {
+  struct Pivot {
+    Item item;
+    int count;  // of the items up to it
+  };
+
+  JAXKNN_DEVICE static void append(Item* list, int& filled, const Item& item, bool enters) {
     const uint32_t lanes = warp_ballot(enters);
-    if (enters) list_[filled_ + count_bits(lanes & ((1u << lane_index()) - 1))] = item;
-    filled_ += count_bits(lanes);
+    if (enters) list[filled + count_bits(lanes & ((1u << lane_index()) - 1))] = item;
+    filled += count_bits(lanes);
+  }
+
+  // The others go to `rest`, if that is not null.
+  JAXKNN_DEVICE void keep_up_to(const Item& pivot, Item* rest) {
+    const int all = filled_;
+    filled_ = 0;
+#pragma unroll 1
+    for (int first = 0, moved = 0; first < all; first += kWarpSize) {
+      const Item item = list_[smaller(first + lane_index(), all - 1)];
+      const bool exists = first + lane_index() < all, is_later = pivot < item;
+      sync_warp();
+      append(list_, filled_, item, exists && !is_later);
+      if (rest) append(rest, moved, item, exists && is_later);
+    }
+    sync_warp();
   }
 
   JAXKNN_DEVICE int count_up_to(const Item& pivot) const {
@@ -136,34 +158,31 @@ class ListSelection {
     return warp_sum(count);
   }
 
-  // Keeps all up to the least of 32 samples that has k items up to it. If that is too many, it
-  // sorts.
-  JAXKNN_DEVICE void cut() {
+  // Keeps all up to the least of 32 samples that has k items up to it, and gives the sample before
+  // that. If it must make room and keeps too many, it sorts.
+  JAXKNN_DEVICE Pivot cut(bool makes_room) {
     sync_warp();
     const int apart = filled_ / kWarpSize, all = filled_;
     const Item own = list_[lane_index() * apart];
     int rank = 0, kept = all;
+    Pivot below = {};
 #pragma unroll 8
     for (int lane = 0; lane < kWarpSize; ++lane) rank += Item(list_[lane * apart]) < own;
     first_where(0, kWarpSize, [&](int wanted) {
       const Item pivot = list_[lowest_bit(warp_ballot(rank == wanted)) * apart];
       const int count = count_up_to(pivot);
       if (count >= k_) worst = pivot, kept = count;
+      if (count < k_) below = {pivot, count};
       return count >= k_;
     });
-    if (2 * kept > k_ + all) {
-      sort();
+    if (makes_room && 2 * kept > k_ + all) {
+      sort(list_, filled_);
       filled_ = k_, worst = list_[k_ - 1];
+      sync_warp();
     } else {
-      filled_ = 0;
-#pragma unroll 1
-      for (int first = 0; first < all; first += kWarpSize) {
-        const Item item = list_[smaller(first + lane_index(), all - 1)];
-        sync_warp();
-        append(item, first + lane_index() < all && !(worst < item));
-      }
+      keep_up_to(worst, nullptr);
     }
-    sync_warp();
+    return below;
   }
 
   JAXKNN_DEVICE static void order(Item& low, Item& high) {
@@ -173,23 +192,23 @@ class ListSelection {
 
   // A bitonic network whose every step puts the smaller first, so that it takes any length. A lane
   // does two steps at once, on four items.
-  JAXKNN_DEVICE void sort() const {
+  JAXKNN_DEVICE static void sort(Item* list, int count) {
     sync_warp();
 #pragma unroll 1
-    for (int half = 1; half < filled_; half *= 2) {
+    for (int half = 1; half < count; half *= 2) {
 #pragma unroll 1
       for (int apart = half, flip = 2 * half - 1; apart > 0; flip = apart /= 4) {
         if (apart == 1) apart = flip = 2;  // the further step does no harm
         const int next = apart / 2;
         const auto lowest = [&](int four) { return four + 3 * (four & -next); };
 #pragma unroll 1
-        for (int first = 0; lowest(first) < filled_; first += kWarpSize) {
+        for (int first = 0; lowest(first) < count; first += kWarpSize) {
           const int low = lowest(first + lane_index()), high = (low ^ flip) & ~next;
           const int at[4] = {low, low + next, high, high + next};
           Item items[4];
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            if (at[i] < filled_) items[i] = list_[at[i]];
+            if (at[i] < count) items[i] = list[at[i]];
           }
           if (flip == apart) {
             order(items[0], items[2]), order(items[1], items[3]);
@@ -199,7 +218,7 @@ class ListSelection {
           order(items[0], items[1]), order(items[2], items[3]);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            if (at[i] < filled_) list_[at[i]] = items[i];
+            if (at[i] < count) list[at[i]] = items[i];
           }
         }
         sync_warp();
