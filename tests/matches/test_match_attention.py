@@ -209,6 +209,11 @@ def test_the_gradient_is_0_at_the_kink(backend, metric):
     assert not gradients["query"].any() and not gradients["key"].any()
 
 
+def test_at_radius_0_the_scores_get_no_gradient(kernels):
+    _, gradients = kernels.run(with_gradients(attend_match(0)), match_problem())
+    assert not any(gradients[name].any() for name in ("query", "key", "scale"))
+
+
 def test_bfloat16_on_a_wide_image(backend):
     inputs = match_problem("bfloat16", image=(2, 1000), queries=(), heads=1)
     inputs["centers"] = np.float32([[0, 997.25]])

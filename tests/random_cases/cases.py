@@ -136,7 +136,7 @@ class Case:
             if k in ("key", "value")
         }
         self.want |= {f"d_{name}": np.zeros(x.shape) for name, x in self.inputs.items()}
-        for name in self.inputs.keys() & {"bias", "position_bias"}:
+        for name in self.inputs.keys() & {"key", "bias", "position_bias"}:
             self.want[f"variance_{name}"] = np.zeros(self.inputs[name].shape)
         return [(entry, head) for entry in np.ndindex(self.batch) for head in range(self.heads)]
 
@@ -176,9 +176,9 @@ class Case:
             largest = np.abs(want[np.isfinite(want)]).max(initial=unit)
             # A bias's gradient is a small difference of two products, one with the rounded output.
             variance = np.nan_to_num(self.want.get(f"variance_{name[2:]}", 0))
-            rounding = float(jnp.finfo(str(self.dtype)).eps) * math.sqrt(
-                np.max(variance, initial=0)
-            )
+            # So is a key's, summed over its queries. That must be rid of the 16-bit rounding.
+            eps = jnp.finfo(str(self.real if name == "d_key" else self.dtype)).eps
+            rounding = float(eps) * math.sqrt(np.max(variance, initial=0))
             if name == "d_scale" and not reached:
                 # One sum of every pair's term, so its error goes by the terms' size, not its own.
                 largest = max(largest, math.sqrt(self.spread))

@@ -75,6 +75,7 @@ def attention(
     d_logits = weights * (d_weights - delta[i])
     d_scores, dropped = (scale * slope * d_logits)[:, None], (kept * weights)[:, None]
     output = _sum_by(i, dropped * values, len(query))
+    variance = weights * np.square(d_output * output).sum(-1)[i]
     return {
         "output": output,
         "logsumexp": logsumexp,
@@ -93,7 +94,8 @@ def attention(
         "cancelled": weights * d_weights * scores,
         # Of what d_bias gains from errors of the output's own size. A row's pairs share them, and
         # these add up to at least the variance of any sum over its slots.
-        "variance_bias": weights * np.square(d_output * output).sum(-1)[i],
+        "variance_bias": variance,
+        "variance_key": _sum_by(j, variance[:, None] * np.square(scale * by_key), len(key)),
     }
 
 

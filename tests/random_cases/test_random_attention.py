@@ -87,6 +87,7 @@ def expect_softmax(case, token_axes, pairs_of, bias_of, slots=0, real_queries=No
                 with_extras(case.want, name), np.split(found[name], [len(own_keys)]), strict=False
             ):
                 view += part
+        rows(case.want["variance_key"])[:] += found["variance_key"][: len(own_keys)]
         case.add_scale_terms(found["d_scale"])
         # A row's errors are alike, since they share its delta.
         case.cancelled += np.square(np.bincount(queries, np.abs(found["cancelled"]))).sum()

@@ -29,7 +29,7 @@ struct Corners {
       return over_links<L>(x, [](Real a, Real b) { return fmax(a, b); });
     };
     Real sum[kCorners];
-    bool fits = true;
+    bool fits = row.size > kCorners;  // a lone slot needs the term 1 for a gradient of exactly 0
 #pragma unroll 1
     for (int attempt = 0;; ++attempt, are_apart = true) {
       each([&](int c) { sum[c] = mean[c] = 0; });
