@@ -45,6 +45,12 @@ def test_shapes(dtype, queries, slots, heads, key_heads, dim, value_dim):
     check(table_problem(dtype, queries, 50, slots, heads, key_heads, dim, value_dim), dtype)
 
 
+def test_a_key_in_20_000_slots_keeps_float32_accuracy():
+    inputs, indices = table_problem("float32", 200, 50, 128, 4, 1, 8)
+    indices[:, :100] = 7
+    check((inputs, indices), "float32")
+
+
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
     [("bfloat16", (2, 50, 33, 33, 1, 576, 512)), ("float16", (2, 50, 131, 260, 2, 24, 136))],

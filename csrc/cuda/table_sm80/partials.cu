@@ -151,8 +151,11 @@ __global__ void __launch_bounds__(kThreads)
           (set * l.block_slots() + slot * b.key_block.value() + offset) * l.key_heads + head;
       rows[i] = load_words(pieces.in(pieces.partial[own.array], 0, row, own.byte));
     }
+    PieceSum<T> run;  // a hub's long sum then rounds less often
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) sum.add(1, rows[i]);
+    for (int i = 0; i < kInFlight; ++i) run.add(1, rows[i]);
+#pragma unroll
+    for (int i = 0; i < run.kSize; ++i) sum.at[i] += run.at[i];
   }
   if (is_last) {
     sum.store(pieces.in(pieces.whole[own.array], entry, own.row, own.byte), pieces.leak_flag);
