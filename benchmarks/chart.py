@@ -11,7 +11,7 @@ _MARKS = {"floor": ("|", "black"), "plain jax.numpy": ("x", "gray"), "peer": ("s
 
 def draw(cases: list[Case]) -> None:
     results = report.h100_results()
-    shown = [case for case in cases if case.peer and case.name in results]
+    shown = [x for x in cases if x.name in results and report.peer_times(x, results[x.name])]
     figure = Figure(figsize=(10, 7.5), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for column, (panel, title) in enumerate(
@@ -37,5 +37,5 @@ def draw(cases: list[Case]) -> None:
         panel.grid(axis="y", alpha=0.3)
     panels[0].set_yticks(range(len(shown)), [case.name for case in shown])
     panels[0].invert_yaxis()
-    panels[1].legend(loc="lower right")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(PICTURE, dpi=90)

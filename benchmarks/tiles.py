@@ -130,9 +130,11 @@ def tiled_workload(indices: np.ndarray, heads: int, dim: int, dtype: str) -> Wor
         return lambda x, table: function(x, table.indices)
 
     forms = untiled.plain if indices.size * heads * dim < 2**32 else work.plain
+    table = jaxknn.Table(work.fixed, len(indices)).tiled()
     return dataclasses.replace(
         work,
-        fixed=jaxknn.Table(work.fixed, len(indices)).tiled(),
+        fixed=table,
+        unread_bytes=sum(x.nbytes for x in jax.tree.leaves(table)) - table.indices.nbytes,
         plain={name: on_indices(form) for name, form in forms.items()},
         checked=(work.checked[0], on_indices(work.checked[1])),
         further_bytes=0,
