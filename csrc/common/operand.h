@@ -31,7 +31,7 @@ struct Operand {
   // The same for an array that is never shared: a result, or a result's cotangent.
   template <class T>
   JAXKNN_PORTABLE T* at(int entry) const {
-    return reinterpret_cast<T*>(data + entry * entry_bytes);
+    return reinterpret_cast<T*>(data + static_cast<uint32_t>(entry) * entry_bytes);
   }
 
   // Which of the entries in memory that is.

@@ -17,6 +17,9 @@ class Column {
     return result;
   }
 
+  // For an inner loop over the tokens from this one on.
+  JAXKNN_DEVICE Column from(int token) const { return {kept(&(*this)[token]), 0, stride_}; }
+
   JAXKNN_DEVICE T& operator[](int token) const {
     return *reinterpret_cast<T*>(advance(first_, token, stride_));
   }

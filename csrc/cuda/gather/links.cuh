@@ -23,6 +23,11 @@ JAXKNN_DEVICE Real over_links(Real value, Combine combine) {
 }
 
 template <class L, class Real>
+JAXKNN_DEVICE Real max_over_links(Real value) {
+  return over_links<L>(value, [](Real a, Real b) { return fmax(a, b); });
+}
+
+template <class L, class Real>
 JAXKNN_DEVICE Real sum_over_links(Real value) {
   return over_links<L>(value, [](Real a, Real b) { return a + b; });
 }

@@ -21,23 +21,22 @@ template <class L>
 class SlotWords {
  public:
   template <bool kPlain>
-  JAXKNN_DEVICE SlotWords(const Place<L, kPlain>& at, const Job<L>& job, int query) : p_(at.p) {
+  JAXKNN_DEVICE SlotWords(const Place<L, kPlain>& at, const Job<L>& job, int query) {
     if constexpr (kMayLeaveTerms<L>) {
-      char* const first = p_.slot_terms.at<char>(at.entry) + at.head * sizeof(uint32_t);
-      first_ = kept(advance(first, query * p_.pair_stride, p_.slot_terms.token_bytes));
-      least_slot_ = kept(p_.slot_terms && job.writes_pairs() ? 0 : INT32_MAX);
+      const Operand& all = at.p.slot_terms;
+      words_ = Column(all.at<uint32_t>(at.entry), at.head, all.token_bytes)
+                   .from(query * at.p.pair_stride);
+      least_slot_ = kept(all && job.writes_pairs() ? 0 : INT32_MAX);
     }
   }
 
   JAXKNN_DEVICE void write(const Link& link, float weight, bool is_kept, float d_score) const {
-    if (!kMayLeaveTerms<L> || link.slot < least_slot_) return;
-    *reinterpret_cast<uint32_t*>(advance(first_, link.slot, p_.slot_terms.token_bytes)) =
-        pack(BFloat16{}, is_kept ? weight : 0 - weight, d_score);
+    if (kMayLeaveTerms<L> && link.slot >= least_slot_)
+      words_[link.slot] = pack(BFloat16{}, is_kept ? weight : 0 - weight, d_score);
   }
 
  private:
-  const Problem& p_;
-  char* first_ = nullptr;
+  Column<uint32_t> words_ = {nullptr, 0, 0};
   int least_slot_ = 0;
 };
 

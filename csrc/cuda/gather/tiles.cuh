@@ -50,7 +50,8 @@ struct Tiles {
     round_tokens = threads / (lane_count * tile_heads.value());
     // More rounds spread the cost of setting a thread up, while there are blocks to spare.
     const int64_t strips = int64_t{p.batch.size} * head_tiles.value();
-    const int64_t spare = strips * tokens / round_tokens / (32 * this_device().multiprocessors);
+    const int64_t spare = strips * tokens / round_tokens / (32 * this_device().multiprocessors) *
+                          smaller(threads, 128) / 128;
     tile_tokens =
         round_tokens * static_cast<int>(clamp<int64_t>(spare, 1, on_splits ? 1 : wishes.rounds));
     token_tiles = Divisor((tokens - 1) / tile_tokens + 1);
@@ -82,6 +83,42 @@ inline int heads_at_once(const Problem& p, Side side) {
   const double of_one_head = 1.0 * (by_query ? p.keys : p.queries) * (p.dim + p.value_dim) * bytes;
   const double share = of_one_head / this_device().l2_bytes;
   return heads % few == 0 && heads * share > 1 && few * share < 4 ? few : heads;
+}
+
+template <class Kernel, class L, class G>
+TileWishes wishes_for(const Problem& p, const G& geometry, int tokens, int heads,
+                      const Lanes& lanes) {
+  constexpr bool kByQuery = Kernel::kSide == Side::kQueries;
+  const RowSums sums = Kernel::results(p);
+  const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
+  const bool is_light = !kByQuery && std::is_base_of_v<OneBuild, Kernel>;    // it waits more for L2
+  TileWishes wishes = {heads, 128,
+                       is_one_round                                    ? 1
+                       : sizeof(typename L::Element) == 2 && !is_light ? 4
+                                                                       : 2};
+  // Smaller blocks wait less for their last warp, but must hold enough tokens to share rows.
+  if (kByQuery && sizeof(typename L::Element) == 4 && heads * lanes.count <= 16)
+    wishes.threads = 64;
+  // Wide tokens would leave a block too few of them to share rows.
+  const int row_bytes = larger(p.dim, p.value_dim) * size_of(p.dtype);
+  const int threads = L::kIsWide ? 128 : Tiles::kMaxThreads;  // so that several blocks fit
+  if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), threads, 4};
+  // So would many short rows in a forward pass, which waits the most for L2.
+  if (const int few = 256 / row_bytes;
+      sums.numbers == RowSums::Numbers::kSoftmax && few >= 4 && heads > 2 * few && heads % few == 0)
+    wishes.heads = few;
+  if constexpr (L::kTerms != TermKind::kNone) {
+    // These take so many registers that large blocks wait for their last warp. Rounds pay for short
+    // rows, and spread long ones over more of L2.
+    const int64_t rounds =
+        int64_t{L::kTerms == TermKind::kRows ? 16 : 32} * tokens / larger(geometry.pairs, 1);
+    wishes = {clamp(128 / lanes.count, 1, heads), 128,
+              static_cast<int>(clamp<int64_t>(rounds, 1, 16))};
+  }
+  // Arrays with a row for each pair are best read whole.
+  if (std::is_same_v<G, Edges> && !p.pair_key && !p.pair_value && !p.has_columns())
+    wishes.heads = smaller(wishes.heads, heads_at_once(p, Kernel::kSide));
+  return wishes;
 }
 
 // The leanest builds gain from more warps.
@@ -173,31 +210,7 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
       ceil_div(larger(p.key_columns.count, p.value_columns.count), 2) * L::kChunkSize;
   Lanes lanes = L::lanes(larger(larger(p.dim, p.value_dim), for_columns));
   lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.dim_splits * lanes.count * L::kSize;
-  const bool is_one_round = std::is_same_v<G, Window> && sums.dims[0] == 0;  // its scores
-  const bool is_light = !kByQuery && std::is_base_of_v<OneBuild, Kernel>;    // it waits more for L2
-  TileWishes wishes = {heads, 128,
-                       is_one_round                                    ? 1
-                       : sizeof(typename L::Element) == 2 && !is_light ? 4
-                                                                       : 2};
-  // Wide tokens would leave a block too few of them to share rows.
-  const int row_bytes = larger(p.dim, p.value_dim) * size_of(p.dtype);
-  const int threads = L::kIsWide ? 128 : Tiles::kMaxThreads;  // so that several blocks fit
-  if (heads * row_bytes > 1280) wishes = {clamp(768 / row_bytes, 1, heads), threads, 4};
-  // So would many short rows in a forward pass, which waits the most for L2.
-  if (const int few = 256 / row_bytes;
-      sums.numbers == RowSums::Numbers::kSoftmax && few >= 4 && heads > 2 * few && heads % few == 0)
-    wishes.heads = few;
-  if constexpr (L::kTerms != TermKind::kNone) {
-    // These take so many registers that large blocks wait for their last warp. Rounds pay for short
-    // rows, and spread long ones over more of L2.
-    const int64_t rounds =
-        int64_t{L::kTerms == TermKind::kRows ? 16 : 32} * tokens / larger(geometry.pairs, 1);
-    wishes = {clamp(128 / lanes.count, 1, heads), 128,
-              static_cast<int>(clamp<int64_t>(rounds, 1, 16))};
-  }
-  // Arrays with a row for each pair are best read whole.
-  if (std::is_same_v<G, Edges> && !p.pair_key && !p.pair_value && !p.has_columns())
-    wishes.heads = smaller(wishes.heads, heads_at_once(p, Kernel::kSide));
+  const TileWishes wishes = wishes_for<Kernel, L>(p, geometry, tokens, heads, lanes);
   const auto run = [&](auto kernel, int count, bool on_splits) {
     Tiles tiles(p, count, heads, lanes, wishes, on_splits);
     if constexpr (kMayReorder<G>)

@@ -25,9 +25,6 @@ struct Corners {
   // `slot_of(block, is_known)` gives this lane's Slot, and is told whether it has given it before.
   template <class Row, class SlotOf>
   JAXKNN_DEVICE Corners(const Row& row, SlotOf slot_of) {
-    const auto largest = [](Real x) {
-      return over_links<L>(x, [](Real a, Real b) { return fmax(a, b); });
-    };
     Real sum[kCorners];
     bool fits = row.size > kCorners;  // a lone slot needs the term 1 for a gradient of exactly 0
 #pragma unroll 1
@@ -36,7 +33,7 @@ struct Corners {
       sweep<L>(row, [&](const SlotBlock<L>& block) {
         const Slot slot = slot_of(block, are_apart);
         if (block.number == 0 && !are_apart) {
-          const Real first = fmax(largest(slot.logit), kLowest<Real>);
+          const Real first = fmax(max_over_links<L>(slot.logit), kLowest<Real>);
           each([&](int c) { shift[c] = first; });
         }
         for_each(block, slot.logit, [&](int c, Real term) {
@@ -45,7 +42,7 @@ struct Corners {
         });
       });
       if (attempt == 1) {
-        each([&](int c) { shift[c] = largest(shift[c]); }), fits = true;
+        each([&](int c) { shift[c] = max_over_links<L>(shift[c]); }), fits = true;
         continue;
       }
       each([&](int c) {

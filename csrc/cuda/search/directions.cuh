@@ -2,6 +2,7 @@
 // point.
 #pragma once
 
+#include "cuda/device/adjacent.cuh"
 #include "cuda/device/element.cuh"
 #include "search/filter.h"
 
@@ -41,7 +42,7 @@ struct RoundRows {
     const Real* const center = f.centers + int64_t{s.cloud_of(number)} * s.dim;
     const bool is_centered = !(s.dot && of_queries);
     // Eight loads at once hide each other's latency.
-    const auto load = [&](int first, Eight<Real>& exact, Eight<Real>& centered) {
+    const auto load = [&](int first, Adjacent<Real, 8>& exact, Adjacent<Real, 8>& centered) {
       JAXKNN_UNROLL
       for (int i = 0; i < 8; ++i) {
         const int a = smaller(first + i, s.dim - 1);
@@ -50,7 +51,7 @@ struct RoundRows {
         centered.at[i] = a == first + i && is_centered ? own - middle : exact.at[i];
       }
     };
-    Eight<Real> exact, centered;
+    Adjacent<Real, 8> exact, centered;
     double squares = 0, whole_squares = 0;
     for (int first = 0; first < s.dim; first += 8) {
       load(first, exact, centered);
@@ -66,7 +67,7 @@ struct RoundRows {
                has_direction = is_tame && length > 0x1p-70f;
     const Real factor = has_direction ? kDirectionScale / length : 0;
     for (int first = 0; first < f.depth; first += 8) {
-      Eight<Float16> rounded;
+      Adjacent<Float16, 8> rounded;
       load(first, exact, centered);
       JAXKNN_UNROLL
       for (int i = 0; i < 8; ++i)
@@ -104,22 +105,6 @@ struct RoundRows {
     if (terms.begin == terms.end) terms.weight = NAN;
     static_cast<QueryTerms*>(side.terms)[at] = terms;
   }
-
- private:
-  template <class T>
-  struct alignas(16) Eight {
-    T at[8];
-
-    // Without `kept`, the compiler stores each element on its own.
-    JAXKNN_DEVICE void store(T* first) const {
-      JAXKNN_UNROLL
-      for (int i = 0; i < 8; i += 16 / sizeof(T)) {
-        Words words;
-        __builtin_memcpy(&words, at + i, 16);
-        store_words(kept(first) + i, words);
-      }
-    }
-  };
 };
 
 }  // namespace jaxknn::gpu

@@ -1,20 +1,11 @@
 // The best k candidates of one query, kept in order by a whole warp.
 #pragma once
 
+#include "cuda/device/adjacent.cuh"
 #include "cuda/device/warp.cuh"
 #include "search/steps.h"
 
 namespace jaxknn::gpu {
-
-// Adjacent numbers that one instruction loads.
-template <class T, int kCount>
-struct alignas(smaller<int>(kCount * sizeof(T), 16)) Adjacent {
-  T at[kCount];
-
-  JAXKNN_DEVICE static Adjacent from(const T* first) {
-    return *reinterpret_cast<const Adjacent*>(first);
-  }
-};
 
 template <class Real>
 JAXKNN_DEVICE Candidate<Real> from_lane(const Candidate<Real>& own, int lane) {
