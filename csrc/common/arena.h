@@ -36,6 +36,10 @@ class Arena {
   Operand array(const Batch& batch, int64_t tokens, int token_bytes) {
     return {bytes(batch.size * tokens * token_bytes).data, tokens * token_bytes, token_bytes};
   }
+  Operand array_if_free(const Batch& batch, int64_t tokens, int token_bytes) {
+    const int64_t each = tokens * token_bytes;
+    return {bytes_if_free(batch.size * each).data, each, token_bytes};
+  }
 
  private:
   Workspace all_;

@@ -3,7 +3,8 @@
 //   q . (a W) = (W q) . a        sum of p (a W) = (sum of p a) W
 //
 // So the features are further columns of the key or value, and W q and the sum of p a those of the
-// query and the output. XLA does the products with W, and is fastest with the heads first.
+// query and the output. A pass adds the product of its own sums with W to the output or to dq. XLA
+// does the other products, and is fastest with the heads first.
 #pragma once
 
 #include "common/numeric.h"
@@ -22,6 +23,7 @@ struct FeatureColumns {
   int count;
   Operand features, d_features;  // [pairs, count]
   Operand rows, d_rows;          // [heads, queries, count] of ColumnOf: the query's or the output's
+  Operand kernel;                // [count, heads, dim] of ColumnOf, for the pass that adds with it
 };
 
 // The pass by query leaves a pair's two dot products, so that the pass by key reads no columns.

@@ -106,11 +106,12 @@ struct Forward {
           pairs.add_values(sums, decay, weight);
         });
     const RowSoftmax<Math, Real> softmax = {row_max, row_sum};
-    M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
     if constexpr (PairTerms<M, kSide, kBare>::kMayHaveColumns) {
       QueryColumns<T>(a.p, a.p.value_columns, a.entry, token, head)
-          .flush(a.p.value_columns.rows, softmax.normalizer(), sums + a.p.value_dim);
+          .template flush<sizeof(typename M::V)>(a.p.value_columns.rows, softmax.normalizer(), sums,
+                                                 a.p.value_dim);
     }
+    M::flush(a.output.row(token, head), softmax.normalizer(), sums, a.p.value_dim);
     a.save(token, head, softmax);
   }
 };
@@ -131,9 +132,7 @@ struct BackwardByQuery {
   template <class Row>
   void run(const Row& row, int token, int head, Real* sums) const {
     const Problem& p = a.p;
-    Real along = M::dot(a.d_output.row(token, head), a.output.row(token, head), p.value_dim);
-    if constexpr (PairTerms<M, kSide, kBare>::kMayHaveColumns)
-      along += QueryColumns<T>(p, p.value_columns, a.entry, token, head).along();
+    const Real along = M::dot(a.d_output.row(token, head), a.output.row(token, head), p.value_dim);
     const RowTerms<Real> terms = a.start_backward(token, head, along);
     const Real lse_lo = a.lse_lo[a.row_of(token, head)];
     const int width = p.dim + (kBare ? 0 : p.key_columns.count);
@@ -172,11 +171,11 @@ struct BackwardByQuery {
         });
     const Real excess = a.finish_backward(token, head, terms, whole);
     if (kCorrectsDelta<T>) M::take_away(sums, excess, mean_key, width);
-    M::flush(d_query.row(token, head), a.hooks.scale, sums, p.dim);
     if constexpr (PairTerms<M, kSide, kBare>::kMayHaveColumns) {
       QueryColumns<T>(p, p.key_columns, a.entry, token, head)
-          .flush(p.key_columns.d_rows, a.hooks.scale, sums + p.dim);
+          .template flush<sizeof(typename M::V)>(p.key_columns.d_rows, a.hooks.scale, sums, p.dim);
     }
+    M::flush(d_query.row(token, head), a.hooks.scale, sums, p.dim);
   }
 };
 

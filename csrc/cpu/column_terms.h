@@ -17,6 +17,7 @@ class QueryColumns {
         side_(side),
         entry_(entry),
         query_(query),
+        head_(head),
         first_((int64_t{head} * p.queries + query) * side.count) {}
 
   // Adds the products of the links' features with a row of `array`.
@@ -39,16 +40,15 @@ class QueryColumns {
     point(links, rows);
     F::accumulate(sums, decay, weights, rows, links.count, side_.count);
   }
-  void flush(const Operand& array, float factor, float* sums) const {
-    RowMath<ColumnOf<T>, 16>::flush(row(array), factor, sums, side_.count);
-  }
-
-  // d_output . output, in these columns.
-  float along() const {
-    float sum = 0;
-    for (int c = 0; c < side_.count; ++c)
-      sum += widen(row(side_.d_rows)[c]) * widen(row(side_.rows)[c]);
-    return sum;
+  // Stores the sums that follow a row's own `dim`, and adds their product with the kernel to those.
+  template <int kBytes>
+  void flush(const Operand& array, float factor, float* sums, int dim) const {
+    if (side_.count == 0) return;
+    const ColumnOf<T>* const kernel = side_.kernel.at<const ColumnOf<T>>(p_.batch, entry_);
+    const ColumnOf<T>* rows[FeatureColumns::kMost];
+    for (int c = 0; c < side_.count; ++c) rows[c] = kernel + (int64_t{c} * p_.heads + head_) * dim;
+    RowMath<ColumnOf<T>, kBytes>::accumulate(sums, 1, sums + dim, rows, side_.count, dim);
+    RowMath<ColumnOf<T>, 16>::flush(row(array), factor, sums + dim, side_.count);
   }
 
  private:
@@ -67,7 +67,7 @@ class QueryColumns {
 
   const Problem& p_;
   const FeatureColumns& side_;
-  const int entry_, query_;
+  const int entry_, query_, head_;
   const int64_t first_;
 };
 

@@ -49,6 +49,7 @@ void run(Family family, const AttentionTask& task, Stream stream) {
   if constexpr (is_built<T>("gather")) {
     if (edges) clear_empty_edges(task.pass, p, *edges, stream);
     run_gather<T>(family, task.for_gathers(), stream);
+    add_projection(task.pass, p, stream);
     write_feature_gradients(p, task.geometry, stream);
     return check_seal(task.seal, stream);
   }

@@ -48,6 +48,7 @@ Choice launch_search(const Search& search, const Arena& arena, Stream stream);
 
 void run_short_scores(const Problem& problem, const Edges& edges, Stream stream);
 void clear_empty_edges(Pass pass, const Problem& problem, const Edges& edges, Stream stream);
+void add_projection(Pass pass, const Problem& problem, Stream stream);
 void write_feature_gradients(const Problem& problem, const Geometry& geometry, Stream stream);
 void check_seal(const Seal& seal, Stream stream);
 // From `cells`, fills the rest of a match's workspace.

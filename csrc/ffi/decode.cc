@@ -40,13 +40,16 @@ void decode_pair_terms(const Reader& in, int rows, int slots, Problem& p) {
   require(!p.has_pair_terms() || p.heads == p.key_heads, "key", "must have the query's heads");
 }
 
-// `own` is the buffer with the further columns of the query or the output.
+// `rows_name` is the array that gets the further columns: the query or the output.
 FeatureColumns decode_columns(const Reader& in, const Problem& p, const std::string& side,
-                              const std::string& own, int rows, int slots) {
-  const std::string name = side + "_features";
-  const bool is_backward = in.has("d_query");
-  require(in.has(own) == in.has(name) && in.has("d_" + own) == (is_backward && in.has(name)), own,
-          "comes with its features");
+                              const std::string& rows_name, int rows, int slots) {
+  const std::string name = side + "_features", own = rows_name + "_columns";
+  const bool is_backward = in.has("d_query"), is_key = side == "key";
+  const auto goes_with_features = [&](const std::string& other, bool is_used) {
+    require(in.has(other) == (is_used && in.has(name)), other, "comes with its features");
+  };
+  goes_with_features(own, is_key || !is_backward), goes_with_features("d_" + own, is_backward);
+  goes_with_features(rows_name + "_kernel", is_key == is_backward);
   require(!in.has("d_" + name) || (in.has(name) && in.has("d_key")), "d_" + name,
           "comes with its features and d_key");
   if (!in.has(name)) return {};
@@ -54,8 +57,12 @@ FeatureColumns decode_columns(const Reader& in, const Problem& p, const std::str
   require(0 < count && count <= FeatureColumns::kMost && !p.has_pair_terms() &&
               larger(p.dim, p.value_dim) <= FeatureColumns::kMostDim && size_of(p.dtype) <= 4,
           name, "do not fit the fused kernels");
-  return {count, in.pair_rows(name, rows, slots), in.pair_rows("d_" + name, rows, slots), in[own],
-          in["d_" + own]};
+  return {count,
+          in.pair_rows(name, rows, slots),
+          in.pair_rows("d_" + name, rows, slots),
+          in[own],
+          in["d_" + own],
+          in[rows_name + "_kernel"]};
 }
 
 }  // namespace
@@ -114,8 +121,8 @@ AttentionTask decode_attention(const Reader& in, Arena& arena, bool on_gpu) {
   const int rows = edges ? 1 : p.queries;
   const int slots = edges ? edges->pairs : window ? window->slots : in.count("slots");
   if (is_fused(pass)) decode_settings(words, p), decode_pair_terms(in, rows, slots, p);
-  p.key_columns = decode_columns(in, p, "key", "query_columns", rows, slots);
-  p.value_columns = decode_columns(in, p, "value", "output_columns", rows, slots);
+  p.key_columns = decode_columns(in, p, "key", "query", rows, slots);
+  p.value_columns = decode_columns(in, p, "value", "output", rows, slots);
   const bool is_listed = kind == "table" || kind == "edges";
   require(is_listed || !(p.has_pair_terms() || p.has_columns()), kind,
           "takes no pair features or additive score");

@@ -22,9 +22,18 @@ bool suits_slot_terms(const AttentionTask& task, int64_t pairs) {
   const Problem& p = task.problem;
   const bool is_listed =
       std::holds_alternative<Table>(task.geometry) || std::holds_alternative<Edges>(task.geometry);
-  return is_listed && p.dtype == DType::kBFloat16 && p.heads == p.key_heads &&
-         !p.mods.score.applies && !p.has_pair_terms() && !p.has_columns() &&
+  const int dim = larger(p.dim, p.value_dim);
+  const bool has_layout = p.dtype == DType::kBFloat16 && dim > 16 && dim <= 512;
+  return is_listed && has_layout && p.heads == p.key_heads && !p.mods.score.applies &&
+         !p.has_pair_terms() && !p.has_columns() &&
          4 * pairs <= int64_t{p.queries} * (6 * p.dim - 24);
+}
+
+// The same for the PairDots of cuda/gather/pair_terms.cuh.
+bool suits_pair_dots(const Problem& p, int64_t pairs) {
+  const int bytes = p.dim * size_of(p.dtype);
+  return (p.pair_key || p.pair_value) && !p.vector && p.dtype != DType::kFloat64 &&
+         int64_t{sizeof(PairDots)} * pairs <= int64_t{p.queries} * (3 * bytes - 24);
 }
 
 }  // namespace
@@ -48,9 +57,11 @@ void take_workspace(const Reader& in, AttentionTask& task, int64_t pairs, Arena&
   if (p.d_position_bias) p.workspace = arena.bytes(BiasParts::bytes(p, in.count("offsets")));
   if (on_gpu && (has_edges || std::holds_alternative<Table>(task.geometry)))
     take_gather_scratch(p, pairs, in.has("d_key") || is_to_keys(pass) || has_edges, arena);
-  if (on_gpu && !may_tile && in.has("d_key") && suits_slot_terms(task, pairs)) {
-    const int bytes = p.heads * sizeof(uint32_t);
-    p.slot_terms = {arena.bytes_if_free(p.batch.size * pairs * bytes).data, pairs * bytes, bytes};
+  if (on_gpu && !may_tile && in.has("d_key")) {
+    if (suits_slot_terms(task, pairs))
+      p.slot_terms = arena.array_if_free(p.batch, pairs, p.heads * sizeof(uint32_t));
+    if (suits_pair_dots(p, pairs))
+      p.pair_dots = arena.array_if_free(p.batch, pairs, p.heads * sizeof(PairDots));
   }
   if (has_lists) {
     // With less room than the rule gives, as under symbolic shapes, chunks are smaller.

@@ -10,7 +10,7 @@ namespace jaxknn {
 
 // An exported function holds calls, with their workspaces' sizes. Raise this with any change to
 // what a call means, so that the handler refuses the old ones.
-inline constexpr int kCallFormat = 8;
+inline constexpr int kCallFormat = 9;
 
 // A buffer's dtype, the option that it belongs to, and its axes after the batch.
 //
@@ -49,6 +49,8 @@ inline const std::map<std::string, BufferSpec> kBuffers = {
     {"value_features", {"real", "pair_terms", "queries slots value_f"}},
     {"query_columns", {"column", "pair_terms", "heads queries key_f"}},
     {"output_columns", {"column", "pair_terms", "heads queries value_f"}},
+    {"query_kernel", {"column", "pair_terms", "key_f heads dim"}},
+    {"output_kernel", {"column", "pair_terms", "value_f heads value_dim"}},
     // Neighborhoods.
     {"query_labels", {"int32", "", "queries"}},
     {"key_labels", {"int32", "", "keys"}},
@@ -114,10 +116,11 @@ inline const std::map<std::string, OperationSpec> kOperations = [] {
   const std::string tree = "300 points + 8 points axes + 600 axes + 16384";
   return std::map<std::string, OperationSpec>{
       {"transpose", {"indices", "key_offsets key_order", "16 queries slots"}},
-      {"attention_forward", {fused + by_query, "output logsumexp lse_lo? output_columns?", gather}},
+      {"attention_forward",
+       {fused + " output_kernel?" + by_query, "output logsumexp lse_lo? output_columns?", gather}},
       {"attention_backward",
        {fused +
-            " output logsumexp lse_lo d_output d_logsumexp? prior_excess? output_columns? "
+            " output logsumexp lse_lo d_output d_logsumexp? prior_excess? query_kernel? "
             "d_output_columns?" +
             by_key,
         "d_query d_key? d_value? d_scale? d_bias? d_position_bias? excess? d_pair_key? "

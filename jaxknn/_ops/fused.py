@@ -19,14 +19,17 @@ _BIASES = {"bias", "position_bias"}
 _COLUMNS = "query_columns", *pair_features.FEATURES
 
 
+def _without(x: Arrays, *names: str) -> Arrays:
+    return {name: array for name, array in x.items() if name not in names}
+
+
 def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
     """Spells a position bias out for every pair."""
     if "position_bias" not in x:
         return x
-    others = {name: array for name, array in x.items() if name != "position_bias"}
     window = cast(reference.WindowNeighbors, pattern.reference())
     with sharding.on_mesh_of(x["position_bias"]):
-        return others | {"bias": window.pair_bias(x["position_bias"])}
+        return _without(x, "position_bias") | {"bias": window.pair_bias(x["position_bias"])}
 
 
 def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> reference.Softmax:
@@ -80,8 +83,10 @@ def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
 
 @head_tables.where_needed
 def _by_steps(pattern: Pattern, x: Arrays) -> Arrays:
-    found = _in_steps(pattern, pair_features.as_columns(x), x["scale"][..., None, None, None], True)
-    return pair_features.without_columns(found, x)
+    x = pair_features.with_head_kernels(x)
+    x = _without(x, "query_kernel") | pair_features.columns(x, "query", "query_kernel")
+    found = _in_steps(pattern, x, x["scale"][..., None, None, None], True)
+    return _without(found, "output_columns")
 
 
 def _by_head_steps(pattern: Pattern, x: Arrays) -> Arrays:
@@ -143,7 +148,7 @@ def _backward_definition(
     if "d_vector" in wanted:  # only the sum of the keys' shares matters
         keys = jax.lax.broadcasted_iota(jnp.int32, found["d_key"].shape, found["d_key"].ndim - 3)
         found["d_vector"] = jnp.where(keys == 0, found["d_vector"][..., None, :, :], 0)
-    return found
+    return pair_features.completed(found, x, "d_query", "query_kernel")
 
 
 _FORWARD = Operation("attention_forward", _forward_definition)
@@ -154,7 +159,9 @@ _BACKWARD.derive_jvp_from_definition()
 
 def forward(pattern: Pattern, x: Arrays) -> Arrays:
     wanted = {"lse_lo", "output_columns"} if "value_features" in x else {"lse_lo"}
-    return _FORWARD(pattern, x, wanted=frozenset(wanted))
+    columns = pair_features.columns(x, "query", "query_kernel")
+    operands = _without(x, "query_kernel") | columns
+    return _FORWARD(pattern, operands, wanted=frozenset(wanted)) | columns
 
 
 def gradients(
@@ -184,7 +191,15 @@ def has_excess(x: Arrays, perturbed: frozenset[str]) -> bool:
 
 
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
-    return vjp.input_cotangents(gradients(pattern, x, perturbed), x, perturbed)
+    columns = pair_features.columns(x, "d_output", "output_kernel")
+    found = gradients(pattern, _without(x, "output_kernel", "output_columns") | columns, perturbed)
+    for rows, kernel, sums in [
+        ("query", "query_kernel", found.get("d_query_columns")),
+        ("d_output", "output_kernel", x.get("output_columns")),
+    ]:
+        if kernel in perturbed and sums is not None:
+            found[f"d_{kernel}"] = pair_features.kernel_gradient(x, rows, kernel, sums)
+    return vjp.input_cotangents(found, x, perturbed)
 
 
 _fused = vjp.Fused(forward, _backward)
@@ -204,8 +219,8 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
         else:
             found = _by_steps(pattern, inputs)
     else:
-        found = _fused(pattern, pair_features.as_columns(inputs))
-        found = pair_features.without_columns(found, inputs)
+        found = _fused(pattern, pair_features.with_head_kernels(inputs))
+        found = _without(found, "query_columns", "output_columns")
     # The softmax does not depend on the values, which may have batch axes of their own.
     rows = found["output"].shape[:-1]
     return found | {name: jnp.broadcast_to(found[name], rows) for name in ("logsumexp", "lse_lo")}

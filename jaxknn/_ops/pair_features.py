@@ -47,37 +47,50 @@ def _as_keys(pattern: Pattern, rows: jax.Array) -> jax.Array:
     return sharding.reshape(rows, -4, -2, (math.prod(pattern.pair_shape()),))
 
 
-def _projected(subscripts: str, result: str, **given: jax.Array) -> jax.Array:
-    """The product of some rows and a kernel, which are named as in the schema."""
+def _product(subscripts: str, result: str, x: Arrays, *names: str) -> jax.Array:
+    """Of some rows and a kernel, which are named as in the schema."""
 
-    def project(x: Arrays) -> Arrays:
-        rows, kernel = (x[name] for name in given)
-        heads = rows.shape[-2 if "query" in given else -3]
-        dtype = schema.column_dtype(rows.dtype)
-        each = jnp.repeat(kernel, heads // kernel.shape[-2], -2).astype(dtype)
-        return {result: jnp.einsum(subscripts, rows.astype(dtype), each, precision="highest")}
+    def multiply(x: Arrays) -> Arrays:
+        rows, kernel = (x[name] for name in names)
+        found = jnp.einsum(subscripts, rows.astype(kernel.dtype), kernel, precision="highest")
+        return {result: found}
 
-    return sharding.automatic(project, given, True)[result]
+    return sharding.automatic(multiply, {name: x[name] for name in names}, True)[result]
 
 
-def as_columns(x: Arrays) -> Arrays:
-    """The inputs without the kernels that can be applied to the query or the output instead."""
-    found = {name: array for name, array in x.items() if name != "value_kernel"}
-    if "key_kernel" in x and "vector" not in x:
-        given = {"query": x["query"], "key_kernel": found.pop("key_kernel")}
-        found["query_columns"] = _projected("...qhd,...fhd->...hqf", "query_columns", **given)
-    return found
+def with_head_kernels(x: Arrays) -> Arrays:
+    """Gives each kernel that can be applied to the query or the output one part for each head."""
+    names = {"value_kernel": "output_kernel"}
+    names |= {} if "vector" in x else {"key_kernel": "query_kernel"}
+    if not (given := {name: x[name] for name in names if name in x}):
+        return x
+
+    def repeat(x: Arrays) -> Arrays:
+        heads, dtype = x["query"].shape[-2], schema.column_dtype(x["query"].dtype)
+        return {names[k]: x[k].repeat(heads // x[k].shape[-2], -2).astype(dtype) for k in given}
+
+    others = {name: array for name, array in x.items() if name not in given}
+    return others | sharding.automatic(repeat, {"query": x["query"]} | given, True)
 
 
-def without_columns(found: Arrays, x: Arrays) -> Arrays:
-    """Completes the results of attention on `as_columns(x)`."""
-    if "value_kernel" not in x:
+def columns(x: Arrays, rows: str, kernel: str) -> Arrays:
+    """The further columns of `rows`, or nothing if that kernel is absent."""
+    name = f"{rows}_columns"
+    return {name: _product("...qhd,...fhd->...hqf", name, x, rows, kernel)} if kernel in x else {}
+
+
+def kernel_gradient(x: Arrays, rows: str, kernel: str, sums: jax.Array) -> jax.Array:
+    """That of the sum of `columns` times `sums`."""
+    found, pullback = jax.vjp(lambda y: columns(x | {kernel: y}, rows, kernel), x[kernel])
+    return pullback({k: sharding.sum_to(sums, jax.typeof(y)) for k, y in found.items()})[0]
+
+
+def completed(found: Arrays, x: Arrays, rows: str, kernel: str) -> Arrays:
+    """Adds the product of a result's further columns with a kernel to it, if there is one."""
+    if kernel not in x:
         return found
-    given = {"output_columns": found["output_columns"], "value_kernel": x["value_kernel"]}
-    output = found["output"] + _projected("...hqf,...fhd->...qhd", "output", **given)
-    return {name: found[name] for name in ("logsumexp", "lse_lo")} | {
-        "output": output.astype(found["output"].dtype)
-    }
+    more = _product("...hqf,...fhd->...qhd", rows, x | found, f"{rows}_columns", kernel)
+    return found | {rows: (found[rows] + more).astype(found[rows].dtype)}
 
 
 def _additive_scores(pattern: Pattern, x: Arrays) -> jax.Array:
@@ -127,7 +140,7 @@ def scores(pattern: Pattern, x: Arrays) -> jax.Array:
 
 
 def aggregate(pattern: Pattern, weights: jax.Array, x: Arrays) -> Arrays:
-    """The `output`, and any `output_columns`."""
+    """The `output`, and any `output_columns`. It includes those if it is given their kernel."""
     output = bilinear.aggregate(pattern, weights, x["value"])
     rows = x["value_features"][..., None, :] if "value_features" in x else own_rows("value", x)
     if rows is None:
@@ -135,5 +148,5 @@ def aggregate(pattern: Pattern, weights: jax.Array, x: Arrays) -> Arrays:
     own = bilinear.aggregate(pattern.with_pairs_as_keys(), weights, _as_keys(pattern, rows))
     if "value_features" not in x:
         return {"output": (output + own).astype(output.dtype)}
-    columns = own.swapaxes(-3, -2).astype(schema.column_dtype(output.dtype))
-    return {"output": output, "output_columns": columns}
+    sums = own.swapaxes(-3, -2).astype(schema.column_dtype(output.dtype))
+    return completed({"output": output, "output_columns": sums}, x, "output", "output_kernel")

@@ -58,9 +58,10 @@ class Fused:
             pattern, inputs, kept = saved
             given = {f"d_{k}": x for k, x in cotangents.items() if not isinstance(x, SymbolicZero)}
             given.pop("d_lse_lo", None)
-            for name, x in cotangents.items():
-                if name.startswith("output") and f"d_{name}" not in given:
-                    given[f"d_{name}"] = jnp.zeros(x.shape, x.dtype)
+            if "d_output" not in given:
+                given["d_output"] = jnp.zeros(
+                    cotangents["output"].shape, cotangents["output"].dtype
+                )
             operands = inputs | _with_logsumexp_as("float", kept) | given
             return None, dict.fromkeys(inputs) | self.backward(pattern, operands, perturbed)
 

@@ -143,7 +143,7 @@ def with_aligned_rows(operation: str, geometry: str, buffers: Mapping[str, Any])
     widths = [x.shape[-1] for x in rows.values()]
     if not rows or any(map(jax.export.is_symbolic_dim, widths)):
         return {}
-    size = next(iter(rows.values())).dtype.itemsize
+    size = min(x.dtype.itemsize for x in rows.values())
     has_tiles = geometry.startswith(("window", "blocks")) or "unions" in buffers
     multiple = (
         cpu.gpu_row_multiple(has_tiles and operation.startswith("attention"), size, max(widths))

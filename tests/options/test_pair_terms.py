@@ -61,6 +61,9 @@ MODS = {"soft_cap": 3, "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
         ("table", "key_features key_kernel", "bfloat16", {"dim": 128}, None),
         ("edges", "pair_key pair_value", "bfloat16", HUBS, None),
         ("table", "pair_value", "float32", {"dim": 40}, None),
+        # Rows so long that the pass by key takes its dot products from the pass by query.
+        ("edges", "pair_key pair_value", "bfloat16", HUBS | {"dim": 96}, None),
+        ("edges", "pair_key", "float32", HUBS | {"dim": 136}, MODS),
         ("edges", "vector", "float32", HUBS, None),
     ],
 )
@@ -95,6 +98,19 @@ def test_projected_in_a_batch_that_shares_its_keys(kernels, kind):
     inputs["query"] = normal(0, (2, *inputs["query"].shape))
     both = with_gradients(function)
     assert_close(kernels.run(both, inputs, structure), oracle(both, inputs, structure))
+
+
+@pytest.mark.parametrize("name", ["key_kernel", "value_kernel"])
+def test_a_batch_of_kernels_has_a_gradient_for_each(kernels, name):
+    function, inputs, indices = problem("table", PROJECTED, f=5)
+
+    def each(x, **options):
+        def one(kernel):
+            return with_gradients(function)(x | {name: kernel}, indices, **options)
+
+        return jax.vmap(one)(jnp.stack([x[name], -x[name] / 2]))
+
+    assert_close(kernels.run(each, inputs), oracle(each, inputs))
 
 
 @pytest.mark.parametrize("kind", KINDS)

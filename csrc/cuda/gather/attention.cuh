@@ -74,7 +74,7 @@ struct Forward {
         const Real score = pairs.score(query, key);
         const Real logit = hooks.masked(link.token >= 0, hooks.logit(score, bias));
         if (warp_any(logit - row_max > kSlack)) {
-          const Real top = over_links<L>(logit, [](Real a, Real b) { return fmax(a, b); });
+          const Real top = max_over_links<L>(logit);
           const Real new_max = top - row_max > kSlack ? top : row_max;
           const Real decay = exponential(row_max - new_max);
           row_sum *= decay;
@@ -160,7 +160,7 @@ struct BackwardByQuery {
       if (L::kOption == Options::kBias) biases.prefetch(links.size);
       const uint32_t seed = seeds(token);
       pairs.start(token, at.head);
-      const Real logsumexp = logsumexps[token], along = pairs.along(d_output, output);
+      const Real logsumexp = logsumexps[token], along = dot(d_output, output, at.lanes);
       const Real lse_lo = has_lse_lo(logsumexp) ? at.column(p.lse_lo, at.head)[token] : 0;
       const Real d_logsumexp = p.d_logsumexp ? at.column(p.d_logsumexp, at.head)[token] : 0;
       auto terms = RowTerms<Real>::of(logsumexp, along, d_logsumexp);

@@ -53,10 +53,6 @@ class ColumnTerms<L, Side::kQueries, kPlain> : public DotTerms<L, Side::kQueries
   JAXKNN_DEVICE float d_weight(const OwnRow<L>& own, const Gathered<L>& others) const {
     return Base::d_weight(own, others) + times_features(d_output_);
   }
-  JAXKNN_DEVICE float along(const OwnRow<L>& d_output, const OwnRow<L>& output) const {
-    const float own = lane_dot<Product>(d_output_, load(values().rows, values()));
-    return Base::along(d_output, output) + sum_over_lanes<L>(sum_over_links<L>(own), at_.lanes);
-  }
 
   JAXKNN_DEVICE void add_values(Sums& output, float weight) {
     features_.take_second(at_.lanes);

@@ -30,9 +30,6 @@ class DotTerms {
   JAXKNN_DEVICE Real d_weight(const OwnRow<L>& own, const Gathered<L>& others) const {
     return dot(own, others, at_.lanes);
   }
-  JAXKNN_DEVICE Real along(const OwnRow<L>& d_output, const OwnRow<L>& output) const {
-    return dot(d_output, output, at_.lanes);
-  }
 
   // Adds the scores' derivatives in the own row, times each link's weight.
   JAXKNN_DEVICE void add_slopes(Sum<L>& sum, Real weight, const OwnRow<L>&,

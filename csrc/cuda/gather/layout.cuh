@@ -196,6 +196,12 @@ class Rows {
     return fragment;
   }
 
+  // For a row that this thread will write, which the other loads must not read.
+  JAXKNN_DEVICE Fragment<L> load_to_change(int token) const {
+    static_assert(L::kChunks == 1);
+    return *reinterpret_cast<const Fragment<L>*>(address(token, 0));
+  }
+
   JAXKNN_DEVICE void store(int token, const Sum<L>& sum) const {
 #pragma unroll
     for (int c = 0; c < L::kChunks; ++c) {

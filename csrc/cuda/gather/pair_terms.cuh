@@ -6,7 +6,8 @@
 //
 // The pairs' gradients wait for the pass by key, because only that has the corrected delta.
 // A pair's rows are gathered like a token's, with the same lanes. Both sides add the same terms in
-// the same order, so they get the same bits.
+// the same order, so they get the same bits. If there is room for PairDots, the pass by key takes
+// those and reads no pair's rows.
 #pragma once
 
 #include "cuda/gather/dot_terms.cuh"
@@ -30,21 +31,27 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
         rows_(pass, {at.p.pair_key, at.rows(at.p.pair_key, at.p.dim, at.head)},
               {at.p.pair_value, at.rows(at.p.pair_value, at.p.value_dim, at.head)}),
         d_keys_(at.rows(at.p.d_pair_key, at.p.dim, at.head)),
-        d_values_(at.rows(at.p.d_pair_value, at.p.value_dim, at.head)) {}
+        d_values_(at.rows(at.p.d_pair_value, at.p.value_dim, at.head)),
+        dots_(at.template column<PairDots>(at.p.pair_dots, at.head)) {}
 
   JAXKNN_DEVICE void take(const Link& link) {
     place_ = this->place_of(link), is_empty_ = link.token < 0;
-    if (kHasRows) rows_.take_first(is_empty_ ? -1 : place_, at_.lanes);
+    if (reads_dots()) {
+      left_ = place_ < 0 ? PairDots{} : dots_[place_];
+    } else if (kHasRows) {
+      rows_.take_first(is_empty_ ? -1 : place_, at_.lanes);
+    }
   }
 
   JAXKNN_DEVICE Real score(const OwnRow<L>& own, const Gathered<L>& others) {
+    if (reads_dots()) return left_.of_key;
     if (kHasRows && is_backward_) rows_.take_second(at_.lanes);
     Real found;
     with_score([&](auto term) { found = sum(term, own, others); });
     return found;
   }
   JAXKNN_DEVICE Real d_weight(const OwnRow<L>& own, const Gathered<L>& others) const {
-    return sum(DotScore{}, own, others);
+    return reads_dots() ? left_.of_value : sum(DotScore{}, own, others);
   }
 
   JAXKNN_DEVICE void add_values(Sum<L>& output, Real weight) {
@@ -61,8 +68,10 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
       add(sum, weight, own, others, [](const ScoreTerm<Real>& x) { return x.by_vector; });
   }
 
-  // Zeros for the empty slots, which no key has.
-  JAXKNN_DEVICE void leave(const Job<L>& job, Real, Real) const {
+  JAXKNN_DEVICE void leave(const Job<L>& job, Real score, Real d_weight) const {
+    if (has_dots() && job.writes_pairs() && place_ >= 0)
+      dots_[place_] = {static_cast<float>(score), static_cast<float>(d_weight)};
+    // Zeros for the empty slots, which no key has.
     if (!has_gradients() || !warp_any(place_ >= 0 && is_empty_)) return;
 #pragma unroll
     for (int i = 0; i < L::kInFlight; ++i)
@@ -84,6 +93,8 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
   }
 
  private:
+  JAXKNN_DEVICE bool has_dots() const { return kHasRows && at_.p.pair_dots; }
+  JAXKNN_DEVICE bool reads_dots() const { return !kByQuery && has_dots(); }
   JAXKNN_DEVICE bool has_gradients() const {
     return kHasRows && (at_.p.d_pair_key || at_.p.d_pair_value);
   }
@@ -173,6 +184,8 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
   const Sum<L> vector_;
   PairRows<L> rows_;
   const Rows<L> d_keys_, d_values_;
+  const Column<PairDots> dots_;
+  PairDots left_;
   int place_;
   bool is_empty_;
 };
