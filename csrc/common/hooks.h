@@ -54,10 +54,6 @@ struct ScoreMod {
     const X y = Math::tanh(x * inverse.as<Real>());
     return 1 - y * y;
   }
-  // Whether, for any x up to this size, a Math whose `tanh` holds only up to `range` will do.
-  JAXKNN_PORTABLE bool stays_within(float x, float range) const {
-    return x * inverse.as<float>() < range;
-  }
 };
 
 // The factor of each weight after the softmax: dropout. A row has one random seed, which is hashed

@@ -130,11 +130,11 @@ struct Problem {
 template <class Real, class Sum>
 JAXKNN_PORTABLE void complete_excess(const Problem& p, int entry, int query, int head,
                                      Real logsumexp, Sum& excess) {
+  if (!(p.prior_excess || p.d_logsumexp) || logsumexp == kMinusInfinity<Real>) return;
   const int64_t row = int64_t{query} * p.heads + head;
-  if (logsumexp == kMinusInfinity<Real>) return;
   if (p.prior_excess) {
     excess += p.prior_excess.at<const Real>(p.batch, entry)[row];
-  } else if (p.d_logsumexp) {
+  } else {
     excess -= p.d_logsumexp.at<const Real>(p.batch, entry)[row];
   }
 }

@@ -42,7 +42,7 @@ struct alignas(2 * sizeof(Real)) RowTerms {
 // The same on the tensor cores, whose pass by key copies it beside each query's rows.
 struct alignas(16) TileTerms {
   float logsumexp, lse_lo;
-  float folded;  // the shift in base 2 for window_sm90, and the dropout seed's bits for window_sm80
+  float folded;  // the shift in base 2 for a bare kernel, and else the dropout seed's bits
   float delta;
 };
 

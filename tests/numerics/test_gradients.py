@@ -1,11 +1,13 @@
 """Gradients where rounding is hardest on them: features with a mean, and huge logits."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import CPU, CUDA, oracle
-from families import Family, Route, line, table
+from families import ROUTES, Family, Route, line, table
 from helpers import assert_close, normal
 
 import jaxknn
@@ -93,6 +95,17 @@ def test_huge_equal_logits_weigh_each_key_alike(route, size):
     got, want = route.run(inputs), route.family.exact(inputs)
     for name in "output", "key", "value":
         assert_close(got[name], want[name], "bfloat16")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("scale", np.float32([0, -0.5, 1e-30, -100]))
+@pytest.mark.parametrize("name", ["cuda-image", "cuda-tiled"])
+def test_a_fixed_scale_that_the_bare_kernels_fold_into_the_exponent(name, scale):
+    family = ROUTES[name].family
+    fixed = Family(lambda x, given: family.attend(x | {"scale": scale}, given), family.sees)
+    inputs = ROUTES[name].features("float16")
+    got = dataclasses.replace(ROUTES[name], family=fixed).run(inputs)
+    assert_close(got, family.exact(inputs | {"scale": scale}), "float16")
 
 
 def test_weights_of_0_and_1_leave_only_float32_rounding(route):

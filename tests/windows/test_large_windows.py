@@ -180,6 +180,33 @@ def test_work_tiles_long_enough_for_a_block_each(monkeypatch):
     assert_close(got, oracle(function, *inputs), "bfloat16")
 
 
+_LONG = Window((3300,), causal=True)
+LONG = {
+    "causal": (_LONG, (4001,), {"dim": 128, "heads": 2}, {}),
+    "documents": (_LONG, (9000,), {}, {"segment_ids": documents(4100, -300, 4000, 600)}),
+    "mask": (_LONG, (4001,), {"dim": 64}, {"key_mask": np.arange(4001) % 1500 < 1400}),
+    "cap": (_LONG, (4001,), {"dim": 128}, {"soft_cap": 5.0}),
+    "bias": (Window((3301,), border="clip"), (4001,), _BIAS, {}),
+    "periodic": (Window((3301,), periodic=True, dilation=2), (7002,), {"dim": 64}, {}),
+    "video": (Window((8, 24, 24), stride=(4, 8, 8)), (13, 37, 40), {"dim": 128}, {}),
+    "image": (Window((63, 63), periodic=(False, True)), (75, 83), {"dim": 64}, {}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LONG)
+def test_long_windows_whose_inner_tiles_need_no_mask(case):
+    """The reference would take gigabytes, so the float32 kernels stand in for it."""
+    window, grid, options, keywords = LONG[case]
+    options = {"heads": 1, "key_heads": 1, "dim": 80} | options
+    inputs, _ = grid_problem(window, grid, "float16", **options)
+    del inputs["scale"]
+    function = with_gradients(lambda x, **given: attend_in(window)(x, keywords, **given))
+    wide = {name: x.astype(np.float32) for name, x in inputs.items()}
+    want = CUDA.run_on(["window_sm80"], function, wide)
+    assert_close(HOPPER.run_on([LARGE_WINDOW_KERNEL], function, inputs), want, "float16")
+
+
 def test_batch_axes_broadcast():
     window = Window((65,))
     inputs, _ = grid_problem(window, (190,), "bfloat16", heads=1, dim=96, batch=(2, 1))

@@ -39,24 +39,15 @@ struct Math {
   __device__ static float exp(float x, float less) { return exp2(fma(x, kLog2E, -less * kLog2E)); }
   __device__ static double exp(double x, double less) { return exponential(x - less); }
 
-  static constexpr float kSmallTanh = 0.6f;
-  // A minimax polynomial, within 1e-7 of the result up to that size.
-  __device__ static float small_tanh(float x) {
+  __device__ static float tanh(float x) {
+    // A minimax polynomial, within 1e-7 of the result up to 0.6.
     const float z = times(x, x);
     const float rest =
         fma(fma(fma(0.0156404767f, z, -0.0522311032f), z, 0.1331352f), z, -0.333326221f);
-    return fma(times(x, z), rest, x);
-  }
-  __device__ static float tanh(float x) {
     const float large = fma(-2.0f, inverse(exp2(times(fabs(x), 2 * kLog2E)) + 1), 1.0f);
-    return select(fabs(x) <= kSmallTanh, small_tanh(x), copysignf(large, x));
+    return select(fabs(x) <= 0.6f, fma(times(x, z), rest, x), copysignf(large, x));
   }
   __device__ static double tanh(double x) { return std::tanh(x); }
-};
-
-// The same bits, for arguments of `tanh` that are known to be small.
-struct SmallMath : Math {
-  __device__ static float tanh(float x) { return small_tanh(x); }
 };
 
 }  // namespace jaxknn::gpu

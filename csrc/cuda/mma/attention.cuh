@@ -48,7 +48,10 @@ struct PatchForward {
     OwnRows<T, kDim> queries;
     queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
-    RowSoftmaxes softmaxes(kLog2E);
+    const float magnitude = kPlain ? magnitude_of(hooks.scale) : 1;
+    RowSoftmaxes softmaxes(magnitude * kLog2E);
+    if constexpr (kPlain)
+      seldom(warp_ballot(hooks.scale <= 0), [&] { queries.multiply(sign_of(hooks.scale)); });
 
     halo.finish(source, {true, true}, [&](const auto& step) {
       Tile x = queries.template times<false>(step.rows, at.columns(p.dim));
@@ -56,7 +59,7 @@ struct PatchForward {
       hooks.specialized([&](const auto& hooks) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i)
-          x[i] = hooks.masked(step.sees(i), hooks.logit(x[i], step.bias[i]));
+          x[i] = hooks.masked(step.sees(i), kPlain ? x[i] : hooks.logit(x[i], step.bias[i]));
       });
       softmaxes.follow(x, output);
 #pragma unroll
@@ -68,7 +71,7 @@ struct PatchForward {
     softmaxes.normalize(output);
     at.store(output, p.output, p.value_dim, site);
     if (at.dim_split.index > 0) return;
-    softmaxes.for_own_row(site.token, [&](int query, const auto& softmax) {
+    softmaxes.for_own_row(site.token, magnitude, [&](int query, const auto& softmax) {
       at.result(p.logsumexp, query) = softmax.logsumexp();
       if (p.lse_lo) at.result(p.lse_lo, query) = softmax.lse_lo();
     });
@@ -100,7 +103,6 @@ struct PatchBackwardByQuery {
     for (int h = 0; h < 2; ++h) {
       if (site.token[h] < 0) continue;
       terms[h].logsumexp = at.number(p.logsumexp, site.token[h], at.head);
-      lse_lo[h] = at.number(p.lse_lo, site.token[h], at.head);
       if (p.d_logsumexp) d_logsumexp[h] = at.number(p.d_logsumexp, site.token[h], at.head);
     }
     OwnRows<T, kDim> queries, d_outputs;
@@ -112,7 +114,14 @@ struct PatchBackwardByQuery {
     for (int h = 0; h < 2; ++h) {
       terms[h] = RowTerms<float>::of(terms[h].logsumexp, dots[h], d_logsumexp[h]);
       has_keys[h] = terms[h].logsumexp != kMinusInfinity<float>;
+      if (has_keys[h] && has_lse_lo(terms[h].logsumexp))
+        lse_lo[h] = at.number(p.lse_lo, site.token[h], at.head);
     }
+    const float shift[2] = {folded(terms[0].logsumexp), folded(terms[1].logsumexp)};
+    const uint32_t huge = !kPlain ? 0
+                                  : warp_ballot((has_keys[0] && is_huge(terms[0].logsumexp)) ||
+                                                (has_keys[1] && is_huge(terms[1].logsumexp)));
+    const float factor = huge ? 1 : hooks.scale * kLog2E;
     PatchSums<T, kDim> d_query, mean_key;
     LogitSums<float> row_sums[2];
     float rounded_sums[4] = {};
@@ -125,12 +134,19 @@ struct PatchBackwardByQuery {
                                                     at.columns(p.value_dim));
       at.complete_dots(score, d_logit);
       at.drop(d_logit, site, halo, step);
+      seldom(huge, [&] {
+#pragma unroll
+        for (int i = 0; i < Tile::kSize; ++i)
+          score[i] =
+              exponent(hooks.scale, score[i], terms[Tile::row(i)].logsumexp, lse_lo[Tile::row(i)]);
+      });
       hooks.specialized([&](const auto& hooks) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           const int h = Tile::row(i);
-          const float softmax =
-              hooks.weight(hooks.logit(score[i], step.bias[i]), terms[h].logsumexp, lse_lo[h]);
+          const float softmax = kPlain ? BareHooks::folded_weight(score[i], factor, shift[h])
+                                       : hooks.weight(hooks.logit(score[i], step.bias[i]),
+                                                      terms[h].logsumexp, lse_lo[h]);
           weight[i] = step.sees(i) ? softmax : 0;
           d_logit[i] = step.sees(i) ? hooks.d_logit(softmax, d_logit[i], terms[h].delta) : 0;
           const auto slope = hooks.slope(score[i]);
@@ -166,8 +182,8 @@ struct PatchBackwardByQuery {
       if (kCorrectsDelta<T>) terms[h].delta += row_sums[h].excess;
       if (threadIdx.x % 4 != 0 || at.dim_split.index > 0) continue;
       at.template number<TileTerms>(p.row_terms, site.token[h], at.head) = {
-          terms[h].logsumexp, lse_lo[h], bit_cast<float>(at.dropout_seed(site.token[h])),
-          terms[h].delta};
+          terms[h].logsumexp, lse_lo[h],
+          kPlain ? shift[h] : bit_cast<float>(at.dropout_seed(site.token[h])), terms[h].delta};
       save_sums<float, At::kPlain>(p, at.entry, site.token[h], at.head, row_sums[h]);
     }
     d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
@@ -210,12 +226,24 @@ struct PatchBackwardByKey {
           const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
           tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
         }
+        float factor = hooks.scale * kLog2E, largest = 0;
+#pragma unroll
+        for (const RowTail& tail : tails) largest = fmax(largest, fabs(tail.logsumexp));
+        seldom(kPlain ? warp_ballot(is_huge(largest)) : 0, [&] {
+#pragma unroll
+          for (int i = 0; i < Tile::kSize; ++i) {
+            const RowTail& tail = tails[Tile::column(i)];
+            weight[i] = exponent(hooks.scale, weight[i], tail.logsumexp, tail.lse_lo);
+          }
+          factor = 1;
+        });
         hooks.specialized([&](const auto& hooks) {
 #pragma unroll
           for (int i = 0; i < Tile::kSize; ++i) {
             const RowTail& tail = tails[Tile::column(i)];
             const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
-            const float softmax = hooks.weight(logit, tail.logsumexp, tail.lse_lo);
+            const float softmax = kPlain ? BareHooks::folded_weight(score, factor, tail.folded)
+                                         : hooks.weight(logit, tail.logsumexp, tail.lse_lo);
             weight[i] = step.sees(i) ? softmax : 0;
             const uint32_t seed = bit_cast<uint32_t>(tail.folded);
             const float kept = hooks.drops() ? hooks.dropout(seed, at.slot(halo, step, i)) : 1;

@@ -165,6 +165,15 @@ struct OwnRows {
     }
   }
 
+  // For 16-bit rows, and a factor that rounds nothing.
+  JAXKNN_DEVICE void multiply(float factor) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      uint32_t& word = operand[i / 4][i % 4];
+      word = pack(T{}, factor * unpack(T{}, word, 0), factor * unpack(T{}, word, 1));
+    }
+  }
+
   // The dot product of each own row with each of a step's rows.
   template <bool kSwapped>
   JAXKNN_DEVICE Tile times(const StepRows& step, int dim) const {
@@ -270,8 +279,9 @@ struct PatchSums {
     float probes[4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) probes[i % 4] = fma(sum[i / 4][i % 4], 0.0f, probes[i % 4]);
-    if ((tokens[0] >= 0 && probes[0] + probes[1] != 0) ||
-        (tokens[1] >= 0 && probes[2] + probes[3] != 0))
+    if (select(tokens[0] >= 0, probes[0] + probes[1], 0) +
+            select(tokens[1] >= 0, probes[2] + probes[3], 0) !=
+        0)
       *leak_flag = kLeakFlag;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

@@ -64,7 +64,8 @@ struct WindowAssignment : Assignment<T, kBuild> {
   }
 
   JAXKNN_DEVICE float* bias_part() const {
-    return has(p.d_position_bias) ? plan.bias_parts.template at<float>(entry, head, part) : nullptr;
+    return biased() && p.d_position_bias ? plan.bias_parts.template at<float>(entry, head, part)
+                                         : nullptr;
   }
   JAXKNN_DEVICE void clear_bias_part() const {
     for (int i = threadIdx.x; i < window.offsets; i += blockDim.x) bias_part()[i] = 0;

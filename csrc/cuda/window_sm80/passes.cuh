@@ -66,8 +66,8 @@ void launch_patch_pass(Pass pass, const Problem& p, const Window& window, Stream
       return launch_patch_pass<T, kDim, Build::kLabels>(pass, p, window, stream);
     if (options == Options::kNone)
       return launch_patch_pass<T, kDim, Build::kNone>(pass, p, window, stream);
-    if (options == Options::kBias && !window.labels[0] && pass == Pass::kForward)
-      return launch_patches<PatchForward, T, kDim, Build::kBias>(p, window, stream);
+    if (options == Options::kBias && !window.labels[0])
+      return launch_patch_pass<T, kDim, Build::kBias>(pass, p, window, stream);
   }
   if (pass == Pass::kForward)
     return launch_patches<PatchForward, T, kDim, kBuild>(p, window, stream);

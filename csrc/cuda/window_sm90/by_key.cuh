@@ -28,6 +28,18 @@ class TileBackwardByKey : public Shape {
     if constexpr (kKeys) d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
   }
 
+  // While the dot products run.
+  JAXKNN_DEVICE void look_at(const StagedTerms<Shape::kWidth>& terms) {
+    if constexpr (!Shape::kIsBare) return;
+    float largest = 0;
+#pragma unroll
+    for (int run = 0; run < Shape::kWidth; run += kWarpSize) {
+      const int column = smaller(run, Shape::kWidth - kWarpSize) + threadIdx.x % kWarpSize;
+      largest = fmax(largest, fabs(terms.exact[column].logsumexp));
+    }
+    huge_ = warp_ballot(is_huge(largest));
+  }
+
   template <class Logits>
   JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<Shape::kWidth>& terms,
                            Logits& logits) {
@@ -36,16 +48,15 @@ class TileBackwardByKey : public Shape {
     if constexpr (Shape::kIsBare) {
       weigh_bare(mask, terms);
     } else {
-      logits.for_each(weight_, mask, false, [&](int i, bool seen, float logit, float slope, bool) {
+      logits.for_each(weight_, mask, false, [&](int i, bool seen, float logit, float slope, Path) {
         const auto exact = terms.exact[column_of(i)];
         const float softmax = BareHooks::weight(logit, exact.logsumexp, exact.lse_lo);
         weight_[i] = seen ? softmax : 0;
         const float delta = terms.usual[column_of(i)].delta;
         return d_logit_[i] = slope * BareHooks::d_logit(weight_[i], d_logit_[i], delta);
       });
+      mask.for_each_step([&](int step) { take(step); }, weights_, d_logits_);
     }
-    if constexpr (kValues) weights_.take(weight_);
-    if constexpr (kKeys) d_logits_.take(d_logit_);
   }
 
   JAXKNN_DEVICE void start_sums(Shared queries, Shared d_outputs) {
@@ -67,13 +78,8 @@ class TileBackwardByKey : public Shape {
   JAXKNN_DEVICE static int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
   JAXKNN_DEVICE void weigh_bare(const Mask& mask, const StagedTerms<Shape::kWidth>& terms) {
-    float largest = 0, factor = scale_ * kLog2E;
-#pragma unroll
-    for (int run = 0; run < Shape::kWidth; run += kWarpSize) {
-      const int column = smaller(run, Shape::kWidth - kWarpSize) + threadIdx.x % kWarpSize;
-      largest = fmax(largest, fabs(terms.exact[column].logsumexp));
-    }
-    seldom(warp_ballot(is_huge(largest)), [&] {
+    float factor = scale_ * kLog2E;
+    seldom(huge_, [&] {
 #pragma unroll
       for (int i = 0; i < weight_.kSize; ++i) {
         const auto exact = terms.exact[column_of(i)];
@@ -81,30 +87,37 @@ class TileBackwardByKey : public Shape {
       }
       factor = 1;
     });
-    mask.hides ? weigh_folded<true>(mask, terms, factor) : weigh_folded<false>(mask, terms, factor);
-  }
-
-  template <bool kMasks>
-  JAXKNN_DEVICE void weigh_folded(const Mask& mask, const StagedTerms<Shape::kWidth>& terms,
-                                  float factor) {
     struct alignas(16) Two {
       typename StagedTerms<Shape::kWidth>::Usual at[2];
     };
+    const auto weigh = [&](bool hides) {
+      const auto weigh_step = [&](int step) {
 #pragma unroll
-    for (int n = 0; n < Shape::kWidth / 8; ++n) {
-      const Two two = reinterpret_cast<const Two*>(terms.usual)[4 * n + threadIdx.x % 4];
+        for (int n = 2 * step; n < 2 * step + 2; ++n) {
+          const Two two = reinterpret_cast<const Two*>(terms.usual)[4 * n + threadIdx.x % 4];
 #pragma unroll
-      for (int i = 4 * n; i < 4 * n + 4; ++i) {
-        const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].folded);
-        weight_[i] = !kMasks || mask.sees(i) ? weight : 0;
-        if constexpr (kKeys)
-          d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
-      }
-    }
+          for (int i = 4 * n; i < 4 * n + 4; ++i) {
+            const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].folded);
+            weight_[i] = !hides || mask.sees(i) ? weight : 0;
+            if constexpr (kKeys)
+              d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
+          }
+        }
+        take(step);
+      };
+      mask.for_each_step(weigh_step, weights_, d_logits_);
+    };
+    kSkipsSteps<Shape::kWidth> || mask.hides ? weigh(true) : weigh(false);
+  }
+
+  JAXKNN_DEVICE void take(int step) {
+    if constexpr (kValues) weights_.take(weight_, step);
+    if constexpr (kKeys) d_logits_.take(d_logit_, step);
   }
 
   const Shared keys_, values_;
   const float scale_;
+  uint32_t huge_;  // votes that a query of the tile has a huge log-sum-exp
   PairNumbers<Shape::kWidth> weight_, d_logit_;
   PairWeights<T, Shape::kWidth> weights_, d_logits_;
   PatchSums<T, Shape::kDim> d_key_, d_value_;

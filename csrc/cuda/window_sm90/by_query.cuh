@@ -17,8 +17,6 @@ class TileBackwardByQuery : public Shape {
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
   // If not, a forward pass with the keys as values has left P K in d_query.
   static constexpr bool kSumsMeanKey = Shape::kDim <= kSm90MaxDimForTwoSums;
-  // A third consumer would wait too long for the tensor cores.
-  static constexpr bool kSumsRowsByMma = Shape::kConsumers == 2;
 
   // In place of delta comes the log-sum-exp's cotangent.
   JAXKNN_DEVICE static void send_own_terms(const Problem& p, const WorkTile& work, int query,
@@ -60,21 +58,19 @@ class TileBackwardByQuery : public Shape {
       weigh_bare(mask);
     } else {
       logits.for_each(
-          score_, mask, wants_scale_,
-          [&](int i, bool seen, float logit, float slope, bool is_general) {
+          score_, mask, wants_scale_, [&](int i, bool seen, float logit, float slope, Path path) {
             const int h = Tile::row(i);
             const float softmax = BareHooks::weight(logit, terms_[h].logsumexp, lse_lo_[h]);
             const float d_logit =
                 seen ? BareHooks::d_logit(softmax, d_logit_[i], terms_[h].delta) : 0;
-            if (is_general && seen) row_sums_[h].add(softmax, d_logit, slope * score_[i]);
+            if (path == Path::kGeneral && seen)
+              row_sums_[h].add(softmax, d_logit, slope * score_[i]);
             score_[i] = seen ? slope * softmax : 0, d_logit_[i] = seen ? slope * d_logit : 0;
-            if (seen && slope != 1) flattened_[h] = fma(d_logit, 1 - slope, flattened_[h]);
+            if (path != Path::kBias) flattened_[h] += d_logit - d_logit_[i];
             return d_logit;
           });
+      mask.for_each_step([&](int step) { take(step); }, weights_, d_logits_);
     }
-    if constexpr (kSumsMeanKey) weights_.take(score_);
-    d_logits_.take(d_logit_);
-    d_logits_.template add_rows<kSumsRowsByMma>(rounded_sums_);
   }
 
   JAXKNN_DEVICE void start_sums(Shared keys, Shared) {
@@ -90,7 +86,7 @@ class TileBackwardByQuery : public Shape {
     const Problem& p = task.p;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float rounded = kSumsRowsByMma ? rounded_sums_[2 * h] : sum_in_quad(rounded_sums_[2 * h]);
+      float rounded = sum_in_quad(rounded_sums_[h]);
       if (!Shape::kIsBare) rounded += sum_in_quad(flattened_[h]);
       const float logsumexp = terms_[h].logsumexp;
       LogitSums<float> sums = {rounded};
@@ -132,15 +128,26 @@ class TileBackwardByQuery : public Shape {
         score_[i] = exponent(scale_, score_[i], terms_[Tile::row(i)].logsumexp, low[Tile::row(i)]);
       factor = 1;
     });
+    const auto weigh = [&](bool hides) {
+      const auto weigh_step = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < score_.kSize; ++i) {
-      score_[i] = BareHooks::folded_weight(score_[i], factor, shift[Tile::row(i)]);
-      d_logit_[i] = BareHooks::d_logit(score_[i], d_logit_[i], terms_[Tile::row(i)].delta);
-    }
-    if (mask.hides) {
-      mask.hide(d_logit_, 0);
-      if constexpr (kSumsMeanKey) mask.hide(score_, 0);
-    }
+        for (int i = 8 * step; i < 8 * step + 8; ++i) {
+          const int h = Tile::row(i);
+          const float weight = BareHooks::folded_weight(score_[i], factor, shift[h]);
+          const float d_logit = BareHooks::d_logit(weight, d_logit_[i], terms_[h].delta);
+          const bool seen = !hides || mask.sees(i);
+          score_[i] = seen ? weight : 0, d_logit_[i] = seen ? d_logit : 0;
+        }
+        take(step);
+      };
+      mask.for_each_step(weigh_step, weights_, d_logits_);
+    };
+    kSkipsSteps<Shape::kWidth> || mask.hides ? weigh(true) : weigh(false);
+  }
+
+  JAXKNN_DEVICE void take(int step) {
+    if constexpr (kSumsMeanKey) weights_.take(score_, step);
+    d_logits_.take(d_logit_, step), d_logits_.add_rows(rounded_sums_, step);
   }
 
   // d_output . output, for each of the lane's rows.
@@ -189,7 +196,7 @@ class TileBackwardByQuery : public Shape {
   LogitSums<float> row_sums_[2];  // only for d_scale
   float lse_lo_[2];               // only with extras
   float flattened_[2] = {};       // what the slopes have taken from the rows' d_logits
-  float rounded_sums_[4] = {};
+  float rounded_sums_[2] = {};
   PairNumbers<Shape::kWidth> score_, d_logit_;
   PairWeights<T, Shape::kWidth> weights_, d_logits_;
   PatchSums<T, Shape::kDim> d_query_, mean_key_;

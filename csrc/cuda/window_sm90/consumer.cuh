@@ -61,6 +61,8 @@ class Consumer {
       kernel.start_dots(memory_.tile(first.stage), memory_.tile(second.stage));
       end_products();
       const Mask mask = masks.at(storage, first.stage);
+      const auto& terms = storage.terms[M::kByKey ? second.stage : 0];
+      if constexpr (M::kByKey) kernel.look_at(terms);
       wait_for_products();
       if (staggers && consumer_ == 0) release(storage.head_start);
       staggers = false;
@@ -68,7 +70,7 @@ class Consumer {
       if (!Kernel::kSumsUseSecond) release(second);
       if (number == tiles - 1) release(storage.own.empty[consumer_]);
 
-      kernel.weigh(mask, storage.terms[M::kByKey ? second.stage : 0], logits);
+      kernel.weigh(mask, terms, logits);
       if (!Kernel::kDotsUseSecond) wait(second);
       kernel.pin_sums();
       begin_products();

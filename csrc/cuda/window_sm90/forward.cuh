@@ -29,30 +29,23 @@ class TileForward : public Shape {
   JAXKNN_DEVICE void weigh(const Mask& mask, const StagedTerms<2>&, Logits& logits) {
     pin(x_.at);
     if constexpr (Shape::kIsBare) {
-      // The scale's sign goes into the scores, so that the largest has the largest logit.
       seldom(flips_, [&] {
 #pragma unroll
-        for (int i = 0; i < x_.kSize; ++i) x_[i] *= scale_ == 0 ? 0 : -1;
+        for (int i = 0; i < x_.kSize; ++i) x_[i] *= sign_of(scale_);
       });
       if (mask.hides) mask.hide(x_, kMinusInfinity<float>);
     } else {
-      logits.for_each(x_, mask, false, [&](int i, bool seen, float logit, float, bool) {
+      logits.for_each(x_, mask, false, [&](int i, bool seen, float logit, float, Path) {
         return x_[i] = BareHooks::masked(seen, logit);
       });
     }
     softmaxes_.follow(x_, output_);
-    // In a wide tile of a small window, a warp meets only some of the lines.
-    constexpr bool kSkips = Shape::kWidth == 112;
-    const uint32_t met = kSkips ? warp_or(mask.bits[0] | mask.bits[1]) : ~0u;
-#pragma unroll
-    for (int step = 0; step < Shape::kWidth / 16; ++step) {
-      uint32_t (&words)[4] = weights_.words[step];
-      words[0] = words[1] = words[2] = words[3] = 0;
-      if (!(met >> 4 * step & 15)) continue;
+    const auto take = [&](int step) {
 #pragma unroll
       for (int i = 8 * step; i < 8 * step + 8; ++i) softmaxes_.weigh(x_, i);
       weights_.take(x_, step);
-    }
+    };
+    mask.for_each_step(take, weights_);
   }
 
   JAXKNN_DEVICE void start_sums(Shared, Shared values) { weights_.start_adding(output_, values); }
@@ -61,17 +54,14 @@ class TileForward : public Shape {
   JAXKNN_DEVICE void store(const Task& task) {
     softmaxes_.normalize(output_);
     task.store(output_, task.p.output, task.p.value_dim);
-    softmaxes_.for_own_row(task.token, [&](int query, auto softmax) {
-      softmax.row_max = product(magnitude(), softmax.row_max);
+    softmaxes_.for_own_row(task.token, magnitude(), [&](int query, const auto& softmax) {
       task.number(task.p.logsumexp, query) = softmax.logsumexp();
       if (task.p.lse_lo) task.number(task.p.lse_lo, query) = softmax.lse_lo();
     });
   }
 
  private:
-  JAXKNN_DEVICE float magnitude() const {
-    return !Shape::kIsBare || scale_ == 0 ? 1 : fabs(scale_);
-  }
+  JAXKNN_DEVICE float magnitude() const { return Shape::kIsBare ? magnitude_of(scale_) : 1; }
 
   const Shared queries_;
   const float scale_;

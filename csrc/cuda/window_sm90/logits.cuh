@@ -20,6 +20,14 @@
 
 namespace jaxknn::gpu {
 
+// Its error is far less than the rounding of the weights to 16 bits.
+struct QuickMath : Math {
+  __device__ static float tanh(float x) { return quick_tanh(x); }
+};
+
+// Which of the options a tile's arithmetic provides for.
+enum class Path { kBias, kCap, kGeneral };
+
 template <class Kernel>
 class Logits {
  public:
@@ -51,9 +59,8 @@ class Logits {
     sync_warp();
   }
 
-  // Calls `body(i, seen, logit, slope, is_general)` for each of the lane's pairs with a tile, which
-  // returns the pair's d_logit if the bias's gradient is summed. The last argument is a constant
-  // that holds at least if `needs_general` does.
+  // Calls `body(i, seen, logit, slope, path)` for each of the lane's pairs with a tile, which
+  // returns the pair's d_logit if the bias's gradient is summed. The path is a constant.
   template <class Body>
   JAXKNN_DEVICE void for_each(PairNumbers<Kernel::kWidth>& scores, const Mask& mask,
                               bool needs_general, Body body) {
@@ -63,22 +70,26 @@ class Logits {
     mods.score.applies = true;
     if (Kernel::kMayHaveBias && !is_capped && !needs_general) {
       return with_biases(true, mask, [&](int i, float bias) {
-        return body(i, bias != kMinusInfinity<float>, bare.logit(scores[i], bias), 1.0f, false);
+        return body(i, bias != kMinusInfinity<float>, bare.logit(scores[i], bias), 1.0f,
+                    Path::kBias);
       });
     }
-    if (Kernel::kCells == 0 && !is_biased && !needs_general && are_small(scores)) {
-      const Hooks<SmallMath, float> hooks = {mods, scale_};
+    const Hooks<QuickMath, float> hooks = {mods, scale_};
+    if (Kernel::kCells == 0 && !is_biased && !needs_general) {
+      const auto capped = [&](bool hides) {
 #pragma unroll
-      for (int i = 0; i < scores.kSize; ++i)
-        body(i, mask.sees(i), hooks.logit(scores[i]), hooks.slope(scores[i])(1.0f), false);
-      return;
+        for (int i = 0; i < scores.kSize; ++i) {
+          body(i, !hides || mask.sees(i), hooks.logit(scores[i]), hooks.slope(scores[i])(1.0f),
+               Path::kCap);
+        }
+      };
+      return mask.hides ? capped(true) : capped(false);
     }
-    const Hooks<Math, float> hooks = {mods, scale_};
     with_biases(is_biased, mask, [&](int i, float bias) {
       const float logit =
           select(is_capped, hooks.logit(scores[i], bias), bare.logit(scores[i], bias));
       const float slope = select(is_capped, hooks.slope(scores[i])(1.0f), 1);
-      return body(i, bias != kMinusInfinity<float>, logit, slope, true);
+      return body(i, bias != kMinusInfinity<float>, logit, slope, Path::kGeneral);
     });
   }
 
@@ -114,14 +125,6 @@ class Logits {
   JAXKNN_DEVICE static float* own_part(const TilePlan& plan, int entry, int head) {
     const int block = plan.fast.quotient(blockIdx.x);
     return plan.bias_parts.at<float>(entry, head, block * kSm90BiasParts + warp());
-  }
-
-  JAXKNN_DEVICE bool are_small(PairNumbers<Kernel::kWidth>& scores) const {
-    float largest[2] = {};
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) largest[i % 2] = fmax(largest[i % 2], fabs(scores[i]));
-    const float bound = fabs(scale_) * fmax(largest[0], largest[1]);
-    return warp_all(p_.mods.score.stays_within(bound, Math::kSmallTanh));
   }
 
   // Calls `body(i, bias)`, where a pair that does not meet has -inf. The loads run ahead as far as

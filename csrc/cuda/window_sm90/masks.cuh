@@ -5,12 +5,28 @@
 
 namespace jaxknn::gpu {
 
+// In a wide tile of a small window, a warp meets only some of the lines.
+template <int kWidth>
+inline constexpr bool kSkipsSteps = kWidth == 112;
+
 struct Mask {
   uint32_t bits[2];
   bool hides;      // anything in the warp
   uint32_t entry;  // the tile's part of a position bias's
 
-  JAXKNN_DEVICE bool sees(int i) const { return bits[Tile::row(i)] >> Tile::column(i) & 1; }
+  // Without `kept`, a test that is used twice takes three instructions.
+  JAXKNN_DEVICE bool sees(int i) const { return kept(bits[Tile::row(i)] & 1u << Tile::column(i)); }
+
+  // For a whole warp. `take(step)` fills in a step of the weights, unless that is left at 0.
+  template <class Take, int kWidth, class... T>
+  JAXKNN_DEVICE void for_each_step(Take take, PairWeights<T, kWidth>&... weights) const {
+    const uint32_t met = kSkipsSteps<kWidth> ? warp_or(bits[0] | bits[1]) : ~0u;
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      (weights.clear(step), ...);
+      if (met >> 4 * step & 15) take(step);
+    }
+  }
 
   template <int kWidth>
   JAXKNN_DEVICE void hide(PairNumbers<kWidth>& numbers, float with) const {
@@ -45,8 +61,8 @@ class Masks {
       from_union(storage.marks[stage], bits);
     } else {
       const Corner corner = storage.corners[stage];
-      from_reach(corner, bits);
       if (Memory<Kernel>::kIsWindow && plan_.has_labels) from_labels(storage.marks[stage][0], bits);
+      if (corner.stale != Corner::kWhole) from_reach(corner, bits);
       entry = plan_.entry_of(corner.place);
     }
     return {{bits[0], bits[1]}, warp_any((bits[0] & bits[1]) != kAll), entry};
@@ -58,6 +74,11 @@ class Masks {
     const int lane = threadIdx.x % kWarpSize, own[2] = {own_[0].label, own_[8].label};
     const Words columns =
         reinterpret_cast<const Words*>(labels)[smaller(lane, Kernel::kWidth / 4 - 1)];
+    const uint32_t first = labels[0];
+    uint32_t differences = (own[0] ^ first) | (own[1] ^ first);
+#pragma unroll
+    for (uint32_t label : columns.word) differences |= label ^ first;
+    if (warp_all(differences == 0)) return;
     uint32_t met[2] = {};
 #pragma unroll 1
     for (int label = warp_max(larger(own[0], own[1])); label >= 0;

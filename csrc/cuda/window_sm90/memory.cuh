@@ -52,7 +52,10 @@ struct alignas(16) OwnToken {
 // batch entry. So it is moved back, over places that have been seen already.
 struct alignas(16) Corner {
   int place[kAxes];
-  uint32_t stale;  // their number, in a byte for each axis
+  uint32_t stale;  // their number, in a byte for each axis; or kWhole
+
+  // No place is stale, and the window or the blocks hide no pair.
+  static constexpr uint32_t kWhole = 1 << 8 * kAxes;
 };
 
 // Where a column lies from its tile's corner.

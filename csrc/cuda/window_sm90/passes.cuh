@@ -82,7 +82,7 @@ struct BuildsFor {
 
   static constexpr bool kIsNarrow = kDim <= kSm90MaxDimForTwoSums;
   using Extra = Kernels<T, kDim, NoList, Extras::kLogits>;
-  using ExtraForward = typename Extra::template F<kDim, kDim == 64 ? 3 : 2>;
+  using ExtraForward = typename Extra::template F<kDim == 64 ? 64 : 96, 3>;
 
   static bool has_extras(const Problem& p) { return p.bias || p.mods.score.applies; }
 

@@ -29,8 +29,12 @@ class PipelineLoader {
           for (int lane = 0; lane < smaller(tiles - first, kWarpSize); ++lane) send_box(box, lane);
         }
       } else {
-        TileList<Kernel>(p_, list, work).for_each([&](int first) {
-          send_box(box_at(work, {{0, 0, first}}), 0);
+        const TileList<Kernel> tiles(p_, list, work);
+        const int own = work.axes[kAxes - 1].begin;
+        const Interval shared = tiles.reach(own).within(tiles.reach(own + kSm90Block - 1));
+        tiles.for_each([&](int first) {
+          const bool is_whole = shared.begin <= first && shared.end - first >= Kernel::kWidth;
+          send_box(box_at(work, {{0, 0, first}, is_whole ? Corner::kWhole : 0}), 0);
         });
       }
     });

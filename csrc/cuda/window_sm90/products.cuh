@@ -72,28 +72,20 @@ template <class T, int kWidth>
 struct PairWeights {
   uint32_t words[kWidth / 16][4];
 
-  // Of 16 columns.
+  // These three are for a *step* of 16 columns.
   JAXKNN_DEVICE void take(PairNumbers<kWidth>& numbers, int step) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       words[step][i] = pack(T{}, numbers[8 * step + 2 * i], numbers[8 * step + 2 * i + 1]);
   }
-
-  JAXKNN_DEVICE void take(PairNumbers<kWidth>& numbers) {
-#pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) take(numbers, step);
+  JAXKNN_DEVICE void clear(int step) {
+    words[step][0] = words[step][1] = words[step][2] = words[step][3] = 0;
   }
-
-  // Adds the sum of this lane's row h to sums[2h], or without tensor cores this lane's part of it.
-  template <bool kOnTensorCores>
-  JAXKNN_DEVICE void add_rows(float (&sums)[4]) const {
+  // Adds this lane's part of its row h to sums[h]. The tensor cores are too busy.
+  JAXKNN_DEVICE void add_rows(float (&sums)[2], int step) const {
 #pragma unroll
-    for (const auto& step : words) {
-      if (kOnTensorCores) add_row_sums<T>(step, sums);
-#pragma unroll
-      for (int i = 0; !kOnTensorCores && i < 4; ++i)
-        sums[i % 2 * 2] += unpack(T{}, step[i], 0) + unpack(T{}, step[i], 1);
-    }
+    for (int i = 0; i < 4; ++i)
+      sums[i % 2] += unpack(T{}, words[step][i], 0) + unpack(T{}, words[step][i], 1);
   }
 
   template <int kDim>

@@ -44,18 +44,4 @@ struct TileShape {
   JAXKNN_DEVICE static void send_own_terms(const Problem&, const WorkTile&, int, Shared) {}
 };
 
-// In the backward pass a weight is 2^(score * factor - folded), where `folded` is the log-sum-exp
-// in base 2. A huge one would not cancel, so there it is 0, and each score becomes its exponent
-// first.
-JAXKNN_DEVICE bool is_huge(float logsumexp) { return fabs(logsumexp) > kHugeLogit; }
-
-JAXKNN_DEVICE float folded(float logsumexp) {
-  return is_huge(logsumexp) ? 0 : product(logsumexp, kLog2E);
-}
-
-JAXKNN_DEVICE float exponent(float scale, float score, float logsumexp, float lse_lo) {
-  const float logit = BareHooks{{}, scale}.logit(score);
-  return (is_huge(logsumexp) ? logit - logsumexp - lse_lo : logit) * kLog2E;
-}
-
 }  // namespace jaxknn::gpu

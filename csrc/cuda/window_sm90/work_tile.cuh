@@ -84,12 +84,28 @@ class WorkTiles {
       corner.place[a] = smaller(wanted, end - tile.value());
       corner.stale |= (wanted - corner.place[a]) << 8 * a;
     }
+    if (plan_.is_long && corner.stale == 0 && is_whole(work, corner)) corner.stale = Corner::kWhole;
     return corner;
   }
 
  private:
   using M = Memory<Kernel>;
   static constexpr Side kSide = Kernel::kSide;
+
+  JAXKNN_DEVICE bool is_whole(const WorkTile& work, const Corner& corner) const {
+    bool found = plan_.tile_volume == Kernel::kWidth;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a) {
+      if (!(plan_.real_axes >> a & 1)) continue;
+      const WindowAxis& axis = window_.axes[a];
+      const Line line = axis.whole(work.axes[a].group, work.axes[a].count);
+      const int first = work.axes[a].begin, last = first + plan_.axes[a].block - 1;
+      found = found && last < line.real(kSide).end &&
+              axis.reach(kSide, last, line).begin <= corner.place[a] &&
+              axis.reach(kSide, first, line).end - corner.place[a] >= plan_.axes[a].tile.value();
+    }
+    return found;
+  }
 
   JAXKNN_DEVICE void place(int number, WorkTile& work) const {
     const int fast = plan_.fast.divide(number);

@@ -18,6 +18,9 @@ inline void pin(float&) {}
 inline void pin(uint32_t&) {}
 inline uint64_t join(uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }
 inline int add_and_clamp(int a, int b, int most) { return clamp(a + b, 0, most); }
+inline float quick_tanh(float x) {
+  return bit_cast<float>(bit_cast<uint32_t>(std::tanh(x)) & ~127u);
+}
 
 void arrive(Shared barrier);
 void expect_own_copies(Shared barrier);
