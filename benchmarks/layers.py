@@ -18,7 +18,7 @@ _Inputs = dict[str, jax.Array]
 
 
 def _over_edges(logits: jax.Array, values: jax.Array, edges: Edges) -> jax.Array:
-    segments = edges.receivers, edges.num_nodes[1], True
+    segments = edges.receivers, edges.num_nodes[1]
     top = jax.ops.segment_max(jax.lax.stop_gradient(logits), *segments)
     terms = jnp.exp(logits - top[edges.receivers])
     totals = jnp.maximum(jax.ops.segment_sum(terms, *segments), 1)
@@ -31,7 +31,7 @@ def _edge_workload(
     inputs: _Inputs,
     edges: Edges,
     ours: Callable[..., jax.Array],
-    plain: Callable[..., jax.Array],
+    plain: dict[str, Callable[..., jax.Array]],
     further_bytes: int = 0,
 ) -> Workload:
     """The reference gets the edges of some receivers."""
@@ -44,7 +44,7 @@ def _edge_workload(
         return ours(x, part, implementation="reference")[rows]
 
     count, query = edges.senders.size, inputs["query"]
-    forms = with_each_scatter({"segments": plain}, query.dtype.name)
+    forms = with_each_scatter(plain, query.dtype.name)
     checked = (lambda *x: ours(*x)[rows]), reference
     return Workload(
         inputs,
@@ -76,12 +76,22 @@ def _graph_transformer(
         arguments = x["query"], x["key"], x["value"], edges
         return jaxknn.edge_attention(*arguments, pair_key=own, pair_value=own, **options)
 
-    def plain(take: Take, x: _Inputs, edges: Edges) -> jax.Array:
+    def of_edges(take: Take, x: _Inputs, edges: Edges) -> list[jax.Array]:
         own = jnp.tensordot(x["pairs"], x["kernel"], 1) if projects else x["pairs"]
-        keys, values = (take(x[name], edges.senders) + own for name in ("key", "value"))
+        return [take(x[name], edges.senders) + own for name in ("key", "value")]
+
+    def segments(take: Take, x: _Inputs, edges: Edges) -> jax.Array:
+        keys, values = of_edges(take, x, edges)
         logits = (take(x["query"], edges.receivers).astype("f") * keys).sum(-1) / 8
         return _over_edges(logits, values, edges)
 
+    def rows(take: Take, x: _Inputs, edges: Edges) -> jax.Array:
+        """It relies on every receiver having the same degree."""
+        keys, values = (y.reshape(receivers, degree, 16, 64) for y in of_edges(take, x, edges))
+        weights = jax.nn.softmax((x["query"][:, None].astype("f") * keys).sum(-1) / 8, 1)
+        return (weights[..., None] * values).sum(1).astype(dtype)
+
+    plain: dict[str, Callable[..., jax.Array]] = {"segments": segments, "rows": rows}
     return _edge_workload(
         inputs, edges, ours, plain, projects * 16 * (16 * receivers * 12 + 8 * count)
     )
@@ -102,7 +112,9 @@ def _gatv2(small: bool) -> Workload:
         terms = jax.nn.leaky_relu(take(x["query"], edges.receivers) + keys, 0.2)
         return _over_edges((terms * x["vector"]).sum(-1), keys, edges)
 
-    return _edge_workload(inputs, Edges(senders, np.sort(receivers), nodes), ours, plain)
+    return _edge_workload(
+        inputs, Edges(senders, np.sort(receivers), nodes), ours, {"segments": plain}
+    )
 
 
 def _table(has_bias: bool, small: bool) -> Workload:

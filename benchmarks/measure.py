@@ -34,7 +34,10 @@ def milliseconds(function: Callable[..., Any], *arguments: Any, gpu_runs: int = 
         from jax.experimental.mosaic.gpu import profiler
 
         timer = profiler.Cupti(finalize=False).measure(function, iterations=gpu_runs)
-        return float(np.median(timer(*arguments)[1]))
+        found = timer(*arguments)[1]
+        # Heavy work lowers the GPU's clock for a while, which would slow whatever is timed next.
+        time.sleep(min(2 * np.sum(found) / 1e3, 0.2))
+        return float(np.median(found))
     times: list[float] = []
     while len(times) < 3 or (len(times) < 12 and sum(times) < 1000):
         start = time.perf_counter()
