@@ -61,7 +61,7 @@ MatchTask decode_match(const Reader& in, Arena& arena, bool on_gpu) {
   const int real_bytes = size_of(real_of(p.dtype));
   const int64_t term_bytes = int64_t{2} * real_bytes * m.slots;
   if (on_gpu && (m.slots <= 16 || term_bytes <= int64_t{2} * p.dim * size_of(p.dtype)))
-    p.slot_terms = {arena.bytes_if_free(rows * term_bytes).data, p.queries * term_bytes};
+    p.slot_terms = arena.array_if_free(p.batch, p.queries, static_cast<int>(term_bytes));
   if (p.slot_terms) return {pass, p, m};
   p.row_terms = arena.array(p.batch, p.queries, 2 * kCorners * real_bytes);
   p.lse_lo = arena.array(p.batch, p.queries, kCorners * real_bytes);

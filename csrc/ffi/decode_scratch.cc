@@ -16,8 +16,13 @@ void take_gather_scratch(Problem& p, int64_t pairs, bool has_long_rows, Arena& a
   if (has_long_rows) p.workspace = arena.bytes(smaller<int64_t>(p.batch.size * pairs, 1 << 19) * 8);
 }
 
-// Those of cuda/gather/slot_terms.cuh. With the rows' own terms, they stay within three times the
-// query's size.
+// Whether so many bytes for each pair and head stay, with the rows' own terms, within three times
+// the query's size.
+bool has_room(const Problem& p, int64_t pairs, int pair_bytes) {
+  return pair_bytes * pairs <= int64_t{p.queries} * (3 * p.dim * size_of(p.dtype) - 24);
+}
+
+// Those of cuda/gather/slot_terms.cuh.
 bool suits_slot_terms(const AttentionTask& task, int64_t pairs) {
   const Problem& p = task.problem;
   const bool is_listed =
@@ -25,15 +30,13 @@ bool suits_slot_terms(const AttentionTask& task, int64_t pairs) {
   const int dim = larger(p.dim, p.value_dim);
   const bool has_layout = p.dtype == DType::kBFloat16 && dim > 16 && dim <= 512;
   return is_listed && has_layout && p.heads == p.key_heads && !p.mods.score.applies &&
-         !p.has_pair_terms() && !p.has_columns() &&
-         4 * pairs <= int64_t{p.queries} * (6 * p.dim - 24);
+         !p.has_pair_terms() && !p.has_columns() && has_room(p, pairs, sizeof(uint32_t));
 }
 
-// The same for the PairDots of cuda/gather/pair_terms.cuh.
+// The PairDots of cuda/gather/pair_terms.cuh.
 bool suits_pair_dots(const Problem& p, int64_t pairs) {
-  const int bytes = p.dim * size_of(p.dtype);
   return (p.pair_key || p.pair_value) && !p.vector && p.dtype != DType::kFloat64 &&
-         int64_t{sizeof(PairDots)} * pairs <= int64_t{p.queries} * (3 * bytes - 24);
+         has_room(p, pairs, sizeof(PairDots));
 }
 
 }  // namespace

@@ -12,6 +12,10 @@ Named = tuple[str, jax.Array]  # an argument, for error messages
 Shape = tuple[int, ...]
 
 
+def without(arrays: Arrays, *names: str) -> Arrays:
+    return {name: array for name, array in arrays.items() if name not in names}
+
+
 def exactly(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
     """A context in which JAX keeps these arrays' float64, which a search has with x64 off too."""
     is_wide = any(x.dtype == jnp.float64 for x in jax.tree.leaves(arrays))

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxknn._base.types import Arrays
+from jaxknn._base.types import Arrays, without
 from jaxknn._runtime import sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
 from jaxknn._runtime.primitive import Call, Operation
@@ -104,7 +104,7 @@ def _define_derivatives(operation: Operation, result: str) -> None:
         if isinstance(cotangents[0], ad.Zero):
             return [None] * len(values)
         pattern = call.pattern(operands)
-        known = {k: x for k, x in operands.items() if k not in pattern.arrays}
+        known = without(operands, *pattern.arrays)
         given = {result: cotangents[0]}
         avals = [like if ad.is_undefined_primal(x) else jax.typeof(x) for x in values]
         if plan := operation.explicit_plan(call, avals):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxknn import reference
 from jaxknn._base.checks import FusedImplementation
-from jaxknn._base.types import Arrays, real_dtype
+from jaxknn._base.types import Arrays, real_dtype, without
 from jaxknn._neighborhoods.grids import GridGeometry
 from jaxknn._ops import fused, vjp
 from jaxknn._runtime import sharding
@@ -159,7 +159,7 @@ def _backward_jvp(perturbed: frozenset[str], primals: Any, tangents: Any) -> tup
     saved = {"output", "d_output", "logsumexp", "d_logsumexp", "lse_lo"}
 
     def define(x: Arrays) -> Arrays:
-        inputs = {name: x[name] for name in x if name not in saved}
+        inputs = without(x, *saved)
         varied = {name: x[name] for name in perturbed}
         gradients = vjp.pull_back(lambda y: _forward(pattern, inputs | y), varied, x)
         return {name: gradients[f"d_{name}"] for name in perturbed}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxknn import reference
-from jaxknn._base.types import Arrays
+from jaxknn._base.types import Arrays, without
 from jaxknn._ops import bilinear, head_tables, pair_features, vjp
 from jaxknn._runtime import native, sharding, shared_keys
 from jaxknn._runtime.geometry import Pattern
@@ -19,17 +19,13 @@ _BIASES = {"bias", "position_bias"}
 _COLUMNS = "query_columns", *pair_features.FEATURES
 
 
-def _without(x: Arrays, *names: str) -> Arrays:
-    return {name: array for name, array in x.items() if name not in names}
-
-
 def _with_pair_bias(pattern: Pattern, x: Arrays) -> Arrays:
     """Spells a position bias out for every pair."""
     if "position_bias" not in x:
         return x
     window = cast(reference.WindowNeighbors, pattern.reference())
     with sharding.on_mesh_of(x["position_bias"]):
-        return _without(x, "position_bias") | {"bias": window.pair_bias(x["position_bias"])}
+        return without(x, "position_bias") | {"bias": window.pair_bias(x["position_bias"])}
 
 
 def softmax(pattern: Pattern, logits: jax.Array, may_fuse: bool = True) -> reference.Softmax:
@@ -84,9 +80,9 @@ def _by_reference(pattern: Pattern, x: Arrays) -> Arrays:
 @head_tables.where_needed
 def _by_steps(pattern: Pattern, x: Arrays) -> Arrays:
     x = pair_features.with_head_kernels(x)
-    x = _without(x, "query_kernel") | pair_features.columns(x, "query", "query_kernel")
+    x = x | pair_features.columns(x, "query", "query_kernel")
     found = _in_steps(pattern, x, x["scale"][..., None, None, None], True)
-    return _without(found, "output_columns")
+    return without(found, "output_columns")
 
 
 def _by_head_steps(pattern: Pattern, x: Arrays) -> Arrays:
@@ -160,7 +156,7 @@ _BACKWARD.derive_jvp_from_definition()
 def forward(pattern: Pattern, x: Arrays) -> Arrays:
     wanted = {"lse_lo", "output_columns"} if "value_features" in x else {"lse_lo"}
     columns = pair_features.columns(x, "query", "query_kernel")
-    operands = _without(x, "query_kernel") | columns
+    operands = without(x, "query_kernel") | columns
     return _FORWARD(pattern, operands, wanted=frozenset(wanted)) | columns
 
 
@@ -192,13 +188,15 @@ def has_excess(x: Arrays, perturbed: frozenset[str]) -> bool:
 
 def _backward(pattern: Pattern, x: Arrays, perturbed: frozenset[str]) -> Arrays:
     columns = pair_features.columns(x, "d_output", "output_kernel")
-    found = gradients(pattern, _without(x, "output_kernel", "output_columns") | columns, perturbed)
-    for rows, kernel, sums in [
-        ("query", "query_kernel", found.get("d_query_columns")),
-        ("d_output", "output_kernel", x.get("output_columns")),
-    ]:
-        if kernel in perturbed and sums is not None:
-            found[f"d_{kernel}"] = pair_features.kernel_gradient(x, rows, kernel, sums)
+    found = gradients(pattern, without(x, "output_kernel", "output_columns") | columns, perturbed)
+    if "query_kernel" in perturbed:
+        sums = found["d_query_columns"]
+        found["d_query_kernel"] = pair_features.kernel_gradient(x, "query", "query_kernel", sums)
+    if "output_kernel" in perturbed:
+        sums = x["output_columns"]
+        found["d_output_kernel"] = pair_features.kernel_gradient(
+            x, "d_output", "output_kernel", sums
+        )
     return vjp.input_cotangents(found, x, perturbed)
 
 
@@ -220,7 +218,7 @@ def attention(pattern: Pattern, inputs: Arrays, implementation: str | None) -> A
             found = _by_steps(pattern, inputs)
     else:
         found = _fused(pattern, pair_features.with_head_kernels(inputs))
-        found = _without(found, "query_columns", "output_columns")
+        found = without(found, "query_columns", "output_columns")
     # The softmax does not depend on the values, which may have batch axes of their own.
     rows = found["output"].shape[:-1]
     return found | {name: jnp.broadcast_to(found[name], rows) for name in ("logsumexp", "lse_lo")}

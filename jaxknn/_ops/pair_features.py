@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxknn._base.types import Arrays
+from jaxknn._base.types import Arrays, without
 from jaxknn._ops import bilinear, chunks
 from jaxknn._ops.accumulators import ROWS, SHARED, Role
 from jaxknn._ops.pair_functions import KEYS, Rows
@@ -69,8 +69,7 @@ def with_head_kernels(x: Arrays) -> Arrays:
         heads, dtype = x["query"].shape[-2], schema.column_dtype(x["query"].dtype)
         return {names[k]: x[k].repeat(heads // x[k].shape[-2], -2).astype(dtype) for k in given}
 
-    others = {name: array for name, array in x.items() if name not in given}
-    return others | sharding.automatic(repeat, {"query": x["query"]} | given, True)
+    return without(x, *given) | sharding.automatic(repeat, {"query": x["query"]} | given, True)
 
 
 def columns(x: Arrays, rows: str, kernel: str) -> Arrays:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxknn import reference
 from jaxknn._base.checks import FusedImplementation
-from jaxknn._base.types import Arrays
+from jaxknn._base.types import Arrays, without
 from jaxknn._neighborhoods import tables
 from jaxknn._neighborhoods.blocks import BlockGeometry
 from jaxknn._neighborhoods.grids import GridGeometry
@@ -82,7 +82,7 @@ def _as_table(pattern: Pattern, x: Arrays, prefix: int) -> tuple[Pattern, Arrays
 
     found = pattern.plainly(spell_out, {k: y for k, y in x.items() if k == "position_bias"})
     table = tables.of_indices(found.pop("indices"), pattern.geometry.num_keys, pattern.strict)
-    others = {name: y for name, y in x.items() if name != "position_bias"}
+    others = without(x, "position_bias")
     return dataclasses.replace(table, hooks=pattern.hooks), others | found
 
 
@@ -132,7 +132,7 @@ def attention(
     is_plain = implementation in ("steps", "reference")
     places = {k: x[k] for k in _PLACES if k in x}
     extras = {name: y for name, y in x.items() if name.startswith("extra_")}
-    x = {name: y for name, y in x.items() if name not in places | extras}
+    x = without(x, *places, *extras)
     pattern, real = _pattern(axes, places, implementation == "kernel", hooks)
     # Extra keys and a prefix know of no padding.
     mends = real is not None and bool(extras or prefix)

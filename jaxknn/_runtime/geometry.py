@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxknn._base.types import Arrays, Shape
+from jaxknn._base.types import Arrays, Shape, without
 from jaxknn._runtime import sharding
 from jaxknn._runtime.schema import NEIGHBORHOOD_ARRAYS, axes
 from jaxknn.reference import Hooks, TableNeighbors
@@ -125,7 +125,7 @@ class Pattern:
 
         def run(x: Arrays) -> Arrays:
             pattern = Pattern.among(x, self.geometry, self.strict, self.hooks)
-            return function(pattern, {name: x[name] for name in x if name not in pattern.arrays})
+            return function(pattern, without(x, *pattern.arrays))
 
         by_query = self.geometry.has_separate_queries
         return sharding.automatic(run, operands | self.arrays, by_query)

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxknn._base import checks
-from jaxknn._base.types import Arrays, Buffers, exactly
+from jaxknn._base.types import Arrays, Buffers, exactly, without
 from jaxknn._runtime import native, partitioning, schema, sharding, shared_keys
 from jaxknn._runtime.geometry import Geometry, Pattern
 from jaxknn.reference import Hooks
@@ -230,7 +230,7 @@ class Operation:
         # XLA drops the sort that made an order by key, if no pass by key takes it.
         by_key = "key_order" in known and any(schema.KEY_HEADS in schema.axes(k) for k in types)
         arrays = call.geometry.for_kernel(pattern.arrays, call.strict, by_key)
-        read = {k: x for k, x in shard.items() if k not in pattern.arrays and k != "key_sample"}
+        read = without(shard, *pattern.arrays, "key_sample")
         read |= {
             k: x for k, x in arrays.items() if k in known and (by_key or k not in schema.BY_KEY)
         }
