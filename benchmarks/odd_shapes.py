@@ -26,10 +26,10 @@ def _nearest_round(value: int) -> int:
 
 
 def _per_byte(
-    build: Callable[..., Workload], varied: str, values: set[int]
+    build: Callable[..., Workload], varied: str, values: set[int], **fixed: str
 ) -> dict[int, np.ndarray]:
     """In a unit of the line's own: its pairs, times its `dim` if that varies."""
-    cases = sweep.line(build, varied, sorted(values))
+    cases = sweep.line(build, varied, sorted(values), **fixed)
     times = (np.array(x["ms"]) / x["pairs"] for _, x in measure.results(cases, with_plain=False))
     return {
         value: ms / (value if varied == "dim" else 1)
@@ -40,15 +40,17 @@ def _per_byte(
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.odd_shapes", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="lines, such as 'table dim'")
-    patterns = parser.parse_args().patterns
+    parser.add_argument("--dtype", help="in place of each family's 16-bit one")
+    options = parser.parse_args()
+    fixed = {"dtype": options.dtype} if options.dtype else {}
     if not measure.on_gpu():
         parser.error("it needs a GPU")
     print("point | round value | time per byte, as a multiple of that one's")
     for family, (build, own) in _FAMILIES.items():
         for varied, values in (_ODD | own).items():
-            if not any(fnmatch(f"{family} {varied}", pattern) for pattern in patterns):
+            if not any(fnmatch(f"{family} {varied}", pattern) for pattern in options.patterns):
                 continue
-            times = _per_byte(build, varied, {*values, *map(_nearest_round, values)})
+            times = _per_byte(build, varied, {*values, *map(_nearest_round, values)}, **fixed)
             for value in values:
                 ratios = times[value] / times[_nearest_round(value)]
                 shown = [_nearest_round(value), " / ".join(f"{x:.2f}" for x in ratios)]

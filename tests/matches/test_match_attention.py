@@ -82,6 +82,8 @@ def test_every_metric_and_dtype(kernels, dtype, metric):
         (2, "dot", {"dim": 48, "dtype": "float16", "queries": (5,)}),
         (2, "l1", {"dim": 80, "dtype": "float16", "center_heads": 1}),
         (1, "l1", {"dim": 72, "value_dim": 96, "queries": (5,)}),
+        (1, "l1", {"dim": 72, "value_dim": 80, "queries": (5,)}),
+        (1, "l2", {"dim": 20, "value_dim": 24, "queries": (5,)}),
         (1, "l2", {"dim": 128, "queries": ()}),
         (1, "dot", {"dim": 300, "value_dim": 12, "queries": (3,)}),
         (0, "l1", {"dim": 272, "dtype": "float16", "queries": (3,)}),

@@ -33,6 +33,7 @@ EACH_STEP = with_gradients(each_step)
     [
         {"dim": 8, "value_dim": 32, "heads": 6, "key_heads": 2},
         {"dim": 32, "value_dim": 8, "slots": 70},
+        {"dim": 16, "value_dim": 4, "queries": 700},
         {"dim": 24, "value_dim": 136, "heads": 3, "slots": 7, "queries": 31},
         {"dim": 28, "value_dim": 20, "heads": 9, "key_heads": 3, "slots": 12},
         {"dim": 3, "value_dim": 131},

@@ -82,6 +82,22 @@ def test_the_leaner_builds_for_no_bias_and_a_fixed_scale(dim, dtype):
     assert_close(CUDA.run(BOTH, inputs, indices), oracle(BOTH, inputs, indices), dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "dim", "value_dim"),
+    [
+        *(("bfloat16", *dims) for dims in [(12, 28), (20, 20), (40, 48), (48, 24), (80, 72)]),
+        *(("float32", *dims) for dims in [(20, 24), (24, 12), (40, 36), (40, 28)]),
+    ],
+)
+@pytest.mark.cuda
+def test_full_tables_of_odd_rows_read_nothing_of_the_next_head(dtype, dim, value_dim):
+    inputs, indices = table_problem(dtype, slots=8, dim=dim, value_dim=value_dim)
+    del inputs["scale"]
+    inputs["key"][:, 1] = inputs["value"][:, 1] = np.nan
+    got, want = CUDA.run(BOTH, inputs, indices % 13), oracle(BOTH, inputs, indices % 13)
+    assert_close(*jax.tree.map(lambda x: x[:, 0], (got, want)), dtype)
+
+
 @pytest.mark.parametrize(("dim", "bias"), [(32, False), (32, True), (48, False), (80, False)])
 @pytest.mark.cuda
 def test_more_slots_than_can_leave_their_terms_to_the_pass_by_key(dim, bias):

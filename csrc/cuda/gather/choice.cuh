@@ -7,7 +7,7 @@
 namespace jaxknn::gpu {
 
 // Which of them a kernel is built for.
-enum class Layouts { kAnyLength, kCommon, kAll };
+enum class Layouts { kAnyLength, kForSteps, kForLists, kForMatches };
 
 // Calls `body` with a value of the layout.
 template <class T, Layouts kBuilt, class Body>
@@ -19,10 +19,12 @@ void with_layout(const Problem& p, Body body) {
       if constexpr (!kAnyLength) {
         if (bytes <= 32) return body(Layout<T, 16, 1, 2, 2, 2>{});
         if (bytes <= 64) return body(Layout<T, 16, 1, 4, 4, 4>{});
-        if constexpr (sizeof(T) == 2 && kBuilt == Layouts::kAll) {
+        if constexpr (kBuilt != Layouts::kForSteps) {
           // With smaller chunks, a quad fits a row that would leave much of two quads idle.
+          constexpr int kQuads = kBuilt == Layouts::kForMatches && sizeof(T) == 4 ? 2 : 1;
           if (bytes <= 96) return body(Layout<T, 8, 3, 4, 4, 4>{});
-          if (128 < bytes && bytes <= 160) return body(Layout<T, 8, 5, 4, 4, 4>{});
+          if ((128 < bytes && bytes <= 160) || (256 < bytes && bytes <= 160 * kQuads))
+            return body(Layout<T, 8, 5, 4, 4 * kQuads, 4>{});
         }
         if (bytes <= 128) return body(Layout<T, 16, 1, 8, 8, 4>{});
         // A third chunk halves the lanes, where two would leave a quarter or more of them idle.

@@ -14,7 +14,7 @@ struct Lanes {
   // split of each result, and computes whole dot products.
   int dim_splits;
   int dim_split;
-  bool fill_rows;  // whether no lane has a chunk past the end of a row
+  bool fill_rows;  // whether `load_filled` stays inside a row
 
   __device__ bool leads() const { return index == 0 && dim_split == 0; }
 };
@@ -47,9 +47,8 @@ struct Layout {
 
   // Only the common layouts have a build for plain problems.
   static constexpr bool kHasPlain = kPacked && !kDimSplits && kMinLanes >= 4;
-  // Rows that would fill lanes of two 8-byte chunks are multiples of 16 bytes, and get another
-  // layout.
-  static constexpr bool kNeverFull = kPacked && kChunkBytes == 8 && kChunks == 2;
+  // Small chunks are for odd lengths, and guarding one of them costs little.
+  static constexpr bool kGuardsLastChunk = kPacked && kChunkBytes == 8 && kChunks > 1;
 
   static constexpr bool kIsWide = kLaneBytes > 32;
   // A kernel's limit, given what it takes with 16 bytes in each lane, and with over 32.
@@ -60,11 +59,13 @@ struct Layout {
   static_assert(!kPacked || sizeof(T) <= 4, "a word holds whole elements");
   static_assert(kInFlight <= kMinLanes && kInFlight <= 4, "each link in flight has a lane");
 
-  // The count of lanes and head-dim splits for rows of `dim` elements.
-  static Lanes lanes(int dim) {
-    const int needed = ceil_div(dim, kSize);
+  // The count of lanes and head-dim splits for rows of so many elements.
+  static Lanes lanes(int longest, int shortest = 0) {
+    const int needed = ceil_div(longest, kSize);
     Lanes result = {kMinLanes, 0, ceil_div(needed, kMaxLanes), 0, false};
     while (result.count < smaller(needed, kMaxLanes)) result.count *= 2;
+    result.fill_rows =
+        shortest >= result.dim_splits * result.count * kSize - kGuardsLastChunk * kChunkStride;
     return result;
   }
 
@@ -189,10 +190,15 @@ class Rows {
     return fragment;
   }
 
-  JAXKNN_DEVICE Fragment<L> load_unguarded(int token) const {
-    Fragment<L> fragment;
+  // For a real token, whose row fills the lanes.
+  JAXKNN_DEVICE Fragment<L> load_filled(int token) const {
+    Fragment<L> fragment = {};
 #pragma unroll
-    for (int c = 0; c < L::kChunks; ++c) fragment.chunk[c] = read(address(token, c));
+    for (int c = 0; c < L::kChunks; ++c) {
+      const T* chunk = address(token, c);
+      if (!L::kGuardsLastChunk || c < L::kChunks - 1 || c * L::kChunkStride < columns_left_)
+        fragment.chunk[c] = read(chunk);
+    }
     return fragment;
   }
 

@@ -119,7 +119,7 @@ JAXKNN_DEVICE void load_rows(TokenOf token_of, Arrays&... arrays) {
     const auto fill = [&](Gathered<L>& into) {
       into.token[i] = token;
       into.fragment[i] = kGuard == Guard::kNothing
-                             ? into.rows.load_unguarded(token)
+                             ? into.rows.load_filled(token)
                              : into.rows.template load<kGuard == Guard::kAll>(token);
     };
     (fill(arrays), ...);
@@ -131,11 +131,8 @@ template <class L, class... Arrays>
 JAXKNN_DEVICE void gather(int own_token, const Lanes& lanes, Arrays&... arrays) {
   const auto token_of = [&](int i) { return shuffle_within<L::kInFlight>(own_token, i); };
   // Guarding the loads takes a sixth of the forward pass's instructions.
-  if constexpr (L::kNeverFull) {
-    if (warp_all(own_token >= 0)) return load_rows<L, Guard::kColumns>(token_of, arrays...);
-  } else if (L::kPacked && warp_all(own_token > (lanes.fill_rows ? -1 : INT32_MAX))) {
+  if (L::kPacked && warp_all(own_token > (lanes.fill_rows ? -1 : INT32_MAX)))
     return load_rows<L, Guard::kNothing>(token_of, arrays...);
-  }
   load_rows<L, Guard::kAll>(token_of, arrays...);
 }
 

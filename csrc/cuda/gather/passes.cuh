@@ -11,14 +11,23 @@
 namespace jaxknn::gpu {
 
 template <class L, class G>
-void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) {
-  if (pass == Pass::kScores) return launch_gather<Scores<L>, L>(p, geometry, stream);
+void launch_aggregate(Pass pass, const Problem& p, const G& geometry, Stream stream) {
   if (pass == Pass::kAggregateToKeys)
     return launch_gather<Aggregate<L, Side::kKeys>, L>(p, geometry, stream);
   // A table's packed rows go to table_rows.cuh.
   if constexpr (!L::kPacked || !std::is_same_v<G, Table>)
     return launch_gather<Aggregate<L, Side::kQueries>, L>(p, geometry, stream);
   throw std::logic_error("no gather kernel is built for this aggregate");
+}
+
+template <class L, class G>
+void launch_step(Pass pass, const Problem& p, const G& geometry, Stream stream) {
+  if (pass == Pass::kScores) return launch_gather<Scores<L>, L>(p, geometry, stream);
+  if constexpr (L::kMaxLanes == 2) {  // of which one would idle
+    using T = typename L::Element;
+    if (p.dim <= L::kSize) return launch_aggregate<OneChunk<T, 16>>(pass, p, geometry, stream);
+  }
+  launch_aggregate<L>(pass, p, geometry, stream);
 }
 
 template <class L, class G>
@@ -71,7 +80,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
         return with_general_layout<T>(
             p, [&](auto layout) { launch_pooling<decltype(layout)>(pass, p, kind, stream); });
       if (!is_fused(pass))
-        return with_layout<T, Layouts::kCommon>(
+        return with_layout<T, Layouts::kForSteps>(
             p, [&](auto layout) { launch_step<decltype(layout)>(pass, p, kind, stream); });
     }
     // The tensor cores take most fused passes of the others.
@@ -81,7 +90,7 @@ void run_gather(Family family, const AttentionTask& task, Stream stream) {
         return with_terms_layout<T>(
             p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
     }
-    with_layout<T, kAnyLength ? Layouts::kAnyLength : Layouts::kAll>(
+    with_layout<T, kAnyLength ? Layouts::kAnyLength : Layouts::kForLists>(
         p, [&](auto layout) { launch_fused<decltype(layout)>(pass, p, kind, stream); });
   };
   std::visit(run, task.geometry);

@@ -66,7 +66,7 @@ struct TableSums {
           const float stored = widen(weights[first + i]);
           const bool counts = in_range(key, p.keys) & (stored != 0);
           weight[i] = counts ? stored : 0;
-          if (counts) rows[i] = values.load_unguarded(key);
+          if (counts) rows[i] = values.load_filled(key);
         }
 #pragma unroll
         for (int i = 0; i < count; ++i) sum.add(weight[i], rows[i]);
@@ -140,7 +140,7 @@ struct TableMaxima {
       if (are_filled) {
         Fragment<L> rows[8];
 #pragma unroll
-        for (int i = 0; i < count; ++i) rows[i] = values.load_unguarded(keys[i]);
+        for (int i = 0; i < count; ++i) rows[i] = values.load_filled(keys[i]);
 #pragma unroll
         for (int i = 0; i < count; ++i) maxima.take(rows[i], first + i);
         return;
@@ -148,7 +148,7 @@ struct TableMaxima {
 #pragma unroll 1
       for (int slot = first; slot < first + count; ++slot) {
         const int key = slots.keys[slot];
-        if (in_range(key, p.keys)) maxima.take(values.load_unguarded(key), slot);
+        if (in_range(key, p.keys)) maxima.take(values.load_filled(key), slot);
       }
     });
     maxima.finish(), maxima.store(at, token);

@@ -208,8 +208,8 @@ void launch_gather(const Problem& p, const G& geometry, Stream stream, int threa
   }
   const int for_columns =
       ceil_div(larger(p.key_columns.count, p.value_columns.count), 2) * L::kChunkSize;
-  Lanes lanes = L::lanes(larger(larger(p.dim, p.value_dim), for_columns));
-  lanes.fill_rows = smaller(p.dim, p.value_dim) == lanes.dim_splits * lanes.count * L::kSize;
+  const Lanes lanes =
+      L::lanes(larger(larger(p.dim, p.value_dim), for_columns), smaller(p.dim, p.value_dim));
   const TileWishes wishes = wishes_for<Kernel, L>(p, geometry, tokens, heads, lanes);
   const auto run = [&](auto kernel, int count, bool on_splits) {
     Tiles tiles(p, count, heads, lanes, wishes, on_splits);

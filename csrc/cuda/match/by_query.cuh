@@ -39,7 +39,9 @@ template <class L>
 struct MatchForward : MatchByQuery<MatchForward<L>, L> {
   using Real = typename L::Real;
   using Kept = Recall<L, Real>;
-  static constexpr int kLeanRegisters = L::kPacked ? L::registers(72, 128) : 128;
+  static constexpr int kLeanRegisters = !L::kPacked || L::kLaneBytes > 24 ? 128
+                                        : L::kLaneBytes > 16              ? 96
+                                                                          : 72;
 
   static RowSums results(const Problem& p) { return {{p.output}, {p.value_dim}}; }
 

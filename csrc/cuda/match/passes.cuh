@@ -12,7 +12,7 @@ template <class T>
 void run_match(const MatchTask& task, Stream stream) {
   const Problem& p = task.problem;
   const MatchIn<RealOf<T>> match = {task.match};
-  with_layout<T, Layouts::kAll>(p, [&](auto layout) {
+  with_layout<T, Layouts::kForMatches>(p, [&](auto layout) {
     using L = decltype(layout);
     if (task.pass == Pass::kForward) {
       using Kernel = MatchForward<L>;
