@@ -16,7 +16,8 @@ struct ClearEmptyEdges {
   template <class Body>
   static void for_each(Pass pass, const Problem& p, const Edges& edges, Body body) {
     const Operand numbers = pass == Pass::kScores ? p.pairs : p.d_bias;
-    for (const Operand& results : {numbers, p.d_pair_key, p.d_pair_value, p.pair_dots}) {
+    const Operand dots = p.has_columns() ? p.pair_dots : Operand{};  // for the features' gradients
+    for (const Operand& results : {numbers, p.d_pair_key, p.d_pair_value, dots}) {
       if (results)
         body(ClearEmptyEdges{edges, p.batch, results,
                              static_cast<int>(results.entry_bytes / edges.pairs / 2)});

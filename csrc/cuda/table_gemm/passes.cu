@@ -89,7 +89,8 @@ class ChunkPass {
 void run_gemms(const AttentionTask& task, Stream stream) {
   const Listing listing(task);
   const Partials partials(listing, task.problem, task.pass, task.most_partials);
-  const Problem p = with_flat_rows(task.problem);
+  Problem p = task.problem;
+  p.make_heads_tokens();
   char* const matrices = task.partials.data + partials.bytes - partials.matrices_bytes;
   partials.for_each_chunk(listing, p.batch, [&](const Chunk& chunk) {
     const auto run = [&](auto element) {

@@ -15,8 +15,10 @@ void choose_block(ListPlan& plan, const Problem& p, const ListKernel& kernel,
     plan.warps = 1 << plan.warp_bits;
     const bool is_too_many = plan.warps > most || plan.warps * kPatchTokens >= 2 * plan.set_rows;
     if (plan.warps > 1 && is_too_many) continue;
-    // Short stages leave room for more blocks, where each is a warp that waits for its own rows.
-    const bool is_short = (plan.warps * plan.dim_splits == 1 && kernel.row_bytes > 256) ||
+    // Two head-dim splits fill a multiprocessor better as three small blocks than as one large.
+    if (plan.dim_splits == 2 && most % plan.warps != 0) continue;
+    // Short stages leave room for more blocks, where each warp waits for rows of its own.
+    const bool is_short = (plan.warps == 1 && kernel.row_bytes > 256) ||
                           (plan.loader == Loader::kPairs && plan.span.value() <= kStepTokens);
     for (plan.stage_rows = is_short ? kStepTokens : kWarpSize; plan.stage_rows >= kStepTokens;
          plan.stage_rows /= 2) {
@@ -67,7 +69,8 @@ class Launcher {
 void launch_lists(const AttentionTask& task, const ListKernel (&kernels)[3],
                   const DeviceInfo& device, Stream stream) {
   const Listing listing(task);
-  const Problem p = with_flat_rows(task.problem);
+  Problem p = task.problem;
+  p.make_heads_tokens();
   const bool is_forward = task.pass == Pass::kForward;
   if (!is_forward) {
     const Sets sets(listing, Side::kQueries, false);

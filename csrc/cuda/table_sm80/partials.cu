@@ -54,16 +54,18 @@ struct Pieces {
 
   JAXKNN_PORTABLE int per_row() const { return (whole[0].token_bytes + whole[1].token_bytes) / 16; }
   JAXKNN_PORTABLE int64_t count() const { return int64_t{entries} * rows * per_row(); }
-  Grid grid() const { return Grid(ceil_div<int64_t>(count(), kThreads), 1, kThreads); }
+  Grid grid(int lanes = 1) const {
+    return Grid(ceil_div<int64_t>(count() * lanes, kThreads), 1, kThreads);
+  }
 
   struct Own {
     int entry, row, array, byte;
   };
 
   JAXKNN_DEVICE static int64_t index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
-  JAXKNN_DEVICE Own own() const {
-    const int64_t row = index() / per_row();
-    const int byte = (index() - row * per_row()) * 16, entry = row / rows;
+  JAXKNN_DEVICE Own at(int64_t piece) const {
+    const int64_t row = piece / per_row();
+    const int byte = (piece - row * per_row()) * 16, entry = row / rows;
     const bool second = byte >= whole[0].token_bytes;
     return {entry, static_cast<int>(row - int64_t{entry} * rows), second,
             byte - second * whole[0].token_bytes};
@@ -77,27 +79,40 @@ struct Statistics {
   Operand logsumexp, lse_lo;
 };
 
+// Many splits mean few rows, so adjacent lanes share out a piece's splits.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     splits_kernel(const __grid_constant__ Pieces pieces, const Statistics whole,
-                  const Statistics partial, const int splits) {
-  if (pieces.index() >= pieces.count()) return;
-  const auto [entry, row, array, byte] = pieces.own();
+                  const Statistics partial, const int splits, const int lane_bits) {
+  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
+  const int64_t piece = pieces.index() >> lane_bits;
+  const auto [entry, row, array, byte] = pieces.at(smaller(piece, pieces.count() - 1));
   const bool is_softmax = static_cast<bool>(partial.logsumexp);
+  const int first = entry * splits + lane, end = (entry + 1) * splits;
   RowSoftmax<Math, float> softmax = {kLowest<float>, 0};
-  const int first = entry * splits;
-  for (int split = first; is_softmax && split < first + splits; ++split)
-    softmax.row_max = fmax(softmax.row_max, partial.logsumexp.at<float>(split)[row]);
+  if (is_softmax) {
+#pragma unroll 4
+    for (int split = first; split < end; split += lanes)
+      softmax.row_max = fmax(softmax.row_max, partial.logsumexp.at<float>(split)[row]);
+    for (int mask = 1; mask < lanes; mask *= 2)
+      softmax.row_max = fmax(softmax.row_max, shuffle_xor(softmax.row_max, mask));
+  }
   PieceSum<T> sum;
 #pragma unroll 4
-  for (int split = first; split < first + splits; ++split) {
+  for (int split = first; split < end; split += lanes) {
+    const Words words = load_words(pieces.in(pieces.partial[array], split, row, byte));
     const float weight = is_softmax
                              ? Math::exp(partial.logsumexp.at<float>(split)[row] - softmax.row_max,
                                          -partial.lse_lo.at<float>(split)[row])
                              : 1;
-    softmax.row_sum += weight;
-    sum.add(weight, load_words(pieces.in(pieces.partial[array], split, row, byte)));
+    softmax.row_sum += weight, sum.add(weight, words);
   }
+#pragma unroll 1
+  for (int mask = 1; mask < lanes; mask *= 2) {
+    softmax.row_sum += shuffle_xor(softmax.row_sum, mask);
+    for (float& x : sum.at) x += shuffle_xor(x, mask);
+  }
+  if (lane > 0 || piece >= pieces.count()) return;
   if (is_softmax) {
     for (float& x : sum.at) x *= softmax.normalizer();
     if (byte == 0) whole.logsumexp.at<float>(entry)[row] = softmax.logsumexp();
@@ -111,7 +126,7 @@ __global__ void __launch_bounds__(kThreads)
     pairs_kernel(const __grid_constant__ Pieces pieces, const __grid_constant__ Chunk chunk,
                  PieceSum<T>* const sums) {
   if (pieces.index() >= pieces.count()) return;
-  const Pieces::Own own = pieces.own();
+  const Pieces::Own own = pieces.at(pieces.index());
   const Listing& l = chunk.listing;
   const Batch& batch = chunk.batch;
   const Blocks& b = l.blocks;
@@ -173,13 +188,6 @@ void with_element(const Problem& p, Body body) {
 
 }  // namespace
 
-Problem with_flat_rows(Problem p) {
-  p.split_tokens(p.key_heads);
-  p.for_each_query_array([&](Operand& array) { array.token_bytes /= p.heads; });
-  p.queries *= p.heads, p.heads = 1, p.group = Divisor(1);
-  return p;
-}
-
 Problem Partials::redirected(Problem p, Pass pass, char* workspace) const {
   char* free = workspace + sums_bytes;
   const auto move = [&](Operand& array, int token_bytes) {
@@ -202,9 +210,11 @@ void add_up_splits(Pass pass, const Problem& whole, const Problem& partial, int 
   const auto statistics = [&](const Problem& p) {
     return pass == Pass::kForward ? Statistics{p.logsumexp, p.lse_lo} : Statistics{};
   };
+  int lane_bits = 0;
+  while (4 << lane_bits < splits) ++lane_bits;
   with_element(whole, [&](auto element) {
-    launch(splits_kernel<decltype(element)>, pieces.grid(), stream, pieces, statistics(whole),
-           statistics(partial), splits);
+    launch(splits_kernel<decltype(element)>, pieces.grid(1 << lane_bits), stream, pieces,
+           statistics(whole), statistics(partial), splits, lane_bits);
   });
 }
 

@@ -58,7 +58,7 @@ struct Partials {
       const int64_t warps = int64_t{sets.count} * sets.heads * ceil_div(sets.rows, kPatchTokens);
       // The keys that many queries see would otherwise end long after the others.
       const int64_t wanted = larger(2048 / warps, is_forward ? 0 : sets.listed / 4096);
-      const int64_t worthwhile = sets.listed / larger(128, 4 * smaller(sets.rows, 128));
+      const int64_t worthwhile = sets.listed / larger(64, 4 * smaller(sets.rows, 128));
       const int64_t fitting = most_bytes / (p.batch.size * results * row_bytes);
       splits =
           static_cast<int>(clamp<int64_t>(smaller(smaller(wanted, worthwhile), fitting), 1, 64));
@@ -93,9 +93,6 @@ struct Partials {
            2 * larger(p.dim, p.value_dim) > kListedRowBytes;
   }
 };
-
-// Makes each (token, head) a token, as all that follows needs.
-Problem with_flat_rows(Problem p);
 
 void add_up_splits(Pass pass, const Problem& whole, const Problem& partial, int splits,
                    Stream stream);
