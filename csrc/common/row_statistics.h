@@ -41,9 +41,13 @@ struct alignas(2 * sizeof(Real)) RowTerms {
 
 // The same on the tensor cores, whose pass by key copies it beside each query's rows.
 struct alignas(16) TileTerms {
-  float logsumexp, lse_lo;
-  float folded;  // the shift in base 2 for a bare kernel, and else the dropout seed's bits
-  float delta;
+  struct alignas(8) Exact {
+    float logsumexp, lse_lo;
+  } exact;
+  struct alignas(8) Usual {
+    float folded;  // the shift in base 2 for a bare kernel, and else the dropout seed's bits
+    float delta;
+  } usual;
 };
 
 // Delta comes from the rounded output, so a row's d_logits do not add up to d_logsumexp. Their

@@ -38,6 +38,7 @@ CASES = {
         {"dim": 128, "heads": 1, "bias": True},
     ),
     "dilated_1d": (Window((5,), dilation=3, stride=2), (49,), {"dim": 48, "value_dim": 24}),
+    "padded_rows": (Window((4, 5)), (6, 9), {"dim": 40, "value_dim": 36, "heads": 1}),
     "planes_3d": (
         Window((3, 2, 3), causal=(True, False, False), periodic=(False, False, True)),
         (5, 6, 7),

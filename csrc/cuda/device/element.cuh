@@ -23,6 +23,10 @@ JAXKNN_DEVICE T narrow(RealOf<T> value) {
   }
 }
 
+// A word of two 16-bit ones.
+template <class T>
+inline constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
+
 // For the hooks.
 struct Math {
   // clang-format off

@@ -58,7 +58,8 @@ JAXKNN_DEVICE bool block_any(bool value) { return warp_any(__syncthreads_or(valu
 JAXKNN_DEVICE int block_count(bool value) { return __syncthreads_count(value); }
 // Gives the old value.
 JAXKNN_DEVICE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
-// For a number in global memory that only this warp adds to. Unlike `+=`, it waits for no load.
+// For a number in global memory whose additions come in a fixed order. Unlike `+=`, it waits for no
+// load.
 JAXKNN_DEVICE void add_later(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
 }

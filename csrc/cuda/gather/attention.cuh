@@ -265,7 +265,7 @@ struct BackwardByKey {
           if (link.token >= 0 && !at.redoes) numbers.terms = row_terms[link.token];
           if (link.token >= 0 && at.redoes) {
             const auto& left = at.template column<TileTerms>(p.row_terms, head)[link.token];
-            numbers.terms = {left.logsumexp, left.delta};
+            numbers.terms = {left.exact.logsumexp, left.usual.delta};
           }
           return numbers;
         };

@@ -10,7 +10,6 @@ template <class L>
 JAXKNN_DEVICE float packed_l1(const Fragment<L>& own, const Gathered<L>& others,
                               const Lanes& lanes) {
   using T = typename L::Element;
-  constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
   return own_sum<L>(lanes, [&](int first, float (&sums)[2]) {
     float c[4] = {};
 #pragma unroll
@@ -20,7 +19,7 @@ JAXKNN_DEVICE float packed_l1(const Fragment<L>& own, const Gathered<L>& others,
       mma(T{}, c,
           {packed_min(T{}, mine, a), packed_min(T{}, mine, b), packed_max(T{}, mine, a),
            packed_max(T{}, mine, b)},
-          kOnes, kOnes | 0x80008000);
+          kOnes<T>, kOnes<T> | 0x80008000);
     }
     sums[0] = c[0], sums[1] = c[2];
   });

@@ -48,8 +48,7 @@ struct PatchForward {
     OwnRows<T, kDim> queries;
     queries.take({at.rows(p.query, p.dim, at.head), site.token});
     PatchSums<T, kDim> output;
-    const float magnitude = kPlain ? magnitude_of(hooks.scale) : 1;
-    RowSoftmaxes softmaxes(magnitude * kLog2E);
+    RowSoftmaxes softmaxes(kPlain ? magnitude_of(hooks.scale) : 1);
     if constexpr (kPlain)
       seldom(warp_ballot(hooks.scale <= 0), [&] { queries.multiply(sign_of(hooks.scale)); });
 
@@ -71,7 +70,7 @@ struct PatchForward {
     softmaxes.normalize(output);
     at.store(output, p.output, p.value_dim, site);
     if (at.dim_split.index > 0) return;
-    softmaxes.for_own_row(site.token, magnitude, [&](int query, const auto& softmax) {
+    softmaxes.for_own_row(site.token, [&](int query, const auto& softmax) {
       at.result(p.logsumexp, query) = softmax.logsumexp();
       if (p.lse_lo) at.result(p.lse_lo, query) = softmax.lse_lo();
     });
@@ -182,8 +181,8 @@ struct PatchBackwardByQuery {
       if (kCorrectsDelta<T>) terms[h].delta += row_sums[h].excess;
       if (threadIdx.x % 4 != 0 || at.dim_split.index > 0) continue;
       at.template number<TileTerms>(p.row_terms, site.token[h], at.head) = {
-          terms[h].logsumexp, lse_lo[h],
-          kPlain ? shift[h] : bit_cast<float>(at.dropout_seed(site.token[h])), terms[h].delta};
+          {terms[h].logsumexp, lse_lo[h]},
+          {kPlain ? shift[h] : bit_cast<float>(at.dropout_seed(site.token[h])), terms[h].delta}};
       save_sums<float, At::kPlain>(p, at.entry, site.token[h], at.head, row_sums[h]);
     }
     d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
@@ -220,19 +219,23 @@ struct PatchBackwardByKey {
         Tile d_logit =
             values.template times<true>(step.rows.shifted(kRowBytes), at.columns(p.value_dim));
         at.complete_dots(weight, d_logit);
+        // Shared memory bounds this pass. A plain build seldom needs more than half of a tail.
+        const auto tail_of = [&](int c) -> const RowTail& {
+          return shared_at<RowTail>(step.rows.columns[c] + 2 * kRowBytes);
+        };
         RowTail tails[4];
+        bool may_be_huge = false;
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-          const Shared tail = step.rows.columns[c] + 2 * kRowBytes;
-          tails[c] = bit_cast<RowTail>(Words(shared_at<Words>(tail)));
+          const auto& words = reinterpret_cast<const Words&>(tail_of(c));  // for one load
+          tails[c] = kPlain ? RowTail{{}, tail_of(c).usual} : bit_cast<RowTail>(Words(words));
+          may_be_huge |= tails[c].usual.folded == 0;
         }
-        float factor = hooks.scale * kLog2E, largest = 0;
-#pragma unroll
-        for (const RowTail& tail : tails) largest = fmax(largest, fabs(tail.logsumexp));
-        seldom(kPlain ? warp_ballot(is_huge(largest)) : 0, [&] {
+        float factor = hooks.scale * kLog2E;
+        seldom(kPlain ? warp_ballot(may_be_huge) : 0, [&] {
 #pragma unroll
           for (int i = 0; i < Tile::kSize; ++i) {
-            const RowTail& tail = tails[Tile::column(i)];
+            const auto tail = tail_of(Tile::column(i)).exact;
             weight[i] = exponent(hooks.scale, weight[i], tail.logsumexp, tail.lse_lo);
           }
           factor = 1;
@@ -242,13 +245,14 @@ struct PatchBackwardByKey {
           for (int i = 0; i < Tile::kSize; ++i) {
             const RowTail& tail = tails[Tile::column(i)];
             const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
-            const float softmax = kPlain ? BareHooks::folded_weight(score, factor, tail.folded)
-                                         : hooks.weight(logit, tail.logsumexp, tail.lse_lo);
+            const float softmax =
+                kPlain ? BareHooks::folded_weight(score, factor, tail.usual.folded)
+                       : hooks.weight(logit, tail.exact.logsumexp, tail.exact.lse_lo);
             weight[i] = step.sees(i) ? softmax : 0;
-            const uint32_t seed = bit_cast<uint32_t>(tail.folded);
+            const uint32_t seed = bit_cast<uint32_t>(tail.usual.folded);
             const float kept = hooks.drops() ? hooks.dropout(seed, at.slot(halo, step, i)) : 1;
             d_logit[i] =
-                hooks.slope(score)(hooks.d_logit(weight[i], kept * d_logit[i], tail.delta));
+                hooks.slope(score)(hooks.d_logit(weight[i], kept * d_logit[i], tail.usual.delta));
             weight[i] *= kept;
           }
         });

@@ -36,8 +36,7 @@ struct RoundedTile {
 // Adds the sum of this lane's row h of such a tile to sums[2h], in every lane of its quad.
 template <class T>
 JAXKNN_DEVICE void add_row_sums(const uint32_t (&words)[4], float (&sums)[4]) {
-  const uint32_t ones = pack(T{}, 1.0f, 1.0f);
-  mma(T{}, sums, words, ones, ones);
+  mma(T{}, sums, words, kOnes<T>, kOnes<T>);
 }
 
 // Where a step's rows lie in shared memory.
@@ -112,6 +111,17 @@ struct HeadRows {
   JAXKNN_DEVICE char* row(int token) const { return advance(first, token, stride); }
 };
 
+// The part of a token's row from some byte on, which is empty if the token is negative.
+struct RowPart {
+  char* first;
+  int bytes;
+
+  template <class T>
+  JAXKNN_DEVICE RowPart(const HeadRows<T>& rows, int token, int from)
+      : first(kept(advance(rows.first + from, token, rows.stride))),
+        bytes(kept(token < 0 ? 0 : rows.bytes - from)) {}
+};
+
 // The patch's own rows, as they lie in memory: lane t has chunks t, t + 4, ... of its two rows.
 // Zeros stand in for a negative token and for columns past the end.
 template <class T, int kDim>
@@ -122,10 +132,10 @@ struct LoadedRows {
   JAXKNN_DEVICE LoadedRows(const HeadRows<T>& rows, const int (&tokens)[2]) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
+      const RowPart row(rows, tokens[h], threadIdx.x % 4 * 16);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const int at = 64 * run + threadIdx.x % 4 * 16;
-        if (tokens[h] >= 0 && at < rows.bytes) chunk[h][run] = load_words(rows.row(tokens[h]) + at);
+        if (64 * run < row.bytes) chunk[h][run] = load_words(row.first + 64 * run);
       }
     }
   }
@@ -182,8 +192,9 @@ struct OwnRows {
     for (int k = 0; k < kCount; ++k) {
       // Products in float32 are worth a branch around those of the padding. It also saves
       // registers.
-      const bool may_end = sizeof(T) == 4 && kDim >= 64 && (k == kCount - 3 || k == kCount - 2);
-      if (may_end && 8 * k >= dim) break;
+      const bool may_end =
+          kDim % 32 != 0 ? k == kCount - 1 : kDim >= 64 && (k == kCount - 3 || k == kCount - 2);
+      if (sizeof(T) == 4 && may_end && 8 * k >= dim) break;
       const Words b = load_matrices(step.for_dots + 32 * k);
       const uint32_t (&a)[4] = operand[k];
       // Long rows would not fit if they were split once for all steps.
@@ -211,7 +222,8 @@ struct OwnRows {
 template <class T, int kDim>
 struct PatchSums {
   // For 16-bit rows, sum[n][2h + c] is column 8n + 2t + c. For float32, sum[4r + i][2h + c] is
-  // column 32r + 8t + 4c + i, which lets a lane read 16 bytes at a time.
+  // column 32r + 8t + 4c + i, which lets a lane read 16 bytes at a time. A last run of 16 columns
+  // has 32r + 4t + 2c + i.
   float sum[kDim / 8][4] = {};
 
   JAXKNN_DEVICE void add(const Tile& weights, const StepRows& step) {
@@ -219,26 +231,29 @@ struct PatchSums {
       const RoundedTile<T> rounded = weights;
       for_each_columns(step, [&](int n, const Words& rows) { add(n, rounded.words, rows); });
     } else {
-      const auto& w = weights.at;
 #pragma unroll
-      for (int run = 0; run < kDim / 32; ++run) {
-        float part[4][4] = {};
-#pragma unroll
-        for (int n = 0; n < 2; ++n) {
-          const int at = 128 * run + threadIdx.x % kWarpSize / 4 * 16;
-          const Words first = shared_at<Words>(step.columns[2 * n] + at);
-          const Words second = shared_at<Words>(step.columns[2 * n + 1] + at);
-          const auto bits = [&](int i) { return bit_cast<uint32_t>(w[n][i]); };
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            mma_3xtf32(part[i], {bits(0), bits(2), bits(1), bits(3)}, first.word[i],
-                       second.word[i]);
-          }
-        }
-#pragma unroll
-        for (int i = 0; i < 16; ++i) sum[4 * run + i / 4][i % 4] += part[i / 4][i % 4];
-      }
+      for (int run = 0; run < kDim / 32; ++run) add_run<4>(weights, step, run);
+      if constexpr (kDim % 32 != 0) add_run<2>(weights, step, kDim / 32);
     }
+  }
+
+  // Its part in float32, for 8 * kCount columns.
+  template <int kCount>
+  JAXKNN_DEVICE void add_run(const Tile& weights, const StepRows& step, int run) {
+    using Part = WordsOf<4 * kCount>;
+    float part[kCount][4] = {};
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const int at = 128 * run + threadIdx.x % kWarpSize / 4 * sizeof(Part);
+      const Part first = shared_at<Part>(step.columns[2 * n] + at);
+      const Part second = shared_at<Part>(step.columns[2 * n + 1] + at);
+      const auto bits = [&](int i) { return bit_cast<uint32_t>(weights.at[n][i]); };
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        mma_3xtf32(part[i], {bits(0), bits(2), bits(1), bits(3)}, first.word[i], second.word[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) sum[4 * run + i / 4][i % 4] += part[i / 4][i % 4];
   }
 
   // These two are its parts in 16 bits, for sums that share their rows.
@@ -276,17 +291,19 @@ struct PatchSums {
   }
 
   JAXKNN_DEVICE void store(const HeadRows<T>& rows, const int (&tokens)[2], int* leak_flag) const {
-    float probes[4] = {};
+    // A product passes on what is not finite in either factor. If it overflows, only time is lost.
+    float probes[2] = {};
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) probes[i % 4] = fma(sum[i / 4][i % 4], 0.0f, probes[i % 4]);
-    if (select(tokens[0] >= 0, probes[0] + probes[1], 0) +
-            select(tokens[1] >= 0, probes[2] + probes[3], 0) !=
-        0)
+    for (int i = 0; i < kDim / 4; ++i)
+      probes[i % 2] = fma(sum[i / 2][i % 2 * 2], sum[i / 2][i % 2 * 2 + 1], probes[i % 2]);
+    if (!(fabs(select(tokens[0] >= 0, probes[0], 0) + select(tokens[1] >= 0, probes[1], 0)) <=
+          FLT_MAX))
       *leak_flag = kLeakFlag;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
+      const RowPart row(rows, tokens[h], threadIdx.x % 4 * 16);
       const auto write = [&](int at, const Words& words) {
-        if (tokens[h] >= 0 && at < rows.bytes) store_words(rows.row(tokens[h]) + at, words);
+        if (at < row.bytes) store_words(row.first + at, words);
       };
 #pragma unroll
       for (int run = 0; run < kDim / 32; ++run) {
@@ -303,11 +320,16 @@ struct PatchSums {
         }
         if constexpr (sizeof(T) == 2) {
           transpose_in_quad(words[0]);
-          write(64 * run + threadIdx.x % 4 * 16, words[0]);
+          write(64 * run, words[0]);
         } else {
-          write(128 * run + threadIdx.x % 4 * 32, words[0]);
-          write(128 * run + threadIdx.x % 4 * 32 + 16, words[1]);
+          write(128 * run + threadIdx.x % 4 * 16, words[0]);
+          write(128 * run + threadIdx.x % 4 * 16 + 16, words[1]);
         }
+      }
+      if constexpr (kDim % 32 != 0) {
+        const float *even = sum[kDim / 8 - 2] + 2 * h, *odd = sum[kDim / 8 - 1] + 2 * h;
+        const float last[4] = {even[0], odd[0], even[1], odd[1]};
+        write(4 * kDim - 64, bit_cast<Words>(last));
       }
     }
   }

@@ -38,10 +38,12 @@ JAXKNN_DEVICE float exponent(float scale, float score, float logsumexp, float ls
 JAXKNN_DEVICE float magnitude_of(float scale) { return scale == 0 ? 1 : fabs(scale); }
 JAXKNN_DEVICE float sign_of(float scale) { return scale == 0 ? 0 : scale < 0 ? -1 : 1; }
 
-// A pair's number x has the weight 2^(factor * x), for a positive factor.
+// A pair's number times a positive `magnitude` is its logit.
 class RowSoftmaxes {
  public:
-  JAXKNN_DEVICE explicit RowSoftmaxes(float factor) : factor_(factor) {}
+  // The shuffle keeps the assembler from deriving the factor afresh for every use.
+  JAXKNN_DEVICE explicit RowSoftmaxes(float magnitude)
+      : magnitude_(magnitude), factor_(shuffle_xor(magnitude * kLog2E, 1)) {}
 
   // For a whole warp, before it weighs `x`.
   template <class Numbers, class Sums>
@@ -52,14 +54,14 @@ class RowSoftmaxes {
       if (i != 2) top[Tile::row(i)] = fmax(top[Tile::row(i)], x[i]);
     }
     if (!warp_any((top[0] > limit_[0]) | (top[1] > limit_[1]))) return;
+    float decay[2];
     const float slack = fmin(kSlack * reciprocal(factor_), 1e30f);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       top[h] = fmax(top[h], shuffle_xor(top[h], 1));
       top[h] = fmax(fmax(top[h], row_max_[h]), shuffle_xor(top[h], 2));
-      const float decay = power_of_two((row_max_[h] - fmax(top[h], kLowest<float>)) * factor_);
-      row_sum_[h] *= decay, sums.scale(h, decay), row_max_[h] = top[h];
-      limit_[h] = top[h] + slack;
+      decay[h] = power_of_two((row_max_[h] - fmax(top[h], kLowest<float>)) * factor_);
+      row_max_[h] = top[h], limit_[h] = top[h] + slack;
       offset_[h] = row_max_[h] == kMinusInfinity<float> ? 0 : row_max_[h] * factor_;
     }
     // The rounding error of a huge offset would show in the weights. Every later call comes here.
@@ -68,6 +70,9 @@ class RowSoftmaxes {
       for (int i = 0; i < Numbers::kSize; ++i) x[i] -= fmax(row_max_[Tile::row(i)], kLowest<float>);
       offset_[0] = offset_[1] = 0, limit_[0] = limit_[1] = kMinusInfinity<float>;
     });
+    // Before that branch, the assembler would copy the sums to scale them again inside it.
+#pragma unroll
+    for (int h = 0; h < 2; ++h) row_sum_[h] *= decay[h], sums.scale(h, decay[h]);
   }
 
   // Turns a number into its weight.
@@ -86,21 +91,20 @@ class RowSoftmaxes {
     }
   }
 
-  // After `normalize`, calls `write(token, softmax)` once in each quad for each real row. A number
-  // times `magnitude` is a logit.
+  // After `normalize`, calls `write(token, softmax)` once in each quad for each real row.
   template <class Write>
-  JAXKNN_DEVICE void for_own_row(const int (&tokens)[2], float magnitude, Write write) const {
+  JAXKNN_DEVICE void for_own_row(const int (&tokens)[2], Write write) const {
     const bool second = threadIdx.x % 4 == 1;
     const int token = second ? tokens[1] : tokens[0];
     if (threadIdx.x % 4 >= 2 || token < 0) return;
-    write(token, RowSoftmax<Math, float>{product(magnitude, second ? row_max_[1] : row_max_[0]),
+    write(token, RowSoftmax<Math, float>{product(magnitude_, second ? row_max_[1] : row_max_[0]),
                                          second ? row_sum_[1] : row_sum_[0]});
   }
 
  private:
   static constexpr float kSlack = 7;  // weights may reach 2^kSlack, so that rescaling is rare
 
-  const float factor_;
+  const float magnitude_, factor_;
   float limit_[2] = {kMinusInfinity<float>, kMinusInfinity<float>};  // past which a maximum moves
   float row_max_[2] = {kMinusInfinity<float>, kMinusInfinity<float>};
   float offset_[2] = {}, row_sum_[2] = {};

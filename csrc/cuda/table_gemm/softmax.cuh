@@ -132,28 +132,28 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
   const auto given = [&](const Operand& array) {
     return array ? array.at<const float>(p.batch, row.entry)[row.query_row] : 0;
   };
-  TileTerms terms = {given(p.logsumexp), given(p.lse_lo), 0, 0};
-  float total = 0, d_scale = 0;
+  const TileTerms::Exact exact = {given(p.logsumexp), given(p.lse_lo)};
+  float total = 0, delta = 0, d_scale = 0;
   row.hooks.specialized([&](const auto& hooks) {
     const auto weight = [&](float score) {
-      return hooks.weight(hooks.logit(score), terms.logsumexp, terms.lse_lo);
+      return hooks.weight(hooks.logit(score), exact.logsumexp, exact.lse_lo);
     };
     row.for_each([&](int first, const auto& filled) {
       const auto scores = row.load(pairs.scores, first), d = row.load(pairs.d_weights, first);
 #pragma unroll
       for (int i = 0; i < row.kAtOnce; ++i) {
         const float own = weight(scores.at[i]);
-        if (filled[i]) total += own, terms.delta += own * d.at[i];
+        if (filled[i]) total += own, delta += own * d.at[i];
       }
     });
-    terms.delta = sum_in_warp(terms.delta) / sum_in_warp(total) - given(p.d_logsumexp);
+    delta = sum_in_warp(delta) / sum_in_warp(total) - given(p.d_logsumexp);
     row.for_each([&](int first, const auto& filled) {
       auto x = row.load(pairs.scores, first), d = row.load(pairs.d_weights, first);
 #pragma unroll
       for (int i = 0; i < row.kAtOnce; ++i) {
         const float score = x.at[i];
         x.at[i] = filled[i] ? weight(score) : 0;
-        d.at[i] = filled[i] ? hooks.slope(score)(hooks.d_logit(x.at[i], d.at[i], terms.delta)) : 0;
+        d.at[i] = filled[i] ? hooks.slope(score)(hooks.d_logit(x.at[i], d.at[i], delta)) : 0;
         d_scale += filled[i] ? d.at[i] * score : 0;
       }
       row.store(pairs.weights, first, x), row.store(pairs.d_scores, first, d);
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
   });
   d_scale = sum_in_warp(d_scale);
   if (threadIdx.x % kWarpSize != 0) return;
-  p.row_terms.at<TileTerms>(row.entry)[row.query_row] = terms;
+  p.row_terms.at<TileTerms>(row.entry)[row.query_row] = {exact, {0, delta}};
   if (p.d_scale) p.d_scale.at<float>(row.entry)[row.query_row] = d_scale;
 }
 

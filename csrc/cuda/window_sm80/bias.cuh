@@ -48,7 +48,6 @@ class StagedBias {
   // Adds every warp's sums to the block's part of the gradient, and clears them.
   JAXKNN_DEVICE void flush(float* part) const {
     for_each_cell([&](Shared cell, int offset) {
-      const float old = part[offset];
       float sum = 0;
 #pragma unroll 1
       for (int warp = 0; warp < plan_.warps; ++warp) {
@@ -59,7 +58,7 @@ class StagedBias {
         for (uint32_t word : words.word) sum += bit_cast<float>(word);
         copies = {};
       }
-      part[offset] = old + sum;
+      add_later(part + offset, sum);
     });
   }
 

@@ -50,15 +50,7 @@ class KvTiles {
   // Sends for the first KV tile. `finish` must follow, and then another pass may start.
   template <class Source>
   JAXKNN_DEVICE void start(const Source& source) {
-    // Shared-memory tiles past the last slot share it.
-    const int slot = smaller(number_, plan_.shared_tiles - 1);
-    if (number_ != selected_) shared_tile_.select(slot, kv_tile_);
-    if (slot == listed_ || (slot == plan_.shared_tiles - 1 && number_ != in_last_slot_)) {
-      shared_tile_.list(kv_tile_, bias(), source.biased);
-      listed_ = larger(listed_, slot + 1);
-      if (slot == plan_.shared_tiles - 1) in_last_slot_ = number_;
-    }
-    selected_ = number_;
+    if (!is_settled_) select(source.biased);
     sync_block();
     for_each_plane([&](int first_token, Shared plane) { load(source, first_token, plane); });
     if (source.biased && source.bias != staged_bias_) bias().load(source.bias);
@@ -82,7 +74,7 @@ class KvTiles {
         sync_block();
         if (site_.dim_split.index == 0) bias().flush(source.bias_part);
       }
-      if (!move_on()) return;
+      if (is_settled_ || !move_on()) return;
       start(source);
     }
   }
@@ -98,6 +90,23 @@ class KvTiles {
 
  private:
   JAXKNN_DEVICE StagedBias<kSide> bias() const { return {window_, plan_, site_, kv_tile_}; }
+
+  // Turns to the KV tile's lists, and makes them if need be.
+  JAXKNN_DEVICE void select(bool biased) {
+    // Shared-memory tiles past the last slot share it.
+    const int slot = smaller(number_, plan_.shared_tiles - 1);
+    if (number_ != selected_) shared_tile_.select(slot, kv_tile_);
+    if (slot == listed_ || (slot == plan_.shared_tiles - 1 && number_ != in_last_slot_)) {
+      shared_tile_.list(kv_tile_, bias(), biased);
+      listed_ = larger(listed_, slot + 1);
+      if (slot == plan_.shared_tiles - 1) in_last_slot_ = number_;
+    }
+    selected_ = number_;
+    is_settled_ = true;
+#pragma unroll
+    for (int a = 0; a < kAxes; ++a)
+      is_settled_ &= kv_tile_.along[a].size() == site_.halo.along[a].size();
+  }
 
   JAXKNN_DEVICE Interval kv_tile_from(int a, int begin) const {
     return {begin, smaller(begin + plan_.axes[a].kv_tile, site_.halo.along[a].end)};
@@ -211,7 +220,8 @@ class KvTiles {
   Box kv_tile_;
   int number_ = 0;  // of the shared-memory tile
   int selected_ = -1, in_last_slot_ = -1;
-  int listed_ = 0;  // slots that hold lists
+  bool is_settled_ = false;  // whether one KV tile is the whole halo, and has its lists
+  int listed_ = 0;           // slots that hold lists
   const float* staged_bias_ = nullptr;
   int labels_[2] = {};  // of this lane's rows
 };

@@ -82,6 +82,12 @@ void run_patches(Pass pass, const Problem& p, const Window& window, Stream strea
   if (p.mods.apply())
     return (dim <= 64 ? launch_patch_pass<T, 64, Build::kMods> : launch_splits)(pass, p, window,
                                                                                 stream);
+  // In float32 the products take most of the time, so narrower builds pay.
+  if constexpr (sizeof(T) == 4) {
+    if (dim <= 16) return launch_patch_pass<T, 16>(pass, p, window, stream);
+    if (32 < dim && dim <= 48) return launch_patch_pass<T, 48>(pass, p, window, stream);
+    if (64 < dim && dim <= 80) return launch_patch_pass<T, 80>(pass, p, window, stream);
+  }
   if (dim <= 32) return launch_patch_pass<T, 32>(pass, p, window, stream);
   if (dim <= 64) return launch_patch_pass<T, 64>(pass, p, window, stream);
   if (dim <= 96) return launch_patch_pass<T, 96>(pass, p, window, stream);

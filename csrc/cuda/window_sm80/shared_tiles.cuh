@@ -50,21 +50,18 @@ class SharedTile {
   // Shares the shared-memory tile's rows out among the head-dim split, kLanes threads to each.
   template <int kLanes, class Body>
   JAXKNN_DEVICE void for_each_row(Body body) const {
-    constexpr int kUnroll = kLanes == 1 ? 1 : 4;
     const Shared first = start_ + plan_.rows_start, end = first + rows_ * sizeof(SharedTileRow);
     const int stride = site_.dim_split.threads / kLanes * sizeof(SharedTileRow);
+    Shared at = first + site_.dim_split.thread / kLanes * sizeof(SharedTileRow);
+    const auto row_at = [](Shared address) { return shared_at<SharedTileRow>(address); };
 #pragma unroll 1
-    for (Shared at = first + site_.dim_split.thread / kLanes * sizeof(SharedTileRow); at < end;
-         at += kUnroll * stride) {
-      SharedTileRow rows[kUnroll];
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i)
-        rows[i] = shared_at<SharedTileRow>(smaller(at + i * stride, end - 8));
-#pragma unroll
-      for (int i = 0; i < kUnroll; ++i) {
-        if (at + i * stride < end) body(rows[i]);
-      }
+    for (; kLanes > 1 && at + stride < end; at += 2 * stride) {
+      const SharedTileRow one = row_at(at), other = row_at(at + stride);
+      body(one), body(other);
     }
+    if (kLanes > 1 && at < end) return body(row_at(at));
+#pragma unroll 1
+    for (; kLanes == 1 && at < end; at += stride) body(row_at(at));
   }
 
   // Fills `rows` and `entries` for each of this warp's steps, and calls `body` with the address of

@@ -88,26 +88,23 @@ class TileBackwardByKey : public Shape {
       factor = 1;
     });
     struct alignas(16) Two {
-      typename StagedTerms<Shape::kWidth>::Usual at[2];
+      TileTerms::Usual at[2];
     };
-    const auto weigh = [&](bool hides) {
-      const auto weigh_step = [&](int step) {
+    const auto weigh_step = [&](int step, auto sees) {
 #pragma unroll
-        for (int n = 2 * step; n < 2 * step + 2; ++n) {
-          const Two two = reinterpret_cast<const Two*>(terms.usual)[4 * n + threadIdx.x % 4];
+      for (int n = 2 * step; n < 2 * step + 2; ++n) {
+        const Two two = reinterpret_cast<const Two*>(terms.usual)[4 * n + threadIdx.x % 4];
 #pragma unroll
-          for (int i = 4 * n; i < 4 * n + 4; ++i) {
-            const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].folded);
-            weight_[i] = !hides || mask.sees(i) ? weight : 0;
-            if constexpr (kKeys)
-              d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
-          }
+        for (int i = 4 * n; i < 4 * n + 4; ++i) {
+          const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].folded);
+          weight_[i] = sees(i) ? weight : 0;
+          if constexpr (kKeys)
+            d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
         }
-        take(step);
-      };
-      mask.for_each_step(weigh_step, weights_, d_logits_);
+      }
+      take(step);
     };
-    kSkipsSteps<Shape::kWidth> || mask.hides ? weigh(true) : weigh(false);
+    mask.for_each_masked_step(weigh_step, weights_, d_logits_);
   }
 
   JAXKNN_DEVICE void take(int step) {

@@ -97,8 +97,8 @@ class TileBackwardByQuery : public Shape {
       correct(h, rounded + rest);
       sums.excess += rest;
       if (threadIdx.x % 4 != 0) continue;
-      task.number<TileTerms>(p.row_terms, task.token[h]) = {logsumexp, lse_lo(h), folded(logsumexp),
-                                                            terms_[h].delta + sums.excess};
+      task.number<TileTerms>(p.row_terms, task.token[h]) = {
+          {logsumexp, lse_lo(h)}, {folded(logsumexp), terms_[h].delta + sums.excess}};
       save_sums<float>(p, task.entry, task.token[h], task.head, sums);
     }
     d_query_.scale(0, scale_), d_query_.scale(1, scale_);
@@ -128,21 +128,18 @@ class TileBackwardByQuery : public Shape {
         score_[i] = exponent(scale_, score_[i], terms_[Tile::row(i)].logsumexp, low[Tile::row(i)]);
       factor = 1;
     });
-    const auto weigh = [&](bool hides) {
-      const auto weigh_step = [&](int step) {
+    const auto weigh_step = [&](int step, auto sees) {
 #pragma unroll
-        for (int i = 8 * step; i < 8 * step + 8; ++i) {
-          const int h = Tile::row(i);
-          const float weight = BareHooks::folded_weight(score_[i], factor, shift[h]);
-          const float d_logit = BareHooks::d_logit(weight, d_logit_[i], terms_[h].delta);
-          const bool seen = !hides || mask.sees(i);
-          score_[i] = seen ? weight : 0, d_logit_[i] = seen ? d_logit : 0;
-        }
-        take(step);
-      };
-      mask.for_each_step(weigh_step, weights_, d_logits_);
+      for (int i = 8 * step; i < 8 * step + 8; ++i) {
+        const int h = Tile::row(i);
+        const float weight = BareHooks::folded_weight(score_[i], factor, shift[h]);
+        const float d_logit = BareHooks::d_logit(weight, d_logit_[i], terms_[h].delta);
+        const bool seen = sees(i);
+        score_[i] = seen ? weight : 0, d_logit_[i] = seen ? d_logit : 0;
+      }
+      take(step);
     };
-    kSkipsSteps<Shape::kWidth> || mask.hides ? weigh(true) : weigh(false);
+    mask.for_each_masked_step(weigh_step, weights_, d_logits_);
   }
 
   JAXKNN_DEVICE void take(int step) {

@@ -17,8 +17,7 @@ class TileForward : public Shape {
   JAXKNN_DEVICE TileForward(const Task&, float scale, Shared own, const RowTerms<float>*)
       : queries_(own),
         scale_(scale),
-        // The shuffle keeps the assembler from deriving it afresh for every pair.
-        softmaxes_(shuffle_xor(magnitude() * kLog2E, 1)),
+        softmaxes_(Shape::kIsBare ? magnitude_of(scale) : 1),
         flips_(warp_ballot(scale <= 0)) {}
 
   JAXKNN_DEVICE void start_dots(Shared keys, Shared) {
@@ -33,7 +32,7 @@ class TileForward : public Shape {
 #pragma unroll
         for (int i = 0; i < x_.kSize; ++i) x_[i] *= sign_of(scale_);
       });
-      if (mask.hides) mask.hide(x_, kMinusInfinity<float>);
+      if (mask.hides) mask.hide(x_);
     } else {
       logits.for_each(x_, mask, false, [&](int i, bool seen, float logit, float, Path) {
         return x_[i] = BareHooks::masked(seen, logit);
@@ -54,15 +53,13 @@ class TileForward : public Shape {
   JAXKNN_DEVICE void store(const Task& task) {
     softmaxes_.normalize(output_);
     task.store(output_, task.p.output, task.p.value_dim);
-    softmaxes_.for_own_row(task.token, magnitude(), [&](int query, const auto& softmax) {
+    softmaxes_.for_own_row(task.token, [&](int query, const auto& softmax) {
       task.number(task.p.logsumexp, query) = softmax.logsumexp();
       if (task.p.lse_lo) task.number(task.p.lse_lo, query) = softmax.lse_lo();
     });
   }
 
  private:
-  JAXKNN_DEVICE float magnitude() const { return Shape::kIsBare ? magnitude_of(scale_) : 1; }
-
   const Shared queries_;
   const float scale_;
   RowSoftmaxes softmaxes_;  // of the scores in a bare kernel, and else of the logits

@@ -28,14 +28,23 @@ struct Mask {
     }
   }
 
+  // The same with `take(step, sees)`, in which `sees(i)` costs nothing if the warp sees all.
+  template <class Take, int kWidth, class... T>
+  JAXKNN_DEVICE void for_each_masked_step(Take take, PairWeights<T, kWidth>&... weights) const {
+    if (kSkipsSteps<kWidth> || hides)
+      return for_each_step([&](int step) { take(step, [&](int i) { return sees(i); }); },
+                           weights...);
+    for_each_step([&](int step) { take(step, [](int) { return true; }); }, weights...);
+  }
+
   template <int kWidth>
-  JAXKNN_DEVICE void hide(PairNumbers<kWidth>& numbers, float with) const {
+  JAXKNN_DEVICE void hide(PairNumbers<kWidth>& numbers) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
       for (int column = 0; column < kWidth / 4; ++column) {
         float& number = numbers.at[column / 2][2 * h + column % 2];
-        number = bits[h] >> column & 1 ? number : with;
+        number = bits[h] >> column & 1 ? number : kMinusInfinity<float>;
       }
     }
   }

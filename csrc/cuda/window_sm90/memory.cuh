@@ -105,12 +105,8 @@ struct alignas(16) BiasTables<Kernel, true> {
 // The two halves of a tile's TileTerms, apart, so that one load gets the usual half of two queries.
 template <int kWidth>
 struct alignas(16) StagedTerms {
-  struct alignas(8) Exact {
-    float logsumexp, lse_lo;
-  } exact[kWidth];
-  struct alignas(8) Usual {
-    float folded, delta;
-  } usual[kWidth];
+  TileTerms::Exact exact[kWidth];
+  TileTerms::Usual usual[kWidth];
 };
 
 template <int kCount>

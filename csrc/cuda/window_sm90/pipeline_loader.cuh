@@ -173,8 +173,8 @@ class PipelineLoader {
   JAXKNN_DEVICE void send_terms(int head, int column, int query, bool exists) const {
     const Column terms(p_.row_terms.at<TileTerms>(entry_), head, p_.row_terms.token_bytes);
     auto& staged = memory_.storage().terms[cursor_.stage];
-    copy_or_clear<8>(shared_address(&staged.exact[column]), &terms[query].logsumexp, exists);
-    copy_or_clear<8>(shared_address(&staged.usual[column]), &terms[query].folded, exists);
+    copy_or_clear<8>(shared_address(&staged.exact[column]), &terms[query].exact, exists);
+    copy_or_clear<8>(shared_address(&staged.usual[column]), &terms[query].usual, exists);
   }
 
   const Problem& p_;
