@@ -78,17 +78,20 @@ struct WindowAssignment : Assignment<T, kBuild> {
                         threadIdx.x % 4 * 4;
     return [&, sums](const Step& step, const Tile& d_logit) {
       if (source.bias_part && dim_split.index == 0) {
-        // The lanes that share a copy have one key and different queries, so different cells.
+        // The lanes that share a copy have one key and different queries, so different cells. A
+        // pair that is not seen has no cell, and a d_logit of 0.
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-          const int upper = c / 2 * 4 + c % 2, lower = upper + 2;
-          const auto sum = [&](int i) -> float& {
-            return shared_at<float>(sums + kBiasCopies * step.cell(i));
+          const float upper = d_logit[c / 2 * 4 + c % 2], lower = d_logit[c / 2 * 4 + c % 2 + 2];
+          const auto sum = [&](int h) -> float& {
+            return shared_at<float>(kept<Shared>(sums + kBiasCopies * step.row_cells[h]) +
+                                    kBiasCopies * step.column_cells[c]);
           };
-          const float first = step.sees(upper) ? sum(upper) : 0,
-                      second = step.sees(lower) ? sum(lower) : 0;
-          if (step.sees(upper)) sum(upper) = first + d_logit[upper];
-          if (step.sees(lower)) sum(lower) = second + d_logit[lower];
+          float &first = sum(0), &second = sum(1);
+          const float totals[2] = {upper != 0 ? first + upper : upper,
+                                   lower != 0 ? second + lower : lower};
+          if (upper != 0) first = totals[0];
+          if (lower != 0) second = totals[1];
           sync_warp();
         }
       }

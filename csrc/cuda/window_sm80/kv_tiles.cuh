@@ -36,7 +36,7 @@ struct Step {
   }
 };
 
-template <class T, int kDim, Side kSide>
+template <class T, int kDim, Side kSide, bool kMaySettle>
 class KvTiles {
  public:
   using Row = KvRow<T, kDim>;
@@ -102,7 +102,7 @@ class KvTiles {
       if (slot == plan_.shared_tiles - 1) in_last_slot_ = number_;
     }
     selected_ = number_;
-    is_settled_ = true;
+    is_settled_ = kMaySettle;
 #pragma unroll
     for (int a = 0; a < kAxes; ++a)
       is_settled_ &= kv_tile_.along[a].size() == site_.halo.along[a].size();

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     Site<kSide> site(window, plan, dim_split, frame, static_cast<int>(box));
     if (At::kMayHaveLabels && window.narrows)
       site.narrow(window, window.mask(kSide, p.batch, first_entry));
-    KvTiles<T, kDim, kSide> halo(window, plan, site);
+    // The other builds have no register to spare for it.
+    KvTiles<T, kDim, kSide, Kernel::kPlain> halo(window, plan, site);
 #pragma unroll 1
     for (int problem = crew; problem < plan.problems; problem += plan.crews.value()) {
       int entry = problem;
