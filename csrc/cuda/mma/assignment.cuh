@@ -3,6 +3,7 @@
 
 #include "cuda/device/column.cuh"
 #include "cuda/mma/dim_splits.cuh"
+#include "cuda/mma/sums.cuh"
 
 namespace jaxknn::gpu {
 

@@ -8,7 +8,7 @@
 // its copies have landed and no warp still reads the stage before.
 #pragma once
 
-#include "cuda/mma/fragments.cuh"
+#include "cuda/mma/sums.cuh"
 #include "cuda/table_gemm/matrix.h"
 
 namespace jaxknn::gpu {

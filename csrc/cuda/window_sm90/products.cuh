@@ -3,7 +3,7 @@
 // Lane 4g + t of a warp holds parts of its rows g and g + 8, and of columns 8n + 2t + c.
 #pragma once
 
-#include "cuda/mma/fragments.cuh"
+#include "cuda/mma/sums.cuh"
 #include "cuda/window_sm90/memory.cuh"
 
 namespace jaxknn::gpu {
