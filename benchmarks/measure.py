@@ -135,7 +135,11 @@ def prepare(work: Workload, with_plain: bool = True) -> Callable[[], dict[str, A
         passes.append((with_backward, (*forward, _cotangents(work.ours, work))))
 
     def build(function: Callable[..., Any], arguments: tuple[Any, ...], **options: Any) -> Any:
-        return pool.submit(jax.jit(function).lower(*arguments).compile, options)
+        """Gives a function that returns the program."""
+        make = functools.partial(jax.jit(function).lower(*arguments).compile, options)
+        early = pool.submit(make)
+        # Autotuners that run at once can fill the GPU's memory, so a failure is retried alone.
+        return functools.cache(lambda: make() if early.exception() else early.result())
 
     with ThreadPoolExecutor() as pool:
         check = work.checked and build(
@@ -159,17 +163,14 @@ def _measure(
     dtype = next(
         (work.inputs[k].dtype.name for k in ("query", "value") if k in work.inputs), "float32"
     )
-    error = check and float(check.result()(*forward))
+    error = check and float(check()(*forward))
     if check and not error <= TOLERANCE[dtype]:
         raise AssertionError(f"The kernels differ from the reference by {error:.1e}.")
 
     times = {
-        name: [milliseconds(x.result(), *given) for x, given in own]
-        for name, own in programs.items()
+        name: [milliseconds(x(), *given) for x, given in own] for name, own in programs.items()
     }
-    temporary = {
-        k: x[-1][0].result().memory_analysis().temp_size_in_bytes for k, x in programs.items()
-    }
+    temporary = {k: x[-1][0]().memory_analysis().temp_size_in_bytes for k, x in programs.items()}
     found = {
         "error": error,
         "pairs": work.pairs,
