@@ -107,7 +107,8 @@ struct Gathered {
   }
 };
 
-// What a load must be kept from: columns past a row's end, or also empty slots.
+// What a load must be kept from: columns past a row's end, or also empty slots. With kNothing,
+// a layout that has kGuardsLastChunk still guards that chunk.
 enum class Guard { kNothing, kColumns, kAll };
 
 // Loads the rows of the links in flight from one or more arrays.

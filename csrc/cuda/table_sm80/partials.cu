@@ -1,6 +1,6 @@
-// Adds up the partial results of partials.h, in a fixed order. A thread takes 16 bytes of a
-// result's row, and there is no barrier. A row's splits count times exp(their log-sum-exp - the
-// row's).
+// Adds up the partial results of partials.h, in a fixed order. A thread, or a few adjacent lanes,
+// take 16 bytes of a result's row, and there is no barrier. A row's splits count times exp(their
+// log-sum-exp - the row's).
 #include "cuda/device/element.cuh"
 #include "cuda/device/launch.cuh"
 #include "cuda/gather/leaks.h"

@@ -94,6 +94,7 @@ struct Partials {
   }
 };
 
+// These and `redirected` take problems whose heads are tokens: see Problem::make_heads_tokens.
 void add_up_splits(Pass pass, const Problem& whole, const Problem& partial, int splits,
                    Stream stream);
 void add_up_pairs(const Problem& whole, const Problem& partial, const Chunk& chunk, char* workspace,
