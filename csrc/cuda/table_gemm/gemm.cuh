@@ -52,8 +52,8 @@ class GemmOperand {
 #pragma unroll
     for (int i = 0; i < kWarpRows; i += kAtOnce) {
       const int row = shuffle(rows, i + lane / kLanes);
-      copy_or_clear(to + i * kPitch, advance(start_ + at, larger(row, 0), bytes),
-                    row >= 0 && at < bytes);
+      copy_or_clear<16, true>(to + i * kPitch, advance(start_ + at, larger(row, 0), bytes),
+                              row >= 0 && at < bytes);
     }
   }
 
@@ -134,12 +134,13 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
     const int rows[2] = {gemm.c.locate(chunk, own, upper), gemm.c.locate(chunk, own, upper + 8)};
     if constexpr (kAreDots) {
 #pragma unroll
-      for (int i = 0; i < kGemmWarpTile / 4; ++i) {
-        const int at = i / 2 * 32 + threadIdx.x % 4 * 8, h = i % 2;
-        const float* const two = sums[m].sum[i / 2] + 2 * h;
-        if (rows[h] >= 0 && at < result.bytes)
-          store_words(result.row(rows[h]) + at,
-                      WordsOf<8>{{bit_cast<uint32_t>(two[0]), bit_cast<uint32_t>(two[1])}});
+      for (int h = 0; h < 2; ++h) {
+        const RowPart part(result, rows[h], threadIdx.x % 4 * 8);
+#pragma unroll
+        for (int n = 0; n < kGemmWarpTile / 8; ++n) {
+          const float two[2] = {sums[m].sum[n][2 * h], sums[m].sum[n][2 * h + 1]};
+          if (32 * n < part.bytes) store_words(part.first + 32 * n, bit_cast<WordsOf<8>>(two));
+        }
       }
     } else {
       sums[m].scale(0, factor), sums[m].scale(1, factor);

@@ -89,20 +89,25 @@ class Pipeline {
     const int step = plan_.warps * kRows;
     int own = shuffle(dim_split_.warp(), 0) * kRows;
     const Shared to = kept(stage + lane / kLanes * Row::kBytes + lane % kLanes * 16);
-    const auto copy = [&](int first, int row) {
-      copy_or_clear(to + first * Row::kBytes, advance(from, larger(row, 0), stride), row >= least);
+    const auto copy_rows = [&](auto through_l1) {
+      const auto copy = [&](int first, int row) {
+        copy_or_clear<16, decltype(through_l1)::value>(
+            to + first * Row::kBytes, advance(from, larger(row, 0), stride), row >= least);
+      };
+#pragma unroll 1
+      for (; own + 3 * step < plan_.stage_rows; own += 4 * step) {
+        int rows[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) rows[i] = shuffle(listed_.row, own + i * step + lane / kLanes);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) copy(own + i * step, rows[i]);
+      }
+#pragma unroll 1
+      for (; own < plan_.stage_rows; own += step)
+        copy(own, shuffle(listed_.row, own + lane / kLanes));
     };
-#pragma unroll 1
-    for (; own + 3 * step < plan_.stage_rows; own += 4 * step) {
-      int rows[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) rows[i] = shuffle(listed_.row, own + i * step + lane / kLanes);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) copy(own + i * step, rows[i]);
-    }
-#pragma unroll 1
-    for (; own < plan_.stage_rows; own += step)
-      copy(own, shuffle(listed_.row, own + lane / kLanes));
+    // Many warps share each row of a union, whose copies are then better off without L1.
+    plan_.loader == Loader::kUnions ? copy_rows(std::false_type()) : copy_rows(std::true_type());
     if (kSide == Side::kKeys && static_cast<int>(dim_split_.thread) < plan_.stage_rows) {
       copy_or_clear(stage + lane * Row::kBytes + Row::kTail, source.tails + larger(listed_.row, 0),
                     listed_.row >= 0);

@@ -153,7 +153,7 @@ void copy_async(Shared to, const void* from) {
   std::memcpy(&copy.data, from, kBytes);
 }
 
-template <int kBytes = 16>
+template <int kBytes = 16, bool kThroughL1 = false>
 void copy_or_clear(Shared to, const void* from, bool wanted) {
   static const Words zeros = {};
   copy_async<kBytes>(to, wanted ? from : &zeros);
