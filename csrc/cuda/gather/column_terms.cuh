@@ -10,8 +10,8 @@ template <class L, Side kSide, bool kPlain>
 class ColumnTerms;
 
 template <class L, bool kPlain>
-class ColumnTerms<L, Side::kQueries, kPlain> : public DotTerms<L, Side::kQueries, kPlain> {
-  using Base = DotTerms<L, Side::kQueries, kPlain>;
+class ColumnTerms<L, Side::kQueries, kPlain> : public PlacedTerms<L, Side::kQueries, kPlain> {
+  using Base = PlacedTerms<L, Side::kQueries, kPlain>;
   using Base::at_, Base::token_;
   template <class T>
   using TwoOf = Layout<T, sizeof(T), 2 * L::kChunks, L::kMinLanes, L::kMaxLanes, L::kInFlight>;
@@ -29,11 +29,10 @@ class ColumnTerms<L, Side::kQueries, kPlain> : public DotTerms<L, Side::kQueries
   };
 
   JAXKNN_DEVICE ColumnTerms(const Place<L, kPlain>& at, Pass pass)
-      : Base(at, pass),
+      : Base(at, pass, at.head),
         is_backward_(pass == Pass::kBackward),
         features_(pass, {keys().features, features_of(keys())},
-                  {values().features, features_of(values())}),
-        dots_(at.template column<PairDots>(at.p.pair_dots, at.head)) {}
+                  {values().features, features_of(values())}) {}
 
   JAXKNN_DEVICE void start(int token, int head) {
     Base::start(token, head);
@@ -42,8 +41,7 @@ class ColumnTerms<L, Side::kQueries, kPlain> : public DotTerms<L, Side::kQueries
   }
 
   JAXKNN_DEVICE void take(const Link& link) {
-    place_ = this->place_of(link), is_empty_ = link.token < 0;
-    features_.take_first(is_empty_ ? -1 : place_, at_.lanes);
+    this->find(link), features_.take_first(this->filled_place(), at_.lanes);
   }
 
   JAXKNN_DEVICE float score(const OwnRow<L>& own, const Gathered<L>& others) {
@@ -64,8 +62,7 @@ class ColumnTerms<L, Side::kQueries, kPlain> : public DotTerms<L, Side::kQueries
   }
 
   JAXKNN_DEVICE void leave(const Job<L>& job, float score, float d_weight) const {
-    if (job.writes_pairs() && place_ >= 0)
-      dots_[place_] = is_empty_ ? PairDots{} : PairDots{score, d_weight};
+    this->write_dots(job, this->is_empty_ ? PairDots{} : PairDots{score, d_weight});
   }
 
   JAXKNN_DEVICE void record(const Job<L>& job, const Sums& sums, int first,
@@ -108,25 +105,20 @@ class ColumnTerms<L, Side::kQueries, kPlain> : public DotTerms<L, Side::kQueries
 
   const bool is_backward_;
   PairRows<F> features_;
-  const Column<PairDots> dots_;
   Fragment<F> query_, d_output_;
-  int place_;
-  bool is_empty_;
 };
 
 template <class L, bool kPlain>
-class ColumnTerms<L, Side::kKeys, kPlain> : public DotTerms<L, Side::kKeys, kPlain> {
+class ColumnTerms<L, Side::kKeys, kPlain> : public PlacedTerms<L, Side::kKeys, kPlain> {
+  using Base = PlacedTerms<L, Side::kKeys, kPlain>;
+  using Base::dots_, Base::left_;
+
  public:
   JAXKNN_DEVICE ColumnTerms(const Place<L, kPlain>& at, Pass pass)
-      : DotTerms<L, Side::kKeys, kPlain>(at, pass),
-        all_(at.template column<PairDots>(at.p.pair_dots, 0)),
-        dots_(all_) {}
+      : Base(at, pass, 0), all_(dots_) {}
 
   JAXKNN_DEVICE void start(int, int head) { dots_ = all_.shifted(head); }
-  JAXKNN_DEVICE void take(const Link& link) {
-    place_ = this->place_of(link);
-    left_ = place_ < 0 ? PairDots{} : dots_[place_];
-  }
+  JAXKNN_DEVICE void take(const Link& link) { this->find(link), this->read_dots(); }
 
   JAXKNN_DEVICE float score(const OwnRow<L>&, const Gathered<L>&) const { return left_.of_key; }
   JAXKNN_DEVICE float d_weight(const OwnRow<L>&, const Gathered<L>&) const {
@@ -138,14 +130,11 @@ class ColumnTerms<L, Side::kKeys, kPlain> : public DotTerms<L, Side::kKeys, kPla
   template <class... Rows>
   JAXKNN_DEVICE void write_gradients(const Job<L>& job, float d_score, float weight,
                                      const Rows&...) const {
-    if (job.writes_pairs() && place_ >= 0) dots_[place_] = {d_score, weight};
+    this->write_dots(job, {d_score, weight});
   }
 
  private:
   const Column<PairDots> all_;
-  Column<PairDots> dots_;
-  PairDots left_;
-  int place_;
 };
 
 }  // namespace jaxknn::gpu

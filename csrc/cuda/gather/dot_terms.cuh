@@ -51,15 +51,38 @@ class DotTerms {
  protected:
   static constexpr bool kByQuery = kSide == Side::kQueries;
 
-  // Among the pairs. A query's slot has one even if it is empty.
-  JAXKNN_DEVICE int place_of(const Link& link) const {
-    const uint32_t query = kByQuery ? token_ : link.token;
-    if ((kByQuery ? link.slot : link.token) < 0) return -1;
-    return static_cast<int>(query * at_.p.pair_stride + link.slot);
-  }
-
   const Place<L, kPlain>& at_;
   int token_;
+};
+
+// A base for terms that keep something for each pair, among it the PairDots that the pass by query
+// leaves for the pass by key.
+template <class L, Side kSide, bool kPlain>
+class PlacedTerms : public DotTerms<L, kSide, kPlain> {
+  using Base = DotTerms<L, kSide, kPlain>;
+
+ protected:
+  JAXKNN_DEVICE PlacedTerms(const Place<L, kPlain>& at, Pass pass, int head)
+      : Base(at, pass), dots_(at.template column<PairDots>(at.p.pair_dots, head)) {}
+
+  // A query's slot has a place among the pairs even if it is empty.
+  JAXKNN_DEVICE void find(const Link& link) {
+    const uint32_t query = Base::kByQuery ? this->token_ : link.token;
+    const bool has_place = (Base::kByQuery ? link.slot : link.token) >= 0;
+    place_ = has_place ? static_cast<int>(query * this->at_.p.pair_stride + link.slot) : -1;
+    is_empty_ = link.token < 0;
+  }
+  JAXKNN_DEVICE int filled_place() const { return is_empty_ ? -1 : place_; }
+
+  JAXKNN_DEVICE void read_dots() { left_ = place_ < 0 ? PairDots{} : dots_[place_]; }
+  JAXKNN_DEVICE void write_dots(const Job<L>& job, PairDots dots) const {
+    if (job.writes_pairs() && place_ >= 0) dots_[place_] = dots;
+  }
+
+  Column<PairDots> dots_;
+  PairDots left_;  // what `read_dots` found
+  int place_;
+  bool is_empty_;
 };
 
 // The rows of the pairs in flight from two arrays, one after the other in the same registers. An

@@ -15,9 +15,9 @@
 namespace jaxknn::gpu {
 
 template <class L, Side kSide, bool kPlain>
-class PairTerms : public DotTerms<L, kSide, kPlain> {
-  using Base = DotTerms<L, kSide, kPlain>;
-  using Base::at_, Base::kByQuery;
+class PairTerms : public PlacedTerms<L, kSide, kPlain> {
+  using Base = PlacedTerms<L, kSide, kPlain>;
+  using Base::at_, Base::is_empty_, Base::kByQuery, Base::left_, Base::place_;
   static constexpr bool kHasRows = L::kTerms != TermKind::kAdditive;
 
  public:
@@ -25,21 +25,20 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
   static constexpr bool kHasVector = L::kTerms != TermKind::kRows;
 
   JAXKNN_DEVICE PairTerms(const Place<L, kPlain>& at, Pass pass)
-      : Base(at, pass),
+      : Base(at, pass, at.head),
         is_backward_(pass == Pass::kBackward),
         vector_(vector(0)),
         rows_(pass, {at.p.pair_key, at.rows(at.p.pair_key, at.p.dim, at.head)},
               {at.p.pair_value, at.rows(at.p.pair_value, at.p.value_dim, at.head)}),
         d_keys_(at.rows(at.p.d_pair_key, at.p.dim, at.head)),
-        d_values_(at.rows(at.p.d_pair_value, at.p.value_dim, at.head)),
-        dots_(at.template column<PairDots>(at.p.pair_dots, at.head)) {}
+        d_values_(at.rows(at.p.d_pair_value, at.p.value_dim, at.head)) {}
 
   JAXKNN_DEVICE void take(const Link& link) {
-    place_ = this->place_of(link), is_empty_ = link.token < 0;
+    this->find(link);
     if (reads_dots()) {
-      left_ = place_ < 0 ? PairDots{} : dots_[place_];
+      this->read_dots();
     } else if (kHasRows) {
-      rows_.take_first(is_empty_ ? -1 : place_, at_.lanes);
+      rows_.take_first(this->filled_place(), at_.lanes);
     }
   }
 
@@ -69,8 +68,8 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
   }
 
   JAXKNN_DEVICE void leave(const Job<L>& job, Real score, Real d_weight) const {
-    if (has_dots() && job.writes_pairs() && place_ >= 0)
-      dots_[place_] = {static_cast<float>(score), static_cast<float>(d_weight)};
+    if (has_dots())
+      this->write_dots(job, {static_cast<float>(score), static_cast<float>(d_weight)});
     // Zeros for the empty slots, which no key has.
     if (!has_gradients() || !warp_any(place_ >= 0 && is_empty_)) return;
 #pragma unroll
@@ -184,10 +183,6 @@ class PairTerms : public DotTerms<L, kSide, kPlain> {
   const Sum<L> vector_;
   PairRows<L> rows_;
   const Rows<L> d_keys_, d_values_;
-  const Column<PairDots> dots_;
-  PairDots left_;
-  int place_;
-  bool is_empty_;
 };
 
 }  // namespace jaxknn::gpu

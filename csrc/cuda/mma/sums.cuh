@@ -63,11 +63,11 @@ struct PatchSums {
 
   // The same for a 16-bit row in global memory.
   JAXKNN_DEVICE void take_away(int h, float factor, const HeadRows<T>& rows, int token) {
+    const RowPart row(rows, token, threadIdx.x % 4 * 4);
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) {
-      const int at = 16 * n + threadIdx.x % 4 * 4;
       const uint32_t word =
-          at < rows.bytes ? *reinterpret_cast<uint32_t*>(rows.row(token) + at) : 0;
+          16 * n < row.bytes ? *reinterpret_cast<uint32_t*>(row.first + 16 * n) : 0;
       sum[n][2 * h] -= factor * unpack(T{}, word, 0);
       sum[n][2 * h + 1] -= factor * unpack(T{}, word, 1);
     }

@@ -104,8 +104,11 @@ class KvTiles {
     selected_ = number_;
     is_settled_ = kMaySettle;
 #pragma unroll
-    for (int a = 0; a < kAxes; ++a)
-      is_settled_ &= kv_tile_.along[a].size() == site_.halo.along[a].size();
+    for (int a = 0; a < kAxes; ++a) is_settled_ &= spans_halo(a);
+  }
+
+  JAXKNN_DEVICE bool spans_halo(int a) const {
+    return kv_tile_.along[a].size() == site_.halo.along[a].size();
   }
 
   JAXKNN_DEVICE Interval kv_tile_from(int a, int begin) const {
@@ -117,7 +120,7 @@ class KvTiles {
 #pragma unroll
     for (int a = 0; a < kAxes; ++a) {
       const Interval &all = site_.halo.along[a], old = kv_tile_.along[a];
-      if (old.size() == all.size()) continue;
+      if (spans_halo(a)) continue;
       staged_bias_ = nullptr;
       kv_tile_.along[a] = kv_tile_from(a, old.end < all.end ? old.end : all.begin);
       if (old.end < all.end) return number_ += a > 0, true;
