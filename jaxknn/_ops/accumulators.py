@@ -45,7 +45,9 @@ def _flat_places(shape: Shape, index: jax.Array, rank: int) -> jax.Array:
 
 def take(x: jax.Array, index: jax.Array, rank: int) -> jax.Array:
     flat = x.reshape(math.prod(x.shape[: rank + 1]), *x.shape[rank + 1 :])
-    return flat.at[_flat_places(x.shape, index, rank)].get(mode="clip", wrap_negative_indices=False)
+    # A gather that XLA has fused with the arithmetic of its index can take ten times as long.
+    places = jax.lax.optimization_barrier(_flat_places(x.shape, index, rank))
+    return flat.at[places].get(mode="clip", wrap_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +103,6 @@ class Sums:
             shared = [i for i in range(self.rank) if aval.shape[i] == 1]
             part = part.astype(total.dtype).sum(shared, keepdims=True)
             if role == ROWS:
-                part += jax.lax.dynamic_slice_in_dim(total, start, numbers.size, self.rank)
                 totals.append(jax.lax.dynamic_update_slice_in_dim(total, part, start, self.rank))
             else:
                 totals.append(total + part)

@@ -25,7 +25,8 @@ from jaxknn._runtime.primitive import with_batch_axis
 
 # Bytes of a chunk's intermediate values, before XLA fuses any. A CPU wants them in its caches, and
 # an accelerator wants few launches.
-_CPU_BUDGET, _BUDGET = 2**24, 3 * 2**29
+_CPU_BUDGET, _BUDGET = 2**24, 9 * 2**29
+_DERIVATIVE_BUDGET = _BUDGET // 3  # a derivative keeps more of them at once
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,12 +90,13 @@ def _run(plan: Map, budget: int, *operands: jax.Array) -> list[jax.Array]:
     most = min(budget, plan.budget) // (plan.row_bytes * known_size(batch))
     count, length = _chunk_rows(rows, max(most, 1))
 
-    # From the last rows to the first, so that among equal maxima the first row remains.
-    def step(chunk: jax.Array, state: Any) -> Any:
-        end = jnp.asarray(rows, jnp.int32) - chunk * length
-        start = jnp.maximum(end - length, 0)
+    # From the last rows to the first, so that among equal maxima the first row remains. The last
+    # chunk is moved back to fit, and the next step overwrites the rows that it has too many.
+    def step(done: jax.Array, state: Any) -> Any:
+        first = (jnp.asarray(count, jnp.int32) - 1 - done) * length
+        start = jnp.minimum(first, jnp.asarray(rows, jnp.int32) - length)
         numbers = start + jnp.arange(length, dtype=jnp.int32)
-        numbers = jnp.where(numbers < end, numbers, -1)
+        numbers = jnp.where(numbers >= first, numbers, -1)
         parts = [
             jax.lax.dynamic_slice_in_dim(x, start, length, rank) if role == ROWS else x
             for role, x in given
@@ -122,7 +124,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Map) -> tuple
         return list(jax.jvp(of_varied, [parts[i] for i in varied], list(parts[len(primals) :]))[1])
 
     roles = *plan.roles, *(plan.roles[i] for i in varied)
-    linear = dataclasses.replace(plan, function=function, roles=roles)
+    budget = min(plan.budget, _DERIVATIVE_BUDGET)
+    linear = dataclasses.replace(plan, function=function, roles=roles, budget=budget)
     return plan(*primals), linear(*primals, *(tangents[i] for i in varied))
 
 
