@@ -45,14 +45,24 @@ struct ScoreMod {
 
   static ScoreMod of(double cap) { return {true, Setting(cap), Setting(1 / cap)}; }
 
+  // Under a cap of 1, to which a kernel may reduce any other.
+  template <class Math, class X>
+  JAXKNN_PORTABLE static X unit_value(X x) {
+    return Math::tanh(x);
+  }
+  template <class Math, class X>
+  JAXKNN_PORTABLE static X unit_slope(X x) {
+    const X y = Math::tanh(x);
+    return 1 - y * y;
+  }
+
   template <class Math, class Real, class X>
   JAXKNN_PORTABLE X value(X x) const {
-    return Math::times(cap.as<Real>(), Math::tanh(x * inverse.as<Real>()));
+    return Math::times(cap.as<Real>(), unit_value<Math>(x * inverse.as<Real>()));
   }
   template <class Math, class Real, class X>
   JAXKNN_PORTABLE X slope(X x) const {
-    const X y = Math::tanh(x * inverse.as<Real>());
-    return 1 - y * y;
+    return unit_slope<Math>(x * inverse.as<Real>());
   }
 };
 

@@ -36,7 +36,8 @@ inline constexpr float kLog2E = 1.4426950408889634f;
 class Setting {
  public:
   Setting() = default;
-  explicit Setting(double value) : wide_(value), narrow_(static_cast<float>(value)) {}
+  JAXKNN_PORTABLE explicit Setting(double value)
+      : wide_(value), narrow_(static_cast<float>(value)) {}
 
   template <class Real>
   JAXKNN_PORTABLE Real as() const {

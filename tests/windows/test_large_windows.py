@@ -122,7 +122,7 @@ def test_options(case, dtype):
     assert_close(got, oracle(with_gradients(attend), *arguments), dtype)
 
 
-@pytest.mark.parametrize("case", ["cap", "bias", "wide_bias"])
+@pytest.mark.parametrize("case", ["cap", "low_cap", "bias", "wide_bias"])
 def test_the_leaner_paths_for_a_fixed_scale(case):
     attend, inputs, mask = with_options(case, "float16")
     del inputs["scale"]
@@ -139,9 +139,11 @@ def test_a_fixed_bias_that_hides_keys_and_all_of_a_head():
     assert_close(got, oracle(function, inputs), "bfloat16")
 
 
+@pytest.mark.parametrize("fixed", [(), ("scale",)])
 @pytest.mark.parametrize("case", ["wide_bias", "low_cap", "periodic"])
-def test_hidden_keys_may_hold_anything(case):
+def test_hidden_keys_may_hold_anything(case, fixed):
     attend, inputs, mask = with_options(case)
+    inputs = {name: x for name, x in inputs.items() if name not in fixed}
     want = oracle(with_gradients(attend), inputs, mask)
     inputs["key"][~mask], inputs["value"][~mask] = np.nan, np.inf
     assert_close(HOPPER.run(with_gradients(attend), inputs, mask), want, "bfloat16")
@@ -171,13 +173,35 @@ def test_any_scale(scale):
     assert_close(got[0][1], want[0][1])
 
 
-def test_work_tiles_long_enough_for_a_block_each(monkeypatch):
+@pytest.mark.parametrize(
+    ("scale", "options"),
+    [
+        (0.0, {"soft_cap": 5.0}),
+        (-0.5, {"soft_cap": 5.0}),
+        (1e-20, {"soft_cap": 1e29}),  # their ratio underflows
+        (1e10, {"soft_cap": 1e-30}),  # or overflows
+        (1e7, {"soft_cap": 1e20}),
+        (1e7, {"position_bias": normal(0, (1, 25, 25))}),
+    ],
+)
+def test_any_fixed_scale_with_a_cap_or_a_bias(scale, options):
+    inputs = problem("lines_of_20")[1]
+    del inputs["scale"]
+    attend, keywords = attend_in(CASES["lines_of_20"][0]), options | {"scale": scale}
+    function = with_gradients(lambda x, **given: attend(x, keywords, **given))
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, inputs)
+    assert_close(got, oracle(function, inputs), "bfloat16")
+
+
+@pytest.mark.parametrize("soft_cap", [None, 5.0])
+def test_work_tiles_long_enough_for_a_block_each(monkeypatch, soft_cap):
     monkeypatch.setattr(extra_keys._Runs, "_shape", (1, 4300))
     window = Window((65,))
-    inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=64)
-    function = with_gradients(attend_in(window))
-    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, *inputs)
-    assert_close(got, oracle(function, *inputs), "bfloat16")
+    inputs = grid_problem(window, (4300,), "bfloat16", heads=1, dim=72, extras=64)[0]
+    keywords = {"soft_cap": soft_cap}
+    function = with_gradients(lambda x, **given: attend_in(window)(x, keywords, **given))
+    got = HOPPER.run_on([LARGE_WINDOW_KERNEL], function, inputs)
+    assert_close(got, oracle(function, inputs), "bfloat16")
 
 
 _LONG = Window((3300,), causal=True)

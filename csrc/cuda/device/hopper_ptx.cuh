@@ -64,6 +64,13 @@ JAXKNN_DEVICE void prefetch_box(const TensorMap& map, const int (&at)[kMapAxes])
 // clamp(a + b, 0, most), in one instruction.
 JAXKNN_DEVICE int add_and_clamp(int a, int b, int most) { return __viaddmin_s32_relu(a, b, most); }
 
+// Fills each half with the top bit of that byte in one of two words.
+JAXKNN_DEVICE uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
+  uint32_t both;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(both) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * byte));
+  return both;
+}
+
 // Within 1.2e-5 of the result on this architecture, for every float. PTX promises only 5e-4.
 JAXKNN_DEVICE float quick_tanh(float x) {
   float result;
@@ -93,6 +100,7 @@ JAXKNN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory
 #define JAXKNN_16(i) JAXKNN_8(i), JAXKNN_8(i + 1)
 #define JAXKNN_SUMS_32 JAXKNN_16(0), JAXKNN_16(2)
 #define JAXKNN_SUMS_64 JAXKNN_SUMS_32, JAXKNN_16(4), JAXKNN_16(6)
+#define JAXKNN_SUMS_72 JAXKNN_SUMS_64, JAXKNN_8(8)
 #define JAXKNN_SUMS_80 JAXKNN_SUMS_64, JAXKNN_16(8)
 #define JAXKNN_SUMS_96 JAXKNN_SUMS_80, JAXKNN_16(10)
 #define JAXKNN_SUMS_112 JAXKNN_SUMS_96, JAXKNN_16(12)
@@ -100,7 +108,8 @@ JAXKNN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory
 #define JAXKNN_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAXKNN_NAMES_64 \
   JAXKNN_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define JAXKNN_NAMES_80 JAXKNN_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define JAXKNN_NAMES_72 JAXKNN_NAMES_64 ",%32,%33,%34,%35"
+#define JAXKNN_NAMES_80 JAXKNN_NAMES_72 ",%36,%37,%38,%39"
 #define JAXKNN_NAMES_96 JAXKNN_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define JAXKNN_NAMES_112 JAXKNN_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define JAXKNN_NAMES_128 JAXKNN_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
@@ -130,6 +139,7 @@ JAXKNN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory
   JAXKNN_DEFINE_WGMMA(Float16, "f16", __VA_ARGS__)
 JAXKNN_DEFINE_WIDTH(32, 16, 17, 18, 19, 20)
 JAXKNN_DEFINE_WIDTH(64, 32, 33, 34, 35, 36)
+JAXKNN_DEFINE_WIDTH(72, 36, 37, 38, 39, 40)
 JAXKNN_DEFINE_WIDTH(80, 40, 41, 42, 43, 44)
 JAXKNN_DEFINE_WIDTH(96, 48, 49, 50, 51, 52)
 JAXKNN_DEFINE_WIDTH(112, 56, 57, 58, 59, 60)

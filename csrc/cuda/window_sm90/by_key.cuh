@@ -28,9 +28,8 @@ class TileBackwardByKey : public Shape {
     if constexpr (kKeys) d_logit_.template start_dots<T, Shape::kDim>(values_, d_outputs);
   }
 
-  // While the dot products run.
+  // Before `weigh`.
   JAXKNN_DEVICE void look_at(const StagedTerms<Shape::kWidth>& terms) {
-    if constexpr (!Shape::kIsBare) return;
     float largest = 0;
 #pragma unroll
     for (int run = 0; run < Shape::kWidth; run += kWarpSize) {
@@ -48,20 +47,23 @@ class TileBackwardByKey : public Shape {
     if constexpr (Shape::kIsBare) {
       weigh_bare(mask, terms);
     } else {
-      logits.for_each(weight_, mask, false, [&](int i, bool seen, float logit, float slope, Path) {
-        const auto exact = terms.exact[column_of(i)];
-        const float softmax = BareHooks::weight(logit, exact.logsumexp, exact.lse_lo);
-        weight_[i] = seen ? softmax : 0;
-        const float delta = terms.usual[column_of(i)].delta;
-        return d_logit_[i] = slope * BareHooks::d_logit(weight_[i], d_logit_[i], delta);
-      });
-      mask.for_each_step([&](int step) { take(step); }, weights_, d_logits_);
+      TwoTerms two;
+      const auto weigh_pair = [&](int i, bool seen, float number, float slope, Path path) {
+        if (i % 4 == 0) two = usual_terms(terms, i);
+        const auto& usual = two.at[i % 2];
+        const float weight = logits.weight(number, path, terms.exact[column_of(i)], usual.folded);
+        weight_[i] = seen || path == Path::kBias ? weight : 0;  // a NaN is only a leak
+        d_logit_[i] = slope * BareHooks::d_logit(weight_[i], d_logit_[i], usual.delta);
+        if (i % 8 == 7) take(i / 8);
+        return 0.0f;
+      };
+      logits.for_each(weight_, mask, huge_, weigh_pair);
     }
   }
 
-  JAXKNN_DEVICE void start_sums(Shared queries, Shared d_outputs) {
-    if constexpr (kKeys) d_logits_.start_adding(d_key_, queries);
-    if constexpr (kValues) weights_.start_adding(d_value_, d_outputs);
+  JAXKNN_DEVICE void start_sums(const StagedTile& tile) {
+    if constexpr (kKeys) d_logits_.start_adding(d_key_, tile.first);
+    if constexpr (kValues) weights_.start_adding(d_value_, tile.second);
   }
   JAXKNN_DEVICE void pin_sums() {
     if constexpr (kKeys) pin(d_key_.sum), pin(d_logits_.words);
@@ -77,6 +79,14 @@ class TileBackwardByKey : public Shape {
  private:
   JAXKNN_DEVICE static int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
+  struct alignas(16) TwoTerms {
+    TileTerms::Usual at[2];
+  };
+  // Those of the four pairs from i on, in one load.
+  JAXKNN_DEVICE static TwoTerms usual_terms(const StagedTerms<Shape::kWidth>& terms, int i) {
+    return reinterpret_cast<const TwoTerms*>(terms.usual)[i + threadIdx.x % 4];
+  }
+
   JAXKNN_DEVICE void weigh_bare(const Mask& mask, const StagedTerms<Shape::kWidth>& terms) {
     float factor = scale_ * kLog2E;
     seldom(huge_, [&] {
@@ -87,24 +97,23 @@ class TileBackwardByKey : public Shape {
       }
       factor = 1;
     });
-    struct alignas(16) Two {
-      TileTerms::Usual at[2];
-    };
-    const auto weigh_step = [&](int step, auto sees) {
+    const auto weigh_step = [&](int step, bool hides) {
 #pragma unroll
       for (int n = 2 * step; n < 2 * step + 2; ++n) {
-        const Two two = reinterpret_cast<const Two*>(terms.usual)[4 * n + threadIdx.x % 4];
+        const TwoTerms two = usual_terms(terms, 4 * n);
 #pragma unroll
         for (int i = 4 * n; i < 4 * n + 4; ++i) {
           const float weight = BareHooks::folded_weight(weight_[i], factor, two.at[i % 2].folded);
-          weight_[i] = sees(i) ? weight : 0;
+          weight_[i] = !hides || mask.sees(i) ? weight : 0;
           if constexpr (kKeys)
             d_logit_[i] = BareHooks::d_logit(weight_[i], d_logit_[i], two.at[i % 2].delta);
         }
       }
       take(step);
     };
-    mask.for_each_masked_step(weigh_step, weights_, d_logits_);
+    mask.specialized<Shape::kWidth>([&](bool hides) {
+      mask.for_each_step([&](int step) { weigh_step(step, hides); }, weights_, d_logits_);
+    });
   }
 
   JAXKNN_DEVICE void take(int step) {

@@ -17,6 +17,8 @@ class TileBackwardByQuery : public Shape {
   static constexpr bool kDotsUseSecond = true, kSumsUseFirst = true, kSumsUseSecond = false;
   // If not, a forward pass with the keys as values has left P K in d_query.
   static constexpr bool kSumsMeanKey = Shape::kDim <= kSm90MaxDimForTwoSums;
+  // Whether the product that gives dQ also adds up each row's rounded d_logits.
+  static constexpr bool kSumsOnes = Shape::kDim == MapShape::kRowElements;
 
   // In place of delta comes the log-sum-exp's cotangent.
   JAXKNN_DEVICE static void send_own_terms(const Problem& p, const WorkTile& work, int query,
@@ -44,6 +46,7 @@ class TileBackwardByQuery : public Shape {
       terms_[h] = RowTerms<float>::of(given[8 * h].logsumexp, dots[h], given[8 * h].delta);
       if (!Shape::kIsBare) lse_lo_[h] = lse_lo(h);
     }
+    huge_ = warp_ballot(is_huge(terms_[0].logsumexp) || is_huge(terms_[1].logsumexp));
   }
 
   JAXKNN_DEVICE void start_dots(Shared keys, Shared values) {
@@ -57,28 +60,35 @@ class TileBackwardByQuery : public Shape {
     if constexpr (Shape::kIsBare) {
       weigh_bare(mask);
     } else {
-      logits.for_each(
-          score_, mask, wants_scale_, [&](int i, bool seen, float logit, float slope, Path path) {
-            const int h = Tile::row(i);
-            const float softmax = BareHooks::weight(logit, terms_[h].logsumexp, lse_lo_[h]);
-            const float d_logit =
-                seen ? BareHooks::d_logit(softmax, d_logit_[i], terms_[h].delta) : 0;
-            if (path == Path::kGeneral && seen)
-              row_sums_[h].add(softmax, d_logit, slope * score_[i]);
-            score_[i] = seen ? slope * softmax : 0, d_logit_[i] = seen ? slope * d_logit : 0;
-            if (path != Path::kBias) flattened_[h] += d_logit - d_logit_[i];
-            return d_logit;
-          });
-      mask.for_each_step([&](int step) { take(step); }, weights_, d_logits_);
+      const auto weigh_pair = [&](int i, bool seen, float number, float slope, Path path) {
+        const int h = Tile::row(i);
+        const float logsumexp = terms_[h].logsumexp;
+        const float weight =
+            logits.weight(number, path, {logsumexp, lse_lo_[h]}, folded(logsumexp));
+        const float d_logit = seen ? BareHooks::d_logit(weight, d_logit_[i], terms_[h].delta) : 0;
+        if (path == Path::kGeneral && seen) row_sums_[h].add(weight, d_logit, slope * score_[i]);
+        // A NaN here is only a leak, which is mended later. One in d_logit would reach delta.
+        score_[i] = seen || path == Path::kBias ? slope * weight : 0;
+        d_logit_[i] = seen ? slope * d_logit : 0;
+        if (path != Path::kBias) flattened_[h] += d_logit - d_logit_[i];
+        if (i % 8 == 7) take(i / 8);
+        return d_logit;
+      };
+      logits.for_each(score_, mask, wants_scale_ || huge_, weigh_pair);
     }
   }
 
-  JAXKNN_DEVICE void start_sums(Shared keys, Shared) {
-    d_logits_.start_adding(d_query_, keys);
-    if constexpr (kSumsMeanKey) weights_.start_adding(mean_key_, keys);
+  JAXKNN_DEVICE void start_sums(const StagedTile& tile) {
+    if constexpr (kSumsOnes) {
+      d_logits_.start_adding(d_query_, tile.first, tile.ones);
+    } else {
+      d_logits_.start_adding(d_query_, tile.first);
+    }
+    if constexpr (kSumsMeanKey) weights_.start_adding(mean_key_, tile.first);
   }
   JAXKNN_DEVICE void pin_sums() {
     pin(d_query_.sum), pin(d_logits_.words);
+    if constexpr (kSumsOnes) pin(d_query_.totals);
     if constexpr (kSumsMeanKey) pin(mean_key_.sum), pin(weights_.words);
   }
 
@@ -86,7 +96,7 @@ class TileBackwardByQuery : public Shape {
     const Problem& p = task.p;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float rounded = sum_in_quad(rounded_sums_[h]);
+      float rounded = rounded_sum(h);
       if (!Shape::kIsBare) rounded += sum_in_quad(flattened_[h]);
       const float logsumexp = terms_[h].logsumexp;
       LogitSums<float> sums = {rounded};
@@ -121,30 +131,38 @@ class TileBackwardByQuery : public Shape {
       }
     });
     float factor = scale_ * kLog2E;
-    seldom(warp_ballot(is_huge(terms_[0].logsumexp) || is_huge(terms_[1].logsumexp)), [&] {
+    seldom(huge_, [&] {
       const float low[2] = {lse_lo(0), lse_lo(1)};
 #pragma unroll
       for (int i = 0; i < score_.kSize; ++i)
         score_[i] = exponent(scale_, score_[i], terms_[Tile::row(i)].logsumexp, low[Tile::row(i)]);
       factor = 1;
     });
-    const auto weigh_step = [&](int step, auto sees) {
+    const auto weigh_step = [&](int step, bool hides) {
 #pragma unroll
       for (int i = 8 * step; i < 8 * step + 8; ++i) {
         const int h = Tile::row(i);
-        const float weight = BareHooks::folded_weight(score_[i], factor, shift[h]);
-        const float d_logit = BareHooks::d_logit(weight, d_logit_[i], terms_[h].delta);
-        const bool seen = sees(i);
-        score_[i] = seen ? weight : 0, d_logit_[i] = seen ? d_logit : 0;
+        score_[i] = BareHooks::folded_weight(score_[i], factor, shift[h]);
+        d_logit_[i] = BareHooks::d_logit(score_[i], d_logit_[i], terms_[h].delta);
       }
-      take(step);
+      take(step, hides ? &mask : nullptr);
     };
-    mask.for_each_masked_step(weigh_step, weights_, d_logits_);
+    mask.specialized<Shape::kWidth>([&](bool hides) {
+      mask.for_each_step([&](int step) { weigh_step(step, hides); }, weights_, d_logits_);
+    });
   }
 
-  JAXKNN_DEVICE void take(int step) {
+  // With the mask, if the numbers have not been through it.
+  JAXKNN_DEVICE void take(int step, const Mask* mask = nullptr) {
     if constexpr (kSumsMeanKey) weights_.take(score_, step);
-    d_logits_.take(d_logit_, step), d_logits_.add_rows(rounded_sums_, step);
+    d_logits_.take(d_logit_, step);
+    if (mask) mask->hide(step, weights_, d_logits_);
+    if constexpr (!kSumsOnes) d_logits_.add_rows(rounded_sums_, step);
+  }
+
+  JAXKNN_DEVICE float rounded_sum(int h) const {
+    if constexpr (kSumsOnes) return d_query_.totals[2 * h];
+    return sum_in_quad(rounded_sums_[h]);
   }
 
   // d_output . output, for each of the lane's rows.
@@ -189,6 +207,7 @@ class TileBackwardByQuery : public Shape {
   const Shared queries_, d_outputs_;
   const float scale_;
   const uint32_t wants_scale_;
+  uint32_t huge_;  // votes that a row has a huge log-sum-exp
   RowTerms<float> terms_[2];
   LogitSums<float> row_sums_[2];  // only for d_scale
   float lse_lo_[2];               // only with extras
@@ -196,7 +215,8 @@ class TileBackwardByQuery : public Shape {
   float rounded_sums_[2] = {};
   PairNumbers<Shape::kWidth> score_, d_logit_;
   PairWeights<T, Shape::kWidth> weights_, d_logits_;
-  PatchSums<T, Shape::kDim> d_query_, mean_key_;
+  std::conditional_t<kSumsOnes, SumsAndTotals<T>, PatchSums<T, Shape::kDim>> d_query_;
+  PatchSums<T, Shape::kDim> mean_key_;
 };
 
 }  // namespace jaxknn::gpu

@@ -108,7 +108,7 @@ class ConsumerLoader {
       }
     }
     own.token = inside ? static_cast<int>(token) : -1;
-    if constexpr (Kernel::kMayHaveBias) {
+    if constexpr (Kernel::kHasBias) {
       if (!inside) own.reach[kAxes - 1] = {};
       storage.bias.own_entries[parity_][consumer_][row] = entry;
     }

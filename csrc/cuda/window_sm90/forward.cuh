@@ -14,10 +14,11 @@ class TileForward : public Shape {
   static constexpr int kOwnArrays = 1;
   static constexpr bool kDotsUseSecond = false, kSumsUseFirst = false, kSumsUseSecond = true;
 
-  JAXKNN_DEVICE TileForward(const Task&, float scale, Shared own, const RowTerms<float>*)
+  JAXKNN_DEVICE TileForward(const Task& task, float scale, Shared own, const RowTerms<float>*)
       : queries_(own),
         scale_(scale),
-        softmaxes_(Shape::kIsBare ? magnitude_of(scale) : 1),
+        softmaxes_(Shape::kIsBare ? magnitude_of(scale)
+                                  : Logits<TileForward>::magnitude(task.p, scale)),
         flips_(warp_ballot(scale <= 0)) {}
 
   JAXKNN_DEVICE void start_dots(Shared keys, Shared) {
@@ -34,20 +35,27 @@ class TileForward : public Shape {
       });
       if (mask.hides) mask.hide(x_);
     } else {
-      logits.for_each(x_, mask, false, [&](int i, bool seen, float logit, float, Path) {
-        return x_[i] = BareHooks::masked(seen, logit);
+      logits.for_each(x_, mask, false, [&](int i, bool seen, float number, float, Path) {
+        return x_[i] = BareHooks::masked(seen, number);
       });
     }
     softmaxes_.follow(x_, output_);
-    const auto take = [&](int step) {
-#pragma unroll
-      for (int i = 8 * step; i < 8 * step + 8; ++i) softmaxes_.weigh(x_, i);
-      weights_.take(x_, step);
-    };
-    mask.for_each_step(take, weights_);
+    mask.for_each_step(
+        [&](int step) {
+          if (step < kEarlySteps) take(step);
+        },
+        weights_);
   }
 
-  JAXKNN_DEVICE void start_sums(Shared, Shared values) { weights_.start_adding(output_, values); }
+  JAXKNN_DEVICE void start_sums(const StagedTile& tile) {
+    weights_.start_adding(output_, tile.second, {0, kEarlySteps});
+    if constexpr (kEarlySteps < kSteps) {
+#pragma unroll
+      for (int step = kEarlySteps; step < kSteps; ++step) take(step), pin(weights_.words[step]);
+      begin_products();
+      weights_.start_adding(output_, tile.second, {kEarlySteps, kSteps});
+    }
+  }
   JAXKNN_DEVICE void pin_sums() { pin(output_.sum), pin(weights_.words); }
 
   JAXKNN_DEVICE void store(const Task& task) {
@@ -60,9 +68,19 @@ class TileForward : public Shape {
   }
 
  private:
+  // With wide rows, it pays to weigh a tile's second half while the first is added up.
+  static constexpr int kSteps = Shape::kWidth / 16,
+                       kEarlySteps = Shape::kDim == 128 ? kSteps / 2 : kSteps;
+
+  JAXKNN_DEVICE void take(int step) {
+#pragma unroll
+    for (int i = 8 * step; i < 8 * step + 8; ++i) softmaxes_.weigh(x_, i);
+    weights_.take(x_, step);
+  }
+
   const Shared queries_;
   const float scale_;
-  RowSoftmaxes softmaxes_;  // of the scores in a bare kernel, and else of the logits
+  RowSoftmaxes softmaxes_;
   const uint32_t flips_;
   PairNumbers<Shape::kWidth> x_;
   PairWeights<T, Shape::kWidth> weights_;

@@ -22,7 +22,8 @@
 // `full`, whose phase ends when they land. A consumer waits for `full`, and arrives at `empty`
 // after the last product that reads the memory. Every consumer does so for every stage, even one
 // that it skips. A consumer's own pair turns once for each work tile, and is released after its
-// last dot products.
+// last dot products. Where consumers take turns, each waits at its own barrier in `turns` and
+// arrives at the next one's, once for every tile.
 #pragma once
 
 #include "cuda/device/launch.cuh"

@@ -25,7 +25,8 @@ struct QuickMath : Math {
   __device__ static float tanh(float x) { return quick_tanh(x); }
 };
 
-// Which of the options a tile's arithmetic provides for.
+// A pair's logit is `magnitude` times its number. The general path has a magnitude of 1, and
+// suffices for huge logits and for the scale's gradient.
 enum class Path { kBias, kCap, kGeneral };
 
 template <class Kernel>
@@ -35,7 +36,7 @@ class Logits {
   JAXKNN_DEVICE Logits(const Problem& p, const TilePlan& plan, const Memory<Kernel>& memory,
                        const WorkTileParams& params, uint32_t parity, int consumer, int row)
       : p_(p), plan_(plan), tables_(memory.storage().bias), scale_(params.scale) {
-    if constexpr (Kernel::kMayHaveBias) {
+    if constexpr (Kernel::kHasBias) {
       const uint32_t* const entries = tables_.own_entries[parity][consumer];
       const int head = params.head * (M::kByKey ? p.group.value() : 1);
       bias_ = p.bias.at<const float>(p.batch, params.entry) + int64_t{head} * p.bias.head_stride;
@@ -59,38 +60,59 @@ class Logits {
     sync_warp();
   }
 
-  // Calls `body(i, seen, logit, slope, path)` for each of the lane's pairs with a tile, which
-  // returns the pair's d_logit if the bias's gradient is summed. The path is a constant.
+  // That of every path that a forward pass takes.
+  JAXKNN_DEVICE static float magnitude(const Problem& p, float scale) {
+    return folds(p, scale) ? p.mods.score.cap.as<float>() : 1;
+  }
+
+  // Calls `body(i, seen, number, slope, path)` for each of the lane's pairs with a tile, which
+  // returns the pair's d_logit if the bias's gradient is summed. The path is a constant. On that of
+  // a bias, an unseen pair's number is -inf unless its score is not finite.
   template <class Body>
   JAXKNN_DEVICE void for_each(PairNumbers<Kernel::kWidth>& scores, const Mask& mask,
                               bool needs_general, Body body) {
-    const bool is_biased = Kernel::kMayHaveBias && p_.bias, is_capped = p_.mods.score.applies;
+    const ScoreMod& given = p_.mods.score;
     const BareHooks bare = {{}, scale_};
-    Mods mods = {p_.mods.score, {}};
-    mods.score.applies = true;
-    if (Kernel::kMayHaveBias && !is_capped && !needs_general) {
-      return with_biases(true, mask, [&](int i, float bias) {
-        return body(i, bias != kMinusInfinity<float>, bare.logit(scores[i], bias), 1.0f,
-                    Path::kBias);
+    Hooks<QuickMath, float> hooks = {{{true, given.cap, given.inverse}, {}}, scale_};
+    if constexpr (Kernel::kHasBias) {
+      if (!given.applies && !needs_general) {
+        return with_biases(mask, [&](int i, float bias) {
+          return body(i, bias != kMinusInfinity<float>, bare.logit(scores[i], bias), 1.0f,
+                      Path::kBias);
+        });
+      }
+      with_biases(mask, [&](int i, float bias) {
+        const float logit =
+            select(given.applies, hooks.logit(scores[i], bias), bare.logit(scores[i], bias));
+        const float slope = select(given.applies, hooks.slope(scores[i])(1.0f), 1);
+        return body(i, bias != kMinusInfinity<float>, logit, slope, Path::kGeneral);
       });
-    }
-    const Hooks<QuickMath, float> hooks = {mods, scale_};
-    if (Kernel::kCells == 0 && !is_biased && !needs_general) {
-      const auto capped = [&](bool hides) {
+    } else {
+      if (folds(p_, scale_)) {
+        // For the general path too, so that both round alike.
+        hooks.scale *= given.inverse.as<float>(), hooks.mods.score.inverse = Setting(1);
+        const auto capped = [&](bool hides) {
 #pragma unroll
-        for (int i = 0; i < scores.kSize; ++i) {
-          body(i, !hides || mask.sees(i), hooks.logit(scores[i]), hooks.slope(scores[i])(1.0f),
-               Path::kCap);
-        }
-      };
-      return mask.hides ? capped(true) : capped(false);
+          for (int i = 0; i < scores.kSize; ++i) {
+            const float x = product(hooks.scale, scores[i]);
+            body(i, !hides || mask.sees(i), ScoreMod::unit_value<QuickMath>(x),
+                 ScoreMod::unit_slope<QuickMath>(x), Path::kCap);
+          }
+        };
+        if (!needs_general) return mask.specialized<Kernel::kWidth>(capped);
+      }
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i)
+        body(i, mask.sees(i), hooks.logit(scores[i]), hooks.slope(scores[i])(1.0f), Path::kGeneral);
     }
-    with_biases(is_biased, mask, [&](int i, float bias) {
-      const float logit =
-          select(is_capped, hooks.logit(scores[i], bias), bare.logit(scores[i], bias));
-      const float slope = select(is_capped, hooks.slope(scores[i])(1.0f), 1);
-      return body(i, bias != kMinusInfinity<float>, logit, slope, Path::kGeneral);
-    });
+  }
+
+  // In a backward pass. `row` has the query's terms.
+  JAXKNN_DEVICE float weight(float number, Path path, const TileTerms::Exact& row,
+                             float folded) const {
+    if (path == Path::kGeneral) return BareHooks::weight(number, row.logsumexp, row.lse_lo);
+    const float magnitude = path == Path::kCap ? p_.mods.score.cap.as<float>() : 1;
+    return BareHooks::folded_weight(number, magnitude * kLog2E, folded);
   }
 
   JAXKNN_DEVICE void end_tile(const Mask& mask) {
@@ -115,6 +137,12 @@ class Logits {
  private:
   using M = Memory<Kernel>;
 
+  // Whether one factor can stand for the scale and the cap's inverse.
+  JAXKNN_DEVICE static bool folds(const Problem& p, float scale) {
+    const float both = fabs(scale * p.mods.score.inverse.as<float>());
+    return !Kernel::kHasBias && FLT_MIN <= both && both <= FLT_MAX;
+  }
+
   JAXKNN_DEVICE static int warp() { return (threadIdx.x - kWarpgroupThreads) / kWarpSize; }
   JAXKNN_DEVICE Shared cells() const { return shared_address(tables_.cells[warp()]); }
   // Keeps 8 rows by 4 columns in different banks.
@@ -130,29 +158,26 @@ class Logits {
   // Calls `body(i, bias)`, where a pair that does not meet has -inf. The loads run ahead as far as
   // there are registers.
   template <class Body>
-  JAXKNN_DEVICE void with_biases(bool is_biased, const Mask& mask, Body body) const {
-    constexpr int kSize = Kernel::kWidth / 2,
-                  kAhead = Kernel::kDim == 64 || Kernel::kCells > 0 ? smaller(kSize, 32) : 8;
+  JAXKNN_DEVICE void with_biases(const Mask& mask, Body body) const {
+    constexpr int kSize = Kernel::kWidth / 2, kAhead = Kernel::kConsumers == 4 ? 16
+                                                       : Kernel::kDim == 64 || Kernel::kCells > 0
+                                                           ? smaller(kSize, 32)
+                                                           : 8;
     const float* const table = bias_ + int64_t{member_} * p_.bias.head_stride;
     const float* const rows[2] = {kept(table + static_cast<int>(entries_[0] + mask.entry)),
                                   kept(table + static_cast<int>(entries_[1] + mask.entry))};
 #pragma unroll
     for (int first = 0; first < kSize; first += kAhead) {
       float numbers[kAhead];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i)
-        numbers[i] = is_biased || !mask.sees(first + i) ? kMinusInfinity<float> : 0;
-      if constexpr (Kernel::kMayHaveBias) {
-        for_each_column<kAhead>(tables_.column_entries, first, [&](int i, int entry) {
-          if (is_biased && mask.sees(first + i))
-            numbers[i] = load_float(rows[Tile::row(i)] + entry);
-        });
-      }
+      for_each_column<kAhead>(tables_.column_entries, first, [&](int i, int entry) {
+        numbers[i] = kMinusInfinity<float>;
+        if (mask.sees(first + i)) numbers[i] = load_float(rows[Tile::row(i)] + entry);
+      });
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) numbers[i] = body(first + i, numbers[i]);
       if constexpr (Kernel::kCells > 0) {
         for_each_column<kAhead>(tables_.column_cells, first, [&](int i, int cell) {
-          if (cell >= 0) shared_at<float>(rows_[Tile::row(i)] + cell) = numbers[i];
+          shared_at<float>(rows_[Tile::row(i)] + cell) = numbers[i];
         });
       }
     }

@@ -28,13 +28,24 @@ struct Mask {
     }
   }
 
-  // The same with `take(step, sees)`, in which `sees(i)` costs nothing if the warp sees all.
-  template <class Take, int kWidth, class... T>
-  JAXKNN_DEVICE void for_each_masked_step(Take take, PairWeights<T, kWidth>&... weights) const {
-    if (kSkipsSteps<kWidth> || hides)
-      return for_each_step([&](int step) { take(step, [&](int i) { return sees(i); }); },
-                           weights...);
-    for_each_step([&](int step) { take(step, [](int) { return true; }); }, weights...);
+  // Calls `body(hides)` with a constant, so that a warp that sees all spends nothing on its mask.
+  template <int kWidth, class Body>
+  JAXKNN_DEVICE void specialized(Body body) const {
+    if (kSkipsSteps<kWidth> || hides) return body(true);
+    body(false);
+  }
+
+  // Clears the unseen pairs of a step, two in each instruction.
+  template <int kWidth, class... T>
+  JAXKNN_DEVICE void hide(int step, PairWeights<T, kWidth>&... weights) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = 4 * step + i / 2 * 2;
+      const uint32_t row = bits[i % 2];
+      const uint32_t seen =
+          spread_signs(row << (7 - column % 8), row << (6 - column % 8), column / 8);
+      ((weights.words[step][i] &= seen), ...);
+    }
   }
 
   template <int kWidth>
@@ -61,7 +72,14 @@ class Masks {
         tables_(shared_address(&memory.storage().columns_before[0][threadIdx.x % 4])),
         own_(own),
         tiled_axes_(tiled_axes),
-        unknown_axes_(plan.real_axes) {}
+        unknown_axes_(plan.real_axes) {
+    constexpr int a = kAxes - 1;
+    if (kFindsWhole && plan.real_axes == 1 << a && plan.tile_volume == Kernel::kWidth) {
+      first_whole_ = warp_max(larger(own[0].reach[a].begin, own[8].reach[a].begin));
+      const int end = -warp_max(-smaller(own[0].reach[a].end, own[8].reach[a].end));
+      whole_places_ = larger(end - first_whole_, Kernel::kWidth - 1) - (Kernel::kWidth - 1);
+    }
+  }
 
   JAXKNN_DEVICE Mask at(const typename Memory<Kernel>::SharedStorage& storage, int stage) {
     uint32_t bits[2] = {kAll, kAll};
@@ -71,13 +89,22 @@ class Masks {
     } else {
       const Corner corner = storage.corners[stage];
       if (Memory<Kernel>::kIsWindow && plan_.has_labels) from_labels(storage.marks[stage][0], bits);
-      if (corner.stale != Corner::kWhole) from_reach(corner, bits);
+      if (!is_whole(corner)) from_reach(corner, bits);
       entry = plan_.entry_of(corner.place);
     }
     return {{bits[0], bits[1]}, warp_any((bits[0] & bits[1]) != kAll), entry};
   }
 
  private:
+  // A warp sees all of many tiles of a sequence that its whole work tile does not.
+  static constexpr bool kFindsWhole =
+      Memory<Kernel>::kIsWindow && Kernel::kDim == 64 && Kernel::kWidth == 64;
+
+  JAXKNN_DEVICE bool is_whole(const Corner& corner) const {
+    return corner.stale == Corner::kWhole ||
+           (corner.stale == 0 && in_range(corner.place[kAxes - 1] - first_whole_, whole_places_));
+  }
+
   // Lane j takes the j-th column of each lane of a quad. A warp's rows have few different labels.
   JAXKNN_DEVICE void from_labels(const uint32_t* labels, uint32_t (&bits)[2]) const {
     const int lane = threadIdx.x % kWarpSize, own[2] = {own_[0].label, own_[8].label};
@@ -158,7 +185,8 @@ class Masks {
   const OwnToken* const own_;
   const int tiled_axes_;
   int unknown_axes_;
-  uint32_t fixed_[2] = {kAll, kAll};  // from the axes that have one tile
+  int first_whole_ = 0, whole_places_ = 0;  // where a tile may start that the warp sees all of
+  uint32_t fixed_[2] = {kAll, kAll};        // from the axes that have one tile
 };
 
 }  // namespace jaxknn::gpu

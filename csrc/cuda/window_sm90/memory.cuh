@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "cuda/device/hopper_ptx.cuh"
+#include "cuda/mma/fragments.cuh"
 #include "cuda/window_sm90/plan.h"
 
 namespace jaxknn::gpu {
@@ -65,7 +66,7 @@ struct alignas(8) ColumnPlace {
 };
 
 // See logits.cuh. Cells are in bytes, and columns are listed for each lane of a quad.
-template <class Kernel, bool = Kernel::kMayHaveBias>
+template <class Kernel, bool = Kernel::kHasBias>
 struct BiasTables {};
 
 template <class Kernel>
@@ -81,6 +82,7 @@ struct alignas(16) BiasTables<Kernel, true> {
   JAXKNN_DEVICE void fill(const TilePlan& plan) {
     const int i = threadIdx.x;
     int in_tile[kAxes], in_warp[kAxes], distance[kAxes], column_cell = 0, row_cell = 0;
+    int spare_cell = sizeof(float);  // for the zeros of the columns past the tile's volume
     plan.locate_column(i, in_tile);
     for (int a = kAxes - 1, rest = i, step = sizeof(float); a >= 0; --a) {
       const TilePlan::Axis& axis = plan.axes[a];
@@ -88,12 +90,13 @@ struct alignas(16) BiasTables<Kernel, true> {
                 extent = axis.tile.value() + last;
       in_warp[a] = i >> axis.inner_bits & last, distance[a] = rest % extent - last;
       column_cell += in_tile[a] * step, row_cell += (last - in_warp[a]) * step;
+      spare_cell += (axis.tile.value() - 1) * step;
       rest /= extent, step *= extent;
     }
     if (i < Kernel::kWidth) {
       const int t = i / 2 % 4, j = i / 8 * 2 + i % 2;
       column_entries[t][j / 4].word[j % 4] = plan.entry_of(in_tile);
-      column_cells[t][j / 4].word[j % 4] = i < plan.tile_volume ? column_cell : -1;
+      column_cells[t][j / 4].word[j % 4] = i < plan.tile_volume ? column_cell : spare_cell;
     }
     if (i < 16) row_cells[i] = row_cell;
     if (i < Kernel::kCells) cell_entries[i] = plan.entry_of(distance);
@@ -130,6 +133,7 @@ struct Memory {
   // A stage holds one array of a tile, so a tile takes two.
   template <int kStageCount>
   struct SharedStorageOf {
+    uint32_t ones[Kernel::kSumsOnes ? 16 * Tile::kRowBytes / 4 : 1];  // a step of a panel
     Corner corners[kStageCount];
     StagedTerms<kByKey ? Kernel::kWidth : 2> terms[kByKey ? kStageCount : 1];
     // Each column's mask in a union, or its label in a window: see masks.cuh.
@@ -147,7 +151,7 @@ struct Memory {
     BiasTables<Kernel> bias;
     Barriers<kStageCount> pipeline;
     Barriers<kConsumers> own;
-    uint64_t head_start;
+    uint64_t turns[kConsumers];
   };
 
   static constexpr int kOwnBytes = kConsumers * Kernel::kOwnArrays * Own::kBytes;
@@ -192,12 +196,14 @@ struct Memory {
     if (threadIdx.x < kConsumers) {
       make_barrier(shared_address(&shared.own.full[threadIdx.x]), kWarpSize);
       make_barrier(shared_address(&shared.own.empty[threadIdx.x]), kWarpgroupThreads);
+      make_barrier(shared_address(&shared.turns[threadIdx.x]), kWarpgroupThreads);
     }
-    if (threadIdx.x == 0) make_barrier(shared_address(&shared.head_start), kWarpgroupThreads);
+    for (int i = threadIdx.x; Kernel::kSumsOnes && i < sizeof(shared.ones) / 4; i += blockDim.x)
+      shared.ones[i] = kOnes<typename Kernel::Element>;
     clear_spare_columns(plan.tile_volume);
     list_columns(plan);
     if (!kGathers && threadIdx.x < Kernel::kWidth) place_column(window, plan);
-    if constexpr (Kernel::kMayHaveBias) shared.bias.fill(plan);
+    if constexpr (Kernel::kHasBias) shared.bias.fill(plan);
     publish_shared();
     sync_block();
   }

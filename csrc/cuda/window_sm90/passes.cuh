@@ -81,28 +81,26 @@ struct BuildsFor {
                       EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
 
   static constexpr bool kIsNarrow = kDim <= kSm90MaxDimForTwoSums;
-  using Extra = Kernels<T, kDim, NoList, Extras::kLogits>;
-  using ExtraForward = typename Extra::template F<kDim == 64 ? 64 : 96, 3>;
+  template <Extras kExtras>
+  using With = Kernels<T, kDim, NoList, kExtras>;
+  template <Extras kExtras>
+  using ExtraForward = typename With<kExtras>::template F<kDim == 64 ? 64 : 96, kDim == 64 ? 4 : 3>;
 
   static bool has_extras(const Problem& p) { return p.bias || p.mods.score.applies; }
 
   static double cost(const Problem& p, const Window& window) {
     if constexpr (kIsNarrow) {
-      if (has_extras(p)) return Builds<ExtraForward>::cost(window);
+      if (has_extras(p)) return Builds<ExtraForward<Extras::kCap>>::cost(window);
     }
     return Forward::cost(window);
   }
 
   static void run(Pass pass, const Problem& p, const Window& window, Stream stream) {
     if constexpr (kIsNarrow) {
-      using Summing = Kernels<T, kDim, NoList, Extras::kBiasSums>;
-      using F = ExtraForward;
-      using K = typename Extra::template K<64, 2>;
       if (p.d_position_bias)
-        return launch_pass<F, typename Summing::template Q<4096 / kDim, 2>, K>(pass, p, window, {},
-                                                                               stream);
-      if (has_extras(p))
-        return launch_pass<F, typename Extra::template Q<64, 2>, K>(pass, p, window, {}, stream);
+        return run_with<Extras::kBias, Extras::kBiasSums>(pass, p, window, stream);
+      if (p.bias) return run_with<Extras::kBias>(pass, p, window, stream);
+      if (has_extras(p)) return run_with<Extras::kCap>(pass, p, window, stream);
     }
     if (pass == Pass::kForward) return Forward::run(p, window, stream);
     if constexpr (!kIsNarrow) {
@@ -125,6 +123,13 @@ struct BuildsFor {
   }
 
  private:
+  template <Extras kExtras, Extras kByQuery = kExtras>
+  static void run_with(Pass pass, const Problem& p, const Window& window, Stream stream) {
+    constexpr int kWidth = kByQuery == Extras::kBiasSums ? 4096 / kDim : 64;
+    launch_pass<ExtraForward<kExtras>, typename With<kByQuery>::template Q<kWidth, 2>,
+                typename With<kExtras>::template K<64, 2>>(pass, p, window, {}, stream);
+  }
+
   template <class ForwardKernel, class QueryKernel, class KeyKernel>
   static void launch_pass(Pass pass, const Problem& p, const Window& window,
                           const typename KeyKernel::List& list, Stream stream) {
@@ -163,7 +168,7 @@ void Sm90<T>::run(const AttentionTask& task, Stream stream) {
       return builds.template run_listed<Extras::kNone>(pass, p, task.unions, stream);
     const Blocks& blocks = std::get<Blocks>(task.geometry);
     if (builds.has_extras(p))
-      return builds.template run_listed<Extras::kLogits>(pass, p, blocks, stream);
+      return builds.template run_listed<Extras::kCap>(pass, p, blocks, stream);
     builds.template run_listed<Extras::kNone>(pass, p, blocks, stream);
   });
 }

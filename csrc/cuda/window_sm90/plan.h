@@ -17,8 +17,9 @@ inline constexpr int kSm90BiasParts = 8;
 
 struct NoList {};
 
-// What a build has beyond a bare one: a soft cap and a position bias, and then the bias's gradient.
-enum class Extras { kNone, kLogits, kBiasSums };
+// What a build has beyond a bare one: a soft cap; a position bias, with a cap or without; and then
+// the bias's gradient.
+enum class Extras { kNone, kCap, kBias, kBiasSums };
 
 // What a kernel needs from its plan.
 struct TileNeeds {

@@ -17,11 +17,12 @@ JAXKNN_DEVICE void pin(Part (&parts)[kCount]) {
 // Names panels to `wgmma`: their start, the steps between panels and between groups of 8 rows, and
 // their swizzle.
 template <class Panels>
-JAXKNN_DEVICE uint64_t descriptor(Shared start, int offset) {
+JAXKNN_DEVICE uint64_t descriptor(Shared start, int offset,
+                                  uint32_t panel_bytes = Panels::kPanelBytes) {
   constexpr uint32_t kSwizzle = 1;  // over 128 bytes
   constexpr uint32_t kHigh = kSwizzle << 30 | 8 * Panels::kRowBytes / 16;
   // Outside a cluster, an address has no bits beyond its field.
-  return join(start / 16 + (offset / 16 + (Panels::kPanelBytes / 16 << 16)), kHigh);
+  return join(start / 16 + (offset / 16 + panel_bytes * (65536 / 16)), kHigh);
 }
 
 // A consumer's rows of one array, in registers.
@@ -67,7 +68,13 @@ struct PairNumbers {
   }
 };
 
-// The same, rounded to be a product's left operand.
+// Sums of one panel's rows, and those of their weights.
+template <class T>
+struct SumsAndTotals : PatchSums<T, MapShape::kRowElements> {
+  float totals[4] = {};  // twice for each of the lane's rows
+};
+
+// PairNumbers, rounded to be a product's left operand.
 template <class T, int kWidth>
 struct PairWeights {
   uint32_t words[kWidth / 16][4];
@@ -81,7 +88,7 @@ struct PairWeights {
   JAXKNN_DEVICE void clear(int step) {
     words[step][0] = words[step][1] = words[step][2] = words[step][3] = 0;
   }
-  // Adds this lane's part of its row h to sums[h]. The tensor cores are too busy.
+  // Adds this lane's part of its row h to sums[h]. A product of its own would take longer.
   JAXKNN_DEVICE void add_rows(float (&sums)[2], int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -89,10 +96,11 @@ struct PairWeights {
   }
 
   template <int kDim>
-  JAXKNN_DEVICE void start_adding(PatchSums<T, kDim>& sums, Shared tile) const {
+  JAXKNN_DEVICE void start_adding(PatchSums<T, kDim>& sums, Shared tile,
+                                  Interval steps = {0, kWidth / 16}) const {
     using Other = Panels<kDim, kWidth>;
 #pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
+    for (int step = steps.begin; step < steps.end; ++step) {
       // One instruction takes up to two panels.
       const auto add = [&](auto& columns, int panel) {
         wgmma(T{}, columns, words[step],
@@ -101,6 +109,17 @@ struct PairWeights {
       constexpr int kFirst = smaller(kDim, 128) / 8, kRest = kDim / 8 - kFirst;
       add(reinterpret_cast<float (&)[kFirst][4]>(sums.sum), 0);
       if constexpr (kRest > 0) add(reinterpret_cast<float (&)[kRest][4]>(sums.sum[kFirst]), 2);
+    }
+  }
+
+  // The totals are 8 more columns, from a second panel of `ones` that lies after the tile.
+  JAXKNN_DEVICE void start_adding(SumsAndTotals<T>& sums, Shared tile, Shared ones) const {
+    using Other = Panels<MapShape::kRowElements, kWidth>;
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      const int offset = 16 * step * Other::kRowBytes;
+      wgmma(T{}, reinterpret_cast<float (&)[9][4]>(sums), words[step],
+            descriptor<Other>(tile, offset, ones - tile - offset));
     }
   }
 };

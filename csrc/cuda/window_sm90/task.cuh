@@ -1,7 +1,8 @@
 // What the three kernels have in common. Each says what a consumer does with a tile.
 //
 // `start_dots` and `start_sums` start the products before and after `weigh`. A consumer waits for
-// each: the other consumers fill the gaps better than overlapping its own steps did.
+// each, and leaves it to the other consumers to fill the gaps: that is faster than overlapping its
+// own tiles.
 #pragma once
 
 #include "cuda/device/column.cuh"
@@ -30,14 +31,20 @@ struct Task {
   }
 };
 
+// A tile's two arrays in shared memory, and a panel of ones.
+struct StagedTile {
+  Shared first, second, ones;
+};
+
 // `L` lists a work tile's tiles or tokens: it is NoList, Blocks or Unions.
 template <class T, int kDimension, int kTileTokens, int kConsumerCount, class L, Extras kExtras>
 struct TileShape {
   using Element = T;
   using List = L;
   static constexpr int kDim = kDimension, kWidth = kTileTokens, kConsumers = kConsumerCount;
+  static constexpr bool kSumsOnes = false;
   static constexpr bool kIsBare = kExtras == Extras::kNone;
-  static constexpr bool kMayHaveBias = !kIsBare && std::is_same_v<L, NoList>;
+  static constexpr bool kHasBias = kExtras >= Extras::kBias;
   // A warp's cells, for the bias's gradient. This many suit a cube of 64 tokens, or half of one.
   static constexpr int kCells = kExtras != Extras::kBiasSums ? 0 : kWidth == 64 ? 200 : 104;
 

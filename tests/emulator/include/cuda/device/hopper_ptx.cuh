@@ -28,6 +28,11 @@ void wait_for_phase(Shared barrier, uint32_t parity);
 void copy_box(Shared to, const TensorMap& map, const int (&at)[kMapAxes], int bytes,
               Shared barrier);
 
+inline uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
+  const int bit = 8 * byte + 7;
+  return (low >> bit & 1) * 0xffffu | (high >> bit & 1) * 0xffff0000u;
+}
+
 struct PendingProduct {
   bool is_float16, adds;
   float* c;
