@@ -111,9 +111,7 @@ class TileBackwardByKey : public Shape {
       }
       take(step);
     };
-    mask.specialized<Shape::kWidth>([&](bool hides) {
-      mask.for_each_step([&](int step) { weigh_step(step, hides); }, weights_, d_logits_);
-    });
+    mask.for_each_masked_step(weigh_step, weights_, d_logits_);
   }
 
   JAXKNN_DEVICE void take(int step) {

@@ -147,9 +147,7 @@ class TileBackwardByQuery : public Shape {
       }
       take(step, hides ? &mask : nullptr);
     };
-    mask.specialized<Shape::kWidth>([&](bool hides) {
-      mask.for_each_step([&](int step) { weigh_step(step, hides); }, weights_, d_logits_);
-    });
+    mask.for_each_masked_step(weigh_step, weights_, d_logits_);
   }
 
   // With the mask, if the numbers have not been through it.

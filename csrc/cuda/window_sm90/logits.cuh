@@ -72,9 +72,9 @@ class Logits {
   JAXKNN_DEVICE void for_each(PairNumbers<Kernel::kWidth>& scores, const Mask& mask,
                               bool needs_general, Body body) {
     const ScoreMod& given = p_.mods.score;
-    const BareHooks bare = {{}, scale_};
     Hooks<QuickMath, float> hooks = {{{true, given.cap, given.inverse}, {}}, scale_};
     if constexpr (Kernel::kHasBias) {
+      const BareHooks bare = {{}, scale_};
       if (!given.applies && !needs_general) {
         return with_biases(mask, [&](int i, float bias) {
           return body(i, bias != kMinusInfinity<float>, bare.logit(scores[i], bias), 1.0f,
@@ -159,10 +159,11 @@ class Logits {
   // there are registers.
   template <class Body>
   JAXKNN_DEVICE void with_biases(const Mask& mask, Body body) const {
-    constexpr int kSize = Kernel::kWidth / 2, kAhead = Kernel::kConsumers == 4 ? 16
-                                                       : Kernel::kDim == 64 || Kernel::kCells > 0
-                                                           ? smaller(kSize, 32)
-                                                           : 8;
+    constexpr int kSize = Kernel::kWidth / 2;
+    constexpr int kRoom = Kernel::kConsumers == 4                    ? 16
+                          : Kernel::kDim == 64 || Kernel::kCells > 0 ? 32
+                                                                     : 8;
+    constexpr int kAhead = smaller(kSize, kRoom);
     const float* const table = bias_ + int64_t{member_} * p_.bias.head_stride;
     const float* const rows[2] = {kept(table + static_cast<int>(entries_[0] + mask.entry)),
                                   kept(table + static_cast<int>(entries_[1] + mask.entry))};

@@ -35,6 +35,13 @@ struct Mask {
     body(false);
   }
 
+  // Both of those, with `take(step, hides)`.
+  template <class Take, int kWidth, class... T>
+  JAXKNN_DEVICE void for_each_masked_step(Take take, PairWeights<T, kWidth>&... weights) const {
+    specialized<kWidth>(
+        [&](bool masks) { for_each_step([&](int step) { take(step, masks); }, weights...); });
+  }
+
   // Clears the unseen pairs of a step, two in each instruction.
   template <int kWidth, class... T>
   JAXKNN_DEVICE void hide(int step, PairWeights<T, kWidth>&... weights) const {

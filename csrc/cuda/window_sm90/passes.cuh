@@ -56,7 +56,9 @@ struct Kernels {
 // Each is as wide, or has as many consumers, as its registers and shared memory allow.
 template <class T, int kDim>
 struct BuildsFor {
-  using Bare = Kernels<T, kDim, NoList, Extras::kNone>;
+  template <Extras kExtras>
+  using With = Kernels<T, kDim, NoList, kExtras>;
+  using Bare = With<Extras::kNone>;
   template <int kWidth, int kConsumers>
   using F = typename Bare::template F<kWidth, kConsumers>;
   template <int kWidth, int kConsumers>
@@ -81,8 +83,6 @@ struct BuildsFor {
                       EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
 
   static constexpr bool kIsNarrow = kDim <= kSm90MaxDimForTwoSums;
-  template <Extras kExtras>
-  using With = Kernels<T, kDim, NoList, kExtras>;
   template <Extras kExtras>
   using ExtraForward = typename With<kExtras>::template F<kDim == 64 ? 64 : 96, kDim == 64 ? 4 : 3>;
 

@@ -109,7 +109,7 @@ TilePlan plan_listed_tiles(const Problem& p, const Window& window, const TileNee
                        0,
                        0};
   TilePlan plan = plan_of(line, p, window, needs, own_arrays);
-  // Lists by key differ in length, so only a bare forward pass has blocks that stay.
+  // Only a bare forward pass is known to gain from blocks that stay. Lists by key differ in length.
   const bool stays = own_arrays == 1 && !p.mods.apply();
   plan.is_long = true;
   plan.blocks = stays ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;

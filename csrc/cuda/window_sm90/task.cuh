@@ -2,7 +2,7 @@
 //
 // `start_dots` and `start_sums` start the products before and after `weigh`. A consumer waits for
 // each, and leaves it to the other consumers to fill the gaps: that is faster than overlapping its
-// own tiles.
+// own tiles. A forward pass may leave some of its weighing to `start_sums`.
 #pragma once
 
 #include "cuda/device/column.cuh"
