@@ -8,12 +8,13 @@ import itertools
 import math
 
 import numpy as np
+from scipy.sparse import csr_array
 
 
 def _sum_by(index, terms, count):
-    sums = np.zeros((count, *terms.shape[1:]))
-    np.add.at(sums, index, terms)
-    return sums
+    """As `np.add.at` would, which is many times slower on wide rows."""
+    size = len(index)
+    return csr_array((np.ones(size), (index, np.arange(size))), (count, size)) @ terms
 
 
 def _scores(metric, query, key):
