@@ -20,8 +20,9 @@ bool sm90_is_faster(double cost, const Problem& p, const Window& window) {
                              axis.places(Side::kKeys));
   }
   const int dim = larger(p.dim, p.value_dim);
-  const double for_width = dim <= 32 ? 0.62 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
-  return 0.0038 * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kConsumerTokens;
+  const double for_width = dim <= 32 ? 0.55 : dim <= 64 ? 1 : dim <= 128 ? 1.5 : 3;
+  const double per_cost = p.bias ? 0.0035 : 0.003;
+  return per_cost * cost < for_width * (0.8 + 0.0122 * reach) * p.queries / kConsumerTokens;
 }
 
 // Each of these two says what keeps a window from its kernels, or gives null.
@@ -43,6 +44,9 @@ const char* against_sm90(const Problem& p, const Window& window) {
     return "window_sm90 takes a position bias or a soft cap up to dim 128";
   if (p.bias && BiasParts::most(p, window.offsets) < kSm90BiasParts)
     return "window_sm90 needs more queries for so large a position bias";
+  const WindowAxis& last = window.axes[kAxes - 1];
+  if (p.bias && smaller(last.queries, last.keys) < 2 * last.dilation.value())
+    return "window_sm90 takes a position bias only with 2 or more places along the last axis";
   for (const WindowAxis& axis : window.axes) {
     if (axis.dilation.value() > MapShape::kMaxStep) return "window_sm90 takes dilation up to 8";
   }

@@ -85,6 +85,8 @@ OPTIONS = {
     "cap": (_LINE, (250,), {"dim": 128, "heads": 2}, {"soft_cap": 30.0}),
     "low_cap": (Window((13, 13)), (31, 24), {"dim": 64, "mask": True}, {"soft_cap": 1.5}),
     "bias": (Window((13, 13)), (31, 24), _BIAS | {"dim": 64, "heads": 2, "batch": (2,)}, {}),
+    "line_bias": (Window((128,), causal=True), (500,), _BIAS | {"dim": 64}, {}),
+    "odd_bias": (Window((31, 3)), (170, 3), _BIAS | {"dim": 128}, {}),
     "wide_bias": (_LINE, (250,), _BIAS | {"dim": 128, "mask": True}, {}),
     "everything": (
         Window(
@@ -122,12 +124,20 @@ def test_options(case, dtype):
     assert_close(got, oracle(with_gradients(attend), *arguments), dtype)
 
 
-@pytest.mark.parametrize("case", ["cap", "low_cap", "bias", "wide_bias"])
+@pytest.mark.parametrize("case", ["cap", "low_cap", "bias", "line_bias", "wide_bias"])
 def test_the_leaner_paths_for_a_fixed_scale(case):
     attend, inputs, mask = with_options(case, "float16")
     del inputs["scale"]
     got = HOPPER.run_on([LARGE_WINDOW_KERNEL], with_gradients(attend), inputs, mask)
     assert_close(got, oracle(with_gradients(attend), inputs, mask), "float16")
+
+
+def test_a_bias_on_a_last_axis_of_one_place():
+    window = Window((65, 1), dilation=(1, 2))
+    inputs, _ = grid_problem(window, (250, 3), "bfloat16", heads=1, dim=128, bias=True)
+    function = with_gradients(attend_in(window))
+    got = HOPPER.run_on(["window_sm80"], function, inputs, None)
+    assert_close(got, oracle(function, inputs, None), "bfloat16")
 
 
 def test_a_fixed_bias_that_hides_keys_and_all_of_a_head():

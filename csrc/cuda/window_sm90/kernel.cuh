@@ -57,8 +57,9 @@ __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kWarpgroupThreads, 
 
 template <class Kernel>
 constexpr TileNeeds needs_of() {
-  return {Kernel::kSide, Kernel::kConsumers, Kernel::kWidth, Memory<Kernel>::kStages / 2,
-          Kernel::kCells};
+  return {Kernel::kSide,    Kernel::kConsumers,
+          Kernel::kWidth,   Kernel::kDotsUseSecond && kSkipsSteps<Kernel::kWidth>,
+          Kernel::kHasBias, Kernel::kCells};
 }
 
 template <class Kernel>

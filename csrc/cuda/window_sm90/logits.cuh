@@ -1,7 +1,8 @@
 // A tile's logits under a soft cap or a position bias, and the bias's gradient.
 //
 // A pair's entry in the bias is the sum of a part from its row, one from its tile and one from its
-// column. The bias itself is read through L1.
+// column. The bias itself is read through L1. A tile's lines have an even length, so two adjacent
+// columns share an address.
 //
 // For the gradient, a warp writes its d_logits to shared memory askew, so that the pairs at one
 // distance share a *cell*. The places that no pair has stay 0.
@@ -160,32 +161,33 @@ class Logits {
   template <class Body>
   JAXKNN_DEVICE void with_biases(const Mask& mask, Body body) const {
     constexpr int kSize = Kernel::kWidth / 2;
-    constexpr int kRoom = Kernel::kConsumers == 4                    ? 16
-                          : Kernel::kDim == 64 || Kernel::kCells > 0 ? 32
-                                                                     : 8;
-    constexpr int kAhead = smaller(kSize, kRoom);
+    constexpr bool kHasRoom = Kernel::kConsumers == 2 && (Kernel::kDim == 64 || Kernel::kCells > 0);
+    constexpr int kAhead = kHasRoom ? kSize : 8;
     const float* const table = bias_ + int64_t{member_} * p_.bias.head_stride;
     const float* const rows[2] = {kept(table + static_cast<int>(entries_[0] + mask.entry)),
                                   kept(table + static_cast<int>(entries_[1] + mask.entry))};
 #pragma unroll
     for (int first = 0; first < kSize; first += kAhead) {
       float numbers[kAhead];
-      for_each_column<kAhead>(tables_.column_entries, first, [&](int i, int entry) {
+      const float* at;
+      for_each_column<kAhead, 2>(tables_.column_entries, first, [&](int i, int entry) {
+        at = i % 2 == 0 ? kept(rows[Tile::row(i)] + entry) : at + (M::kByKey ? -1 : 1);
         numbers[i] = kMinusInfinity<float>;
-        if (mask.sees(first + i)) numbers[i] = load_float(rows[Tile::row(i)] + entry);
+        if (mask.sees(first + i)) numbers[i] = load_float(at);
       });
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) numbers[i] = body(first + i, numbers[i]);
       if constexpr (Kernel::kCells > 0) {
-        for_each_column<kAhead>(tables_.column_cells, first, [&](int i, int cell) {
+        for_each_column<kAhead, 1>(tables_.column_cells, first, [&](int i, int cell) {
           shared_at<float>(rows_[Tile::row(i)] + cell) = numbers[i];
         });
       }
     }
   }
 
-  // Calls `body(i, its column's number)` for so many pairs from `first` on.
-  template <int kCount, class Body>
+  // Calls `body(i, its column's number)` for so many pairs from `first` on. It uses that of every
+  // kStep-th.
+  template <int kCount, int kStep, class Body>
   JAXKNN_DEVICE static void for_each_column(const Words (&table)[4][Kernel::kWidth / 16], int first,
                                             Body body) {
     Words own[kCount / 8];
@@ -193,7 +195,7 @@ class Logits {
     for (int i = 0; i < kCount / 8; ++i) own[i] = table[threadIdx.x % 4][first / 8 + i];
     // Or the compiler would load each where it is used.
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) pin(own[i / 4].word[i % 4]);
+    for (int i = 0; i < kCount / 2; i += kStep) pin(own[i / 4].word[i % 4]);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) body(i, own[Tile::column(i) / 4].word[Tile::column(i) % 4]);
   }

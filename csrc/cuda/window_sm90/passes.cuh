@@ -83,14 +83,19 @@ struct BuildsFor {
                       EachOf<K<32, 2, Gradients::kKeys>, K<64, 2, Gradients::kValues>>>;
 
   static constexpr bool kIsNarrow = kDim <= kSm90MaxDimForTwoSums;
+  template <Extras kExtras, int kWidth = kDim == 64 ? 64 : 96>
+  using ExtraF = typename With<kExtras>::template F<kWidth, kDim == 64 ? 4 : 3>;
   template <Extras kExtras>
-  using ExtraForward = typename With<kExtras>::template F<kDim == 64 ? 64 : 96, kDim == 64 ? 4 : 3>;
+  using ForwardWith =
+      std::conditional_t<kDim == 64 && kExtras == Extras::kBias,
+                         Builds<ExtraF<kExtras>, ExtraF<kExtras, 80>>, Builds<ExtraF<kExtras>>>;
 
   static bool has_extras(const Problem& p) { return p.bias || p.mods.score.applies; }
 
   static double cost(const Problem& p, const Window& window) {
     if constexpr (kIsNarrow) {
-      if (has_extras(p)) return Builds<ExtraForward<Extras::kCap>>::cost(window);
+      if (p.bias) return ForwardWith<Extras::kBias>::cost(window);
+      if (has_extras(p)) return ForwardWith<Extras::kCap>::cost(window);
     }
     return Forward::cost(window);
   }
@@ -117,8 +122,11 @@ struct BuildsFor {
   static void run_listed(Pass pass, const Problem& p, const List& list, Stream stream) {
     using Listed = Kernels<T, kDim, List, kExtras>;
     if constexpr (kIsNarrow) {
-      launch_pass<typename Listed::template F<128, 2>, typename Listed::template Q<64, 2>,
-                  typename Listed::template K<64, 2>>(pass, p, whole_window(p), list, stream);
+      const Window window = whole_window(p);
+      if (pass == Pass::kForward)
+        return launch_tiles<typename Listed::template F<128, 2>>(p, window, stream, list);
+      launch_tiles<typename Listed::template Q<64, 2>>(p, window, stream, list);
+      if (p.d_key) launch_tiles<typename Listed::template K<64, 2>>(p, window, stream, list);
     }
   }
 
@@ -126,16 +134,9 @@ struct BuildsFor {
   template <Extras kExtras, Extras kByQuery = kExtras>
   static void run_with(Pass pass, const Problem& p, const Window& window, Stream stream) {
     constexpr int kWidth = kByQuery == Extras::kBiasSums ? 4096 / kDim : 64;
-    launch_pass<ExtraForward<kExtras>, typename With<kByQuery>::template Q<kWidth, 2>,
-                typename With<kExtras>::template K<64, 2>>(pass, p, window, {}, stream);
-  }
-
-  template <class ForwardKernel, class QueryKernel, class KeyKernel>
-  static void launch_pass(Pass pass, const Problem& p, const Window& window,
-                          const typename KeyKernel::List& list, Stream stream) {
-    if (pass == Pass::kForward) return launch_tiles<ForwardKernel>(p, window, stream, list);
-    launch_tiles<QueryKernel>(p, window, stream, list);
-    if (p.d_key) launch_tiles<KeyKernel>(p, window, stream, list);
+    if (pass == Pass::kForward) return ForwardWith<kExtras>::run(p, window, stream);
+    launch_tiles<typename With<kByQuery>::template Q<kWidth, 2>>(p, window, stream, {});
+    if (p.d_key) launch_tiles<typename With<kExtras>::template K<64, 2>>(p, window, stream, {});
   }
 };
 

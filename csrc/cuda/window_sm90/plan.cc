@@ -1,5 +1,7 @@
 #include "cuda/window_sm90/plan.h"
 
+#include <numeric>
+
 namespace jaxknn::gpu {
 namespace {
 
@@ -73,6 +75,15 @@ void share_bias_parts(TilePlan& plan, const Problem& p, int offsets, const Devic
   plan.bias_parts = BiasParts(p, offsets, best * kSm90BiasParts);
 }
 
+// Boxes at a border take more time or less. If a block's stride shared a factor with their count,
+// some blocks could meet a border in every round. A multiple of `fast` keeps each to its heads.
+int rotation_for(const TilePlan& plan) {
+  const int common = std::gcd(plan.blocks, plan.fast.value());
+  int64_t stride = plan.blocks;
+  while (std::gcd(stride / common, plan.boxes.value()) > 1) stride += plan.fast.value();
+  return static_cast<int>(stride % plan.blocks);
+}
+
 }  // namespace
 
 TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& needs, int own_arrays,
@@ -86,6 +97,7 @@ TilePlan plan_tiles(const Problem& p, const Window& window, const TileNeeds& nee
   plan.fast = plan.is_long ? Divisor(1) : plan.heads;
   plan.blocks = plan.is_long ? plan.work_tiles : smaller(plan.work_tiles, device.multiprocessors);
   if (needs.cells > 0) share_bias_parts(plan, p, window.offsets, device), plan.is_long = false;
+  if (plan.blocks < plan.work_tiles) plan.rotation = rotation_for(plan);
   return plan;
 }
 
@@ -109,8 +121,8 @@ TilePlan plan_listed_tiles(const Problem& p, const Window& window, const TileNee
                        0,
                        0};
   TilePlan plan = plan_of(line, p, window, needs, own_arrays);
-  // Only a bare forward pass is known to gain from blocks that stay. Lists by key differ in length.
-  const bool stays = own_arrays == 1 && !p.mods.apply();
+  // Lists by key differ too much in length for blocks that stay.
+  const bool stays = needs.side == Side::kQueries;
   plan.is_long = true;
   plan.blocks = stays ? smaller(plan.work_tiles, device.multiprocessors) : plan.work_tiles;
   return plan;

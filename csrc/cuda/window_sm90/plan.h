@@ -26,8 +26,9 @@ struct TileNeeds {
   Side side;
   int consumers;
   int tile_tokens;
-  int pipeline_tiles;
-  int cells;  // the most, if it sums a bias's gradient; else 0
+  bool skips_steps;  // whether a warp saves much on the columns that it does not meet
+  bool even_lines;   // whether a tile's last extent must be even
+  int cells;         // the most, if it sums a bias's gradient; else 0
 };
 
 struct Tiling {
@@ -77,6 +78,7 @@ struct TilePlan : Tiling {
   Divisor heads, boxes;
   // Consecutive work tiles go through this many (entry, head) pairs, and then to the next box.
   Divisor fast;
+  int rotation;  // of the blocks among their work tiles, from each round to the next
   bool is_long;  // whether a work tile is
   bool has_labels;
   int entry_steps[kAxes];  // in a position bias, for a step of the other side's token

@@ -77,6 +77,7 @@ class Planner {
     };
     // A wider last axis comes first, since its rows lie closest in memory.
     for (int x = most(2, 1); x > 0; --x) {
+      if (needs_.even_lines && x % 2 != 0) continue;
       for (int y = most(1, x); y > 0; --y) {
         for (int z = most(0, x * y); z > 0; --z) {
           const Cut chosen[] = {cuts(0)[z - 1], cuts(1)[y - 1], cuts(2)[x - 1]};
@@ -87,25 +88,25 @@ class Planner {
   }
 
   void consider(const Extents& bits, int stacked, const Extents& tile, const Cut (&cuts)[kAxes]) {
-    constexpr double kSetUp = 110, kStep = 16, kLoad = 0.3, kMask = 0.1, kCell = 0.15;
-    constexpr int kBusyTiles = 2;  // of the pipeline: one in use, and one on its way
+    // Fitted to the times of many tilings on an H100.
+    constexpr double kSetUp = 110, kStep = 16, kLoad = 0.6, kMask = 0.1, kSkip = 0.3, kCell = 0.15;
     double work_tiles = 1, loaded = 1, busiest = 1, spare = 0;
     for (const WindowAxis& axis : window_.axes) work_tiles *= axis.dilation.value();
     for (const Cut& cut : cuts)
       work_tiles *= cut.runs, loaded *= cut.loaded, busiest *= cut.busiest, spare += cut.spare;
-    // The consumers cannot be further apart than the pipeline is long.
-    const double steps = larger(busiest, loaded - larger(needs_.pipeline_tiles - kBusyTiles, 1));
     const int volume = tile[0] * tile[1] * tile[2];
     const bool masks = spare > 0 || volume < needs_.tile_tokens;
     int cells = needs_.cells > 0;
-    for (int a = kAxes - 1, inner_bits = 0; a >= 0 && cells > 0; inner_bits += bits[a--])
-      cells *= tile[a] + Tiling::Axis::warp_extent(bits[a], inner_bits) - 1;
+    double met = 1;  // the most that a warp meets of a tile
+    for (int a = kAxes - 1, inner_bits = 0; a >= 0; inner_bits += bits[a--]) {
+      const int more = Tiling::Axis::warp_extent(bits[a], inner_bits) - 1;
+      cells *= tile[a] + more, met *= smaller(1.0, (1.0 * window_.axes[a].size + more) / tile[a]);
+    }
     if (cells > needs_.cells) return;
+    const double per_token = 1 + kMask * masks - kSkip * needs_.skips_steps * (1 - met);
     const double consumer =
-        kSetUp + steps * (needs_.tile_tokens * (1 + kMask * masks) + kStep + kCell * cells);
-    // Two consumers leave some of each other's waits unhidden.
-    const double cost =
-        work_tiles * (consumer * larger<double>(needs_.consumers, 2.25) + kLoad * loaded * volume);
+        kSetUp + busiest * (needs_.tile_tokens * per_token + kStep + kCell * cells);
+    const double cost = work_tiles * (consumer * needs_.consumers + kLoad * loaded * volume);
     if (cost >= best.cost * (1 - 1e-6)) return;
 
     best.stacked = stacked, best.tile_volume = volume, best.cells = cells;
@@ -133,8 +134,12 @@ class Planner {
 Tiling find_tiling(const Window& window, const TileNeeds& needs) {
   constexpr size_t kMostKept = 1024;
   thread_local std::map<std::vector<int>, Tiling> known;
-  std::vector<int> key = {static_cast<int>(needs.side), needs.consumers, needs.tile_tokens,
-                          needs.pipeline_tiles, needs.cells};
+  std::vector<int> key = {static_cast<int>(needs.side),
+                          needs.consumers,
+                          needs.tile_tokens,
+                          needs.skips_steps,
+                          needs.even_lines,
+                          needs.cells};
   for (const WindowAxis& a : window.axes)
     key.insert(key.end(), {a.queries, a.keys, a.size, a.dilation.value(), a.stride.value(),
                            a.causal, a.periodic, a.clipped, a.lead});

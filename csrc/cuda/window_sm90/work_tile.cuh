@@ -30,8 +30,7 @@ class WorkTiles {
       WorkTile& work = own[i % M::kWorkTilesAtOnce];
       if (i % M::kWorkTilesAtOnce == 0) {
         sync_warp();
-        if (lane < smaller(M::kWorkTilesAtOnce, count - i))
-          place(blockIdx.x + (i + lane) * gridDim.x, own[lane]);
+        if (lane < smaller(M::kWorkTilesAtOnce, count - i)) place(number_in(i + lane), own[lane]);
         sync_warp();
       }
       if (M::kIsWindow && window_.narrows) narrow(work);
@@ -91,6 +90,14 @@ class WorkTiles {
  private:
   using M = Memory<Kernel>;
   static constexpr Side kSide = Kernel::kSide;
+
+  // In each round the blocks take consecutive work tiles, and a full round rotates them.
+  JAXKNN_DEVICE int number_in(uint32_t round) const {
+    const uint32_t first = round * gridDim.x;
+    const bool is_full = gridDim.x <= plan_.work_tiles - first;
+    if (plan_.rotation == 0 || !is_full) return first + blockIdx.x;
+    return first + (blockIdx.x + round * plan_.rotation) % gridDim.x;
+  }
 
   JAXKNN_DEVICE bool is_whole(const WorkTile& work, const Corner& corner) const {
     bool found = plan_.tile_volume == Kernel::kWidth;
