@@ -76,6 +76,16 @@ def test_shapes_on_the_tensor_cores(size, dtype, sizes, causal):
 
 
 @pytest.mark.cuda
+def test_a_list_of_fewer_blocks_than_splits():
+    inputs, _ = block_problem((2, 100), "bfloat16", queries=2, keys=250, heads=8, key_heads=1)
+    del inputs["scale"]
+    problem = inputs, np.int32([[[2, -1, 0]]])
+    function = with_gradients(attend_blocks((2, 100), causal=True))
+    got = CUDA.run_on(["table_sm80"], function, *problem)
+    assert_close(got, oracle(function, *problem), "bfloat16")
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("size", "dtype", "sizes", "offset"),
     [
@@ -96,9 +106,10 @@ def test_large_blocks_on_hopper(size, dtype, sizes, offset, soft_cap):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
-def test_more_work_tiles_than_multiprocessors_with_long_lists(causal):
-    inputs, indices = block_problem((128, 128), "bfloat16", 4096, 4096, 40, heads=8, dim=64)
-    function = with_gradients(attend_blocks((128, 128), causal=causal))
+@pytest.mark.parametrize(("dim", "soft_cap"), [(64, None), (72, 8.0)])
+def test_more_work_tiles_than_multiprocessors_with_long_lists(causal, dim, soft_cap):
+    inputs, indices = block_problem((128, 128), "bfloat16", 4096, 4096, 40, heads=8, dim=dim)
+    function = with_gradients(attend_blocks((128, 128), causal=causal, soft_cap=soft_cap))
     got = HOPPER.run_on([LARGE_BLOCK_KERNEL], function, inputs, indices)
     wide = jax.tree.map(lambda x: x.astype("float32"), inputs)
     assert_close(got, CPU.run(function, wide, indices), "bfloat16")

@@ -45,6 +45,19 @@ def test_shapes(dtype, queries, slots, heads, key_heads, dim, value_dim):
     check(table_problem(dtype, queries, 50, slots, heads, key_heads, dim, value_dim), dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "queries", "slots", "heads", "dim"),
+    [("bfloat16", 1, 529, 16, 128), ("float16", 2, 257, 24, 40), ("bfloat16", 1, 200, 64, 24)],
+)
+def test_few_long_lists_with_a_fixed_scale(dtype, queries, slots, heads, dim):
+    """The pass by query splits them. Keys with a mean show whether it corrects the whole row."""
+    inputs, indices = table_problem(dtype, queries, 50, slots, heads, 1, dim)
+    del inputs["scale"]
+    inputs["key"] += 4
+    indices[0, :70] = -1
+    check((inputs, indices), dtype)
+
+
 def test_a_key_in_20_000_slots_keeps_float32_accuracy():
     inputs, indices = table_problem("float32", 200, 50, 128, 4, 1, 8)
     indices[:, :100] = 7

@@ -183,6 +183,25 @@ def test_a_bias_that_masks(kernels, low):
     assert_close((output, gradients), (want, want_gradients))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("dtype", "scale", "low"),
+    [("float16", 0.3, -np.inf), ("float32", -0.5, -1e9), ("bfloat16", 1e7, 0), ("float32", 0, 0)],
+)
+def test_the_leaner_builds_for_a_bias_and_a_fixed_scale(dtype, scale, low):
+    window = Window((3, 5))
+    inputs, _ = grid_problem(window, (7, 9), dtype, bias=True)
+    del inputs["scale"]
+    inputs["position_bias"][0, :2] = low
+    if np.isinf(low):  # then no query of this head has a key, and any of them may be NaN
+        inputs["position_bias"][1] = low
+    function = with_gradients(lambda x, **given: attend_in(window)(x, {"scale": scale}, **given))
+    want = oracle(function, inputs)
+    if np.isinf(low):
+        inputs["query"][3, 4, 1] = np.nan
+    assert_close(CUDA.run_on(["window_sm80"], function, inputs), want, dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("scale", [0, -0.5, 1e7])
 def test_any_scale(kernels, dtype, scale):

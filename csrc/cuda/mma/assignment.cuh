@@ -46,6 +46,10 @@ struct Assignment {
   JAXKNN_DEVICE void complete_dots(Tiles&... tiles) const {
     if constexpr (kDimSplits) dim_split.add_up(warps, tiles...);
   }
+  template <class... Sums>
+  JAXKNN_DEVICE bool complete_sums(const Sums&...) const {
+    return true;
+  }
   template <class Number = float>
   JAXKNN_DEVICE Number& number(const Operand& array, int query, int at) const {
     return Column(array.at<Number, kPlain>(p.batch, entry), at, array.token_bytes)[query];

@@ -25,6 +25,12 @@
 
 namespace jaxknn::gpu {
 
+// Turns scores into logits, whose scale is 1. A backward pass can then fold as a bare one does.
+JAXKNN_DEVICE void add_bias(Tile& scores, const BareHooks& hooks, const Tile& bias) {
+#pragma unroll
+  for (int i = 0; i < Tile::kSize; ++i) scores[i] = hooks.logit(scores[i], bias[i]);
+}
+
 template <class T, int kDim, Build kBuild>
 struct PatchForward {
   static constexpr Side kSide = Side::kQueries;
@@ -117,10 +123,11 @@ struct PatchBackwardByQuery {
         lse_lo[h] = at.number(p.lse_lo, site.token[h], at.head);
     }
     const float shift[2] = {folded(terms[0].logsumexp), folded(terms[1].logsumexp)};
-    const uint32_t huge = !kPlain ? 0
-                                  : warp_ballot((has_keys[0] && is_huge(terms[0].logsumexp)) ||
-                                                (has_keys[1] && is_huge(terms[1].logsumexp)));
-    const float factor = huge ? 1 : hooks.scale * kLog2E;
+    const uint32_t huge = !At::kPlain ? 0
+                                      : warp_ballot((has_keys[0] && is_huge(terms[0].logsumexp)) ||
+                                                    (has_keys[1] && is_huge(terms[1].logsumexp)));
+    const float scale = kBuild == Build::kBias ? 1 : hooks.scale;
+    const float factor = huge ? 1 : scale * kLog2E;
     PatchSums<T, kDim> d_query, mean_key;
     LogitSums<float> row_sums[2];
     float rounded_sums[4] = {};
@@ -133,19 +140,19 @@ struct PatchBackwardByQuery {
                                                     at.columns(p.value_dim));
       at.complete_dots(score, d_logit);
       at.drop(d_logit, site, halo, step);
+      if constexpr (kBuild == Build::kBias) add_bias(score, hooks, step.bias);
       seldom(huge, [&] {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i)
-          score[i] =
-              exponent(hooks.scale, score[i], terms[Tile::row(i)].logsumexp, lse_lo[Tile::row(i)]);
+          score[i] = exponent(scale, score[i], terms[Tile::row(i)].logsumexp, lse_lo[Tile::row(i)]);
       });
       hooks.specialized([&](const auto& hooks) {
 #pragma unroll
         for (int i = 0; i < Tile::kSize; ++i) {
           const int h = Tile::row(i);
-          const float softmax = kPlain ? BareHooks::folded_weight(score[i], factor, shift[h])
-                                       : hooks.weight(hooks.logit(score[i], step.bias[i]),
-                                                      terms[h].logsumexp, lse_lo[h]);
+          const float softmax = At::kPlain ? BareHooks::folded_weight(score[i], factor, shift[h])
+                                           : hooks.weight(hooks.logit(score[i], step.bias[i]),
+                                                          terms[h].logsumexp, lse_lo[h]);
           weight[i] = step.sees(i) ? softmax : 0;
           d_logit[i] = step.sees(i) ? hooks.d_logit(softmax, d_logit[i], terms[h].delta) : 0;
           const auto slope = hooks.slope(score[i]);
@@ -169,6 +176,7 @@ struct PatchBackwardByQuery {
       }
       add_to_bias(step, d_logit);
     });
+    if (!at.complete_sums(d_query, mean_key, row_sums, rounded_sums)) return;
 
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -182,7 +190,8 @@ struct PatchBackwardByQuery {
       if (threadIdx.x % 4 != 0 || at.dim_split.index > 0) continue;
       at.template number<TileTerms>(p.row_terms, site.token[h], at.head) = {
           {terms[h].logsumexp, lse_lo[h]},
-          {kPlain ? shift[h] : bit_cast<float>(at.dropout_seed(site.token[h])), terms[h].delta}};
+          {hooks.drops() ? bit_cast<float>(at.dropout_seed(site.token[h])) : shift[h],
+           terms[h].delta}};
       save_sums<float, At::kPlain>(p, at.entry, site.token[h], at.head, row_sums[h]);
     }
     d_query.scale(0, hooks.scale), d_query.scale(1, hooks.scale);
@@ -203,6 +212,7 @@ struct PatchBackwardByKey {
     const Problem& p = at.p;
     OwnRows<T, kDim> keys, values;
     const auto hooks = at.hooks();
+    const float scale = kBuild == Build::kBias ? 1 : hooks.scale;
     PatchSums<T, kDim> d_key, d_value;
     const int first_head = at.head * p.group.value();
 
@@ -228,15 +238,16 @@ struct PatchBackwardByKey {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           const auto& words = reinterpret_cast<const Words&>(tail_of(c));  // for one load
-          tails[c] = kPlain ? RowTail{{}, tail_of(c).usual} : bit_cast<RowTail>(Words(words));
+          tails[c] = At::kPlain ? RowTail{{}, tail_of(c).usual} : bit_cast<RowTail>(Words(words));
           may_be_huge |= tails[c].usual.folded == 0;
         }
-        float factor = hooks.scale * kLog2E;
-        seldom(kPlain ? warp_ballot(may_be_huge) : 0, [&] {
+        if constexpr (kBuild == Build::kBias) add_bias(weight, hooks, step.bias);
+        float factor = scale * kLog2E;
+        seldom(At::kPlain ? warp_ballot(may_be_huge) : 0, [&] {
 #pragma unroll
           for (int i = 0; i < Tile::kSize; ++i) {
             const auto tail = tail_of(Tile::column(i)).exact;
-            weight[i] = exponent(hooks.scale, weight[i], tail.logsumexp, tail.lse_lo);
+            weight[i] = exponent(scale, weight[i], tail.logsumexp, tail.lse_lo);
           }
           factor = 1;
         });
@@ -246,9 +257,10 @@ struct PatchBackwardByKey {
             const RowTail& tail = tails[Tile::column(i)];
             const float score = weight[i], logit = hooks.logit(score, step.bias[i]);
             const float softmax =
-                kPlain ? BareHooks::folded_weight(score, factor, tail.usual.folded)
-                       : hooks.weight(logit, tail.exact.logsumexp, tail.exact.lse_lo);
-            weight[i] = step.sees(i) ? softmax : 0;
+                At::kPlain ? BareHooks::folded_weight(score, factor, tail.usual.folded)
+                           : hooks.weight(logit, tail.exact.logsumexp, tail.exact.lse_lo);
+            // An unseen pair's bias is -inf. A NaN here is only a leak, which is mended later.
+            weight[i] = kBuild == Build::kBias || step.sees(i) ? softmax : 0;
             const uint32_t seed = bit_cast<uint32_t>(tail.usual.folded);
             const float kept = hooks.drops() ? hooks.dropout(seed, at.slot(halo, step, i)) : 1;
             d_logit[i] =

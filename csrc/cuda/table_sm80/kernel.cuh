@@ -5,6 +5,10 @@
 //
 // Each warp owns 16 of the tile's rows, and all share the list: see plan.h and pipeline.cuh. The
 // Problem comes with every (token, head) as a token, so that the rows of a patch may be any mix.
+//
+// A pass by query cannot leave its splits' results in the workspace, because it corrects the whole
+// row's gradient before rounding it. So where work tiles are few, *list splits* take the place of
+// head-dim splits in a block, and add up their sums in shared memory.
 #pragma once
 
 #include "cuda/mma/attention.cuh"
@@ -13,12 +17,13 @@
 namespace jaxknn::gpu {
 
 // There is no bias or dropout.
-template <class T, Build kBuild>
+template <class T, Build kBuild, bool kListSplits>
 struct ListAssignment : Assignment<T, kBuild> {
   using Base = Assignment<T, kBuild>;
   using Base::p;
 
   int result_entry;
+  ListSplit list_split;
 
   JAXKNN_DEVICE auto hooks() const {
     auto found = Base::hooks();
@@ -29,6 +34,29 @@ struct ListAssignment : Assignment<T, kBuild> {
   template <class... Tiles>
   JAXKNN_DEVICE void complete_dots(Tiles&... tiles) const {
     if (this->warps.dim_splits > 1) Base::complete_dots(tiles...);
+  }
+  // Returns whether this warp now has the whole list's sums. Each is a struct of floats, and those
+  // of a split fit into its stages.
+  template <class... Sums>
+  JAXKNN_DEVICE bool complete_sums(Sums&... sums) const {
+    const DimSplit& own = this->dim_split;
+    const auto add_up = [&](auto& sum) {
+      constexpr int kCount = sizeof(sum) / sizeof(float);
+      const auto for_each = [&](int split, auto body) {
+        Shared at = own.memory + split * this->warps.split_bytes + own.thread * sizeof(float);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i, at += own.threads * sizeof(float))
+          body(reinterpret_cast<float*>(&sum)[i], shared_at<float>(at));
+      };
+      sync_block();
+      for_each(0, [](float x, float& stored) { stored = x; });
+      sync_block();
+#pragma unroll 1
+      for (int other = 1; list_split.index == 0 && other < list_split.count; ++other)
+        for_each(other, [](float& x, float stored) { x += stored; });
+    };
+    if constexpr (kListSplits) (add_up(sums), ...);
+    return list_split.index == 0;
   }
   // clang-format off
   template <class... Any> JAXKNN_DEVICE void drop(const Any&...) const {}
@@ -57,14 +85,17 @@ struct ListAssignment : Assignment<T, kBuild> {
 };
 
 // The bound on threads is what limits the registers.
-template <class Kernel, class T, int kDim, Build kBuild>
+template <class Kernel, class T, int kDim, Build kBuild, bool kListSplits>
 __global__ void __launch_bounds__(threads_for(Kernel::kRegisters), 1)
     list_kernel(const __grid_constant__ Problem p, const __grid_constant__ ListPlan plan) {
-  const DimSplit dim_split =
-      kBuild == Build::kDimSplits ? DimSplit::one_of(plan) : DimSplit::whole();
-  const WorkTile<Kernel::kSide> tile(p, plan, dim_split);
+  DimSplit dim_split =
+      kBuild == Build::kDimSplits || kListSplits ? DimSplit::one_of(plan) : DimSplit::whole();
+  ListSplit list_split;
+  if (kListSplits) list_split = {dim_split.index, plan.list_splits}, dim_split.index = 0;
+  const WorkTile<Kernel::kSide> tile(p, plan, dim_split, list_split);
   Pipeline<T, kDim, Kernel::kSide> pipeline(plan, tile, dim_split);
-  const ListAssignment<T, kBuild> at = {{p, plan, dim_split, tile.entry, 0}, tile.result_entry};
+  const ListAssignment<T, kBuild, kListSplits> at = {
+      {p, plan, dim_split, tile.entry, 0}, tile.result_entry, list_split};
   Kernel::run(at, tile, pipeline);
 }
 

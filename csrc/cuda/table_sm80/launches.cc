@@ -48,14 +48,19 @@ class Launcher {
     plan.parts = Divisor(ceil_div(sets.rows, plan.warps * kPatchTokens));
   }
 
-  void operator()(const Problem& p, int entries) const {
-    int64_t blocks = entries;
+  int64_t blocks(int entries) const {
+    int64_t count = entries;
     for (const Divisor& digit :
          {plan.parts, plan.fast_heads, plan.sets, plan.splits, plan.slow_heads})
-      blocks *= digit.value();
-    kernel_.launch(Grid(blocks, 1, plan.dim_splits * plan.warps * kWarpSize,
-                        plan.dim_splits * plan.split_bytes),
-                   p, plan);
+      count *= digit.value();
+    return count;
+  }
+
+  void operator()(const Problem& p, int entries) const {
+    const int splits = plan.dim_splits * plan.list_splits;
+    kernel_.launch(
+        Grid(blocks(entries), 1, splits * plan.warps * kWarpSize, splits * plan.split_bytes), p,
+        plan);
   }
 
   ListPlan plan;
@@ -64,23 +69,40 @@ class Launcher {
   const ListKernel& kernel_;
 };
 
+// Splits the lists if they are long, and too few to keep the device busy.
+void launch_by_query(const Listing& listing, const Problem& p, const ListKernels& kernels,
+                     const DeviceInfo& device) {
+  constexpr int kLeastRows = 64;  // of a split
+  const Sets sets(listing, Side::kQueries, false);
+  if (const auto& kernel = kernels.by_query_in_splits; kernel && sets.loader == Loader::kBlocks) {
+    Launcher launch(listing, sets, Side::kQueries, p, *kernel, device);
+    ListPlan& plan = launch.plan;
+    const int most = smaller(threads_for(kernel->registers) / kWarpSize / plan.warps,
+                             device.shared_bytes / plan.split_bytes);
+    plan.list_splits = static_cast<int>(smaller<int64_t>(most, sets.listed / kLeastRows));
+    const bool are_few =
+        2 * launch.blocks(p.batch.size) <= plan.list_splits * device.multiprocessors;
+    if (plan.list_splits > 1 && are_few) return launch(p, p.batch.size);
+  }
+  Launcher(listing, sets, Side::kQueries, p, kernels.by_query, device)(p, p.batch.size);
+}
+
 }  // namespace
 
-void launch_lists(const AttentionTask& task, const ListKernel (&kernels)[3],
-                  const DeviceInfo& device, Stream stream) {
+void launch_lists(const AttentionTask& task, const ListKernels& kernels, const DeviceInfo& device,
+                  Stream stream) {
   const Listing listing(task);
   Problem p = task.problem;
   p.make_heads_tokens();
   const bool is_forward = task.pass == Pass::kForward;
   if (!is_forward) {
-    const Sets sets(listing, Side::kQueries, false);
-    Launcher(listing, sets, Side::kQueries, p, kernels[1], device)(p, p.batch.size);
+    launch_by_query(listing, p, kernels, device);
     if (!p.d_key) return;
   }
   const Partials partials(listing, task.problem, task.pass, task.most_partials);
   const Side side = is_forward ? Side::kQueries : Side::kKeys;
   const Sets sets(listing, side, partials.chunk_blocks > 0);
-  Launcher launch(listing, sets, side, p, kernels[is_forward ? 0 : 2], device);
+  Launcher launch(listing, sets, side, p, is_forward ? kernels.forward : kernels.by_key, device);
   if (partials.bytes == 0) return launch(p, p.batch.size);
 
   ListPlan& plan = launch.plan;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "cuda/device/grid.h"
 #include "cuda/device/stream.h"
@@ -15,8 +16,12 @@ struct ListKernel {
   std::function<void(const Grid&, const Problem&, const ListPlan&)> launch;
 };
 
-// Forward, by query and by key.
-void launch_lists(const AttentionTask& task, const ListKernel (&kernels)[3],
-                  const DeviceInfo& device, Stream stream);
+struct ListKernels {
+  ListKernel forward, by_query, by_key;
+  std::optional<ListKernel> by_query_in_splits;  // only for plain problems
+};
+
+void launch_lists(const AttentionTask& task, const ListKernels& kernels, const DeviceInfo& device,
+                  Stream stream);
 
 }  // namespace jaxknn::gpu

@@ -7,12 +7,14 @@
 
 namespace jaxknn::gpu {
 
-template <template <class, int, Build> class KernelOf, class T, int kDim, Build kBuild>
+template <template <class, int, Build> class KernelOf, class T, int kDim, Build kBuild,
+          bool kListSplits = false>
 ListKernel list_kernel_of(Stream stream) {
   using Kernel = KernelOf<T, kDim, kBuild>;
-  return {kDim, KvRow<T, kDim>::kBytes, Kernel::kRegisters, kBuild == Build::kDimSplits,
+  return {kDim, KvRow<T, kDim>::kBytes, Kernel::kRegisters,
+          kBuild == Build::kDimSplits || kListSplits,
           [stream](const Grid& grid, const Problem& p, const ListPlan& plan) {
-            launch(list_kernel<Kernel, T, kDim, kBuild>, grid, stream, p, plan);
+            launch(list_kernel<Kernel, T, kDim, kBuild, kListSplits>, grid, stream, p, plan);
           }};
 }
 
@@ -22,11 +24,14 @@ void launch_list_pass(const AttentionTask& task, Stream stream) {
     if (task.problem.options == Options::kNone)
       return launch_list_pass<T, kDim, Build::kNone>(task, stream);
   }
-  launch_lists(task,
-               {list_kernel_of<PatchForward, T, kDim, kBuild>(stream),
-                list_kernel_of<PatchBackwardByQuery, T, kDim, kBuild>(stream),
-                list_kernel_of<PatchBackwardByKey, T, kDim, kBuild>(stream)},
-               this_device(), stream);
+  ListKernels kernels = {list_kernel_of<PatchForward, T, kDim, kBuild>(stream),
+                         list_kernel_of<PatchBackwardByQuery, T, kDim, kBuild>(stream),
+                         list_kernel_of<PatchBackwardByKey, T, kDim, kBuild>(stream),
+                         {}};
+  if constexpr (kBuild == Build::kNone)
+    kernels.by_query_in_splits =
+        list_kernel_of<PatchBackwardByQuery, T, kDim, kBuild, true>(stream);
+  launch_lists(task, kernels, this_device(), stream);
 }
 
 template <class T>

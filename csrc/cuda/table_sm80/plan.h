@@ -84,6 +84,7 @@ struct ListPlan : WarpPlan {
   int first_entry = 0, first_set = 0;  // of a chunk
   Divisor span = {};                   // rows for each item of a list
   int stage_rows = 0;
+  int list_splits = 1;  // within a block: see kernel.cuh
 };
 
 }  // namespace jaxknn::gpu

@@ -24,6 +24,11 @@ struct ListedRow {
   int stored, shift;
 };
 
+// Which of the splits within its block a warp takes.
+struct ListSplit {
+  int index = 0, count = 1;
+};
+
 template <Side kSide>
 class WorkTile {
  public:
@@ -33,7 +38,8 @@ class WorkTile {
   int token[2], result[2];  // this lane's two rows, and where their results go; negative for none
   Range items;
 
-  JAXKNN_DEVICE WorkTile(const Problem& p, const ListPlan& plan, const DimSplit& dim_split)
+  JAXKNN_DEVICE WorkTile(const Problem& p, const ListPlan& plan, const DimSplit& dim_split,
+                         const ListSplit& own_split)
       : plan_(plan), l_(plan.listing), b_(plan.listing.blocks) {
     int digits = blockIdx.x;
     const int part = plan.parts.divide(digits), fast_head = plan.fast_heads.divide(digits);
@@ -50,10 +56,12 @@ class WorkTile {
     } else {
       take_pairs(p, set);
     }
-    const int most = plan.splits.quotient(larger(items.size - 1, 0)) + 1;
-    const int before = smaller<uint32_t>(static_cast<uint32_t>(split) * most, items.size);
-    items = {items.begin + before, smaller(most, items.size - before)};
-    stored_ = items.size;
+    keep_split(split, plan.splits.quotient(larger(items.size - 1, 0)) + 1);
+    if (own_split.count > 1) {
+      const int most = ceil_div<uint32_t>(items.size, own_split.count);
+      keep_split(own_split.index, most);
+      items.size = most;  // so that all pass the same barriers
+    }
     if (plan.loader == Loader::kUnions)
       items.size = ceil_div<uint32_t>(stored_, kWarpSize) * kWarpSize;
     const int own = threadIdx.x % kWarpSize / 4;
@@ -117,6 +125,12 @@ class WorkTile {
   }
 
  private:
+  JAXKNN_DEVICE void keep_split(uint32_t split, int most) {
+    const int before = smaller<uint32_t>(split * most, items.size);
+    items = {items.begin + before, smaller(most, items.size - before)};
+    stored_ = items.size;
+  }
+
   // `row_of` gives the row at a place in the set.
   template <class RowOf>
   JAXKNN_DEVICE void own(int count, RowOf row_of) {

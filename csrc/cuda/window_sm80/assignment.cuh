@@ -83,11 +83,9 @@ struct WindowAssignment : Assignment<T, kBuild> {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           const float upper = d_logit[c / 2 * 4 + c % 2], lower = d_logit[c / 2 * 4 + c % 2 + 2];
-          const auto sum = [&](int h) -> float& {
-            return shared_at<float>(kept<Shared>(sums + kBiasCopies * step.row_cells[h]) +
-                                    kBiasCopies * step.column_cells[c]);
-          };
-          float &first = sum(0), &second = sum(1);
+          const Shared at = kept<Shared>(sums + kBiasCopies * step.cells[c]);
+          float &first = shared_at<float>(at),
+                &second = shared_at<float>(at + kBiasCopies * step.to_second_row);
           const float totals[2] = {upper != 0 ? first + upper : upper,
                                    lower != 0 ? second + lower : lower};
           if (upper != 0) first = totals[0];

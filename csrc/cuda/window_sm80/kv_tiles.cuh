@@ -24,15 +24,16 @@ struct Step {
   int plane;  // their place along the first axis
   uint32_t row_bits[2];
   uint32_t entries[4];  // for this lane's four tokens
-  int row_cells[2], column_cells[4];
-  Tile bias;  // of the pairs that meet
+  int cells[4];         // of those tokens and its first row
+  int to_second_row;    // from there, which is the same for all lanes
+  Tile bias;            // of the pairs that meet; by key, -inf for the others
 
   JAXKNN_DEVICE bool meets(int i) const {
     return entries[Tile::column(i)] & row_bits[Tile::row(i)];
   }
   JAXKNN_DEVICE bool sees(int i) const { return meets(i) && bias[i] != kMinusInfinity<float>; }
   JAXKNN_DEVICE int cell(int i) const {
-    return row_cells[Tile::row(i)] + column_cells[Tile::column(i)];
+    return cells[Tile::column(i)] + Tile::row(i) * to_second_row;
   }
 };
 
@@ -186,14 +187,16 @@ class KvTiles {
       const uint32_t meeting = site_.rows_meeting(window_, plan_, 0, place);
       Step step = {};
       step.plane = place;
+      int row_cells[2] = {};
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         step.row_bits[h] = kept(wanted[h] ? meeting & 1u << (lane / 4 + 8 * h) : 0);
         if (!biased) continue;
-        step.row_cells[h] = shared_tile_.row_cell(lane / 4 + 8 * h) +
-                            bias().plane_part(place - kv_tile_.along[0].begin);
-        if (!window_.flat) step.row_cells[h] += bias().row_part(h, 0);
+        row_cells[h] = shared_tile_.row_cell(lane / 4 + 8 * h) +
+                       bias().plane_part(place - kv_tile_.along[0].begin);
+        if (!window_.flat) row_cells[h] += bias().row_part(h, 0);
       }
+      if (biased) step.to_second_row = shuffle(row_cells[1] - row_cells[0], 0);
       const Shared plane = kept(plane_at(place));
       shared_tile_.for_each_step(plane, step.rows, step.entries, [&](Shared cells) {
         if (has_labels) {
@@ -205,9 +208,12 @@ class KvTiles {
           }
         }
         if (biased) {
-          shared_tile_.read_for_columns(cells, step.column_cells);
+          shared_tile_.read_for_columns(cells, step.cells);
+#pragma unroll
+          for (int& cell : step.cells) cell = kept(cell + row_cells[0]);
 #pragma unroll
           for (int i = 0; i < Tile::kSize; ++i) {
+            if (kSide == Side::kKeys) step.bias[i] = kMinusInfinity<float>;
             if (step.meets(i)) step.bias[i] = shared_at<float>(step.cell(i));
           }
         }
