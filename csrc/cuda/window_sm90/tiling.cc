@@ -103,7 +103,9 @@ class Planner {
       cells *= tile[a] + more, met *= smaller(1.0, (1.0 * window_.axes[a].size + more) / tile[a]);
     }
     if (cells > needs_.cells) return;
-    const double per_token = 1 + kMask * masks - kSkip * needs_.skips_steps * (1 - met);
+    // A work tile of about two tiles waits for memory, whatever it skips.
+    const bool skips = needs_.skips_steps && busiest > 2.5;
+    const double per_token = 1 + kMask * masks - kSkip * skips * (1 - met);
     const double consumer =
         kSetUp + busiest * (needs_.tile_tokens * per_token + kStep + kCell * cells);
     const double cost = work_tiles * (consumer * needs_.consumers + kLoad * loaded * volume);
